@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.24)
+project(falchion LANGUAGES CXX)
+
+option(FALCHION_PYTHON "Build the Python package's native module" OFF)
+option(FALCHION_TESTS "Build the C++ tests and examples, with warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(FALCHION_TESTS)
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+endif()
+
+file(GLOB_RECURSE device_code CONFIGURE_DEPENDS include/falchion/common/*.hpp kernels/*.cuh)
+add_custom_command(
+  OUTPUT embedded.cpp
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -DOUTPUT=embedded.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
+  DEPENDS ${device_code} cmake/embed.cmake
+  VERBATIM)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cuda/*.cpp)
+add_library(falchion STATIC ${sources} embedded.cpp)
+add_library(falchion::falchion ALIAS falchion)
+target_compile_features(falchion PUBLIC cxx_std_20)
+target_include_directories(falchion PUBLIC include PRIVATE src)
+find_package(OpenMP REQUIRED)
+target_link_libraries(falchion PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+# Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
+# floating-point flags, and selects between computed values vectorise only if the compiler knows that.
+target_compile_options(falchion PRIVATE -ffp-contract=off -fno-trapping-math)
+set_source_files_properties(src/cpu/linear.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+if(FALCHION_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  find_package(tvm_ffi CONFIG REQUIRED)
+  file(GLOB ffi_sources CONFIGURE_DEPENDS src/ffi/*.cpp)
+  add_library(falchion_ffi MODULE ${ffi_sources})
+  target_include_directories(falchion_ffi PRIVATE src)
+  target_link_libraries(falchion_ffi PRIVATE falchion tvm_ffi::shared)
+  install(TARGETS falchion_ffi LIBRARY DESTINATION falchion)
+endif()
+
+if(FALCHION_TESTS)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,47 @@
+// The element types of tensors.
+#pragma once
+
+#include "falchion/common/narrow_float.hpp"
+
+namespace falchion {
+
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kFloat8E4M3FN,
+  kFloat8E5M2,
+  kFloat8E8M0FNU,
+  kFloat4E2M1FNx2,  ///< two codes in a byte, the first in its low half; shapes and strides count bytes
+  kUint8,
+};
+
+FALCHION_HOST_DEVICE constexpr int bytes_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32: return 4;
+    case DType::kFloat16:
+    case DType::kBFloat16: return 2;
+    default: return 1;
+  }
+}
+
+namespace detail {
+
+template <DType D>
+FALCHION_HOST_DEVICE constexpr auto zero_of() {
+  if constexpr (D == DType::kFloat32) return float{};
+  if constexpr (D == DType::kFloat16) return Float16{};
+  if constexpr (D == DType::kBFloat16) return BFloat16{};
+  if constexpr (D == DType::kFloat8E4M3FN) return Float8E4M3FN{};
+  if constexpr (D == DType::kFloat8E5M2) return Float8E5M2{};
+  if constexpr (D == DType::kFloat8E8M0FNU) return Float8E8M0FNU{};
+  if constexpr (D == DType::kFloat4E2M1FNx2) return Float4E2M1FN{};
+  if constexpr (D == DType::kUint8) return uint8_t{};
+}
+
+/// The C++ type of one value of a DType.
+template <DType D>
+using TypeOf = decltype(zero_of<D>());
+
+}  // namespace detail
+}  // namespace falchion

@@ -1,0 +1,156 @@
+// The layout of packed weights: what each GEMM thread needs, in the order in which it needs it.
+//
+// A matrix is padded with zeros to whole groups of 64 rows and to an even number of steps of 64 columns. One step of
+// one group is a unit, and a group's units follow each other, so any run of steps is a single bulk copy. After the
+// last group comes a RowSummary for each row.
+//
+// A unit holds its codes, then its scales. It feeds a warpgroup: four wgmmas, each a slice of 16 columns. Lane l of
+// the 128 holds rows 2(l/4) and 2(l/4) + 1, and in each slice fills four registers with two elements each:
+//
+//     register r: row 2(l/4) + r%2, columns 8(r/2) + 2(l%4) and the next
+#pragma once
+
+#include "falchion/common/format.hpp"
+
+namespace falchion::detail {
+
+/// Changes whenever the meaning of a packed byte does.
+inline constexpr int kPackedLayoutVersion = 1;
+
+inline constexpr int kGroupRows = 64;
+inline constexpr int kGroupLanes = 128;
+inline constexpr int kStepColumns = 64;
+inline constexpr int kStepSlices = 4;
+
+/// What the GEMM must know about a row's scales before it decodes any of them.
+struct RowSummary {
+  static constexpr uint8_t kNan = 255;
+
+  uint8_t top;   ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
+  uint8_t span;  ///< how many exponents below `top` the smallest scale of a non-zero block lies
+};
+
+struct PackedLayout {
+  Format format;
+  int64_t rows;
+  int64_t columns;
+
+  FALCHION_HOST_DEVICE static constexpr int code_bytes(Format format) {
+    return kGroupRows * kStepColumns / info_of(format).elements_per_byte();
+  }
+  FALCHION_HOST_DEVICE static constexpr int unit_bytes(Format format) {
+    return code_bytes(format) + kGroupRows * kStepColumns / info_of(format).block;
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t groups() const { return ceil_div(rows, kGroupRows); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t steps() const { return 2 * ceil_div(columns, 2 * kStepColumns); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t unit_offset(int64_t group, int64_t step) const {
+    return (group * steps() + step) * unit_bytes(format);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t summary_offset(int64_t row) const {
+    return unit_offset(groups(), 0) + row * int{sizeof(RowSummary)};
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t bytes() const { return summary_offset(groups() * kGroupRows); }
+};
+
+struct alignas(16) Words4 {
+  uint32_t word[4];
+};
+
+/// One lane's codes in a unit. They are stored in planes of 16 bytes a lane, so that a warp's loads are contiguous.
+template <Format F>
+struct LaneCodes {
+  static constexpr int kPlanes = 2 / FormatTraits<F>::kPerByte;
+
+  Words4 plane[kPlanes];
+
+  FALCHION_HOST_DEVICE static LaneCodes load(const uint8_t* unit, int lane) {
+    LaneCodes codes;
+    for (int i = 0; i < kPlanes; ++i) codes.plane[i] = reinterpret_cast<const Words4*>(unit)[i * kGroupLanes + lane];
+    return codes;
+  }
+  FALCHION_HOST_DEVICE void store(uint8_t* unit, int lane) const {
+    for (int i = 0; i < kPlanes; ++i) reinterpret_cast<Words4*>(unit)[i * kGroupLanes + lane] = plane[i];
+  }
+
+  /// A slice is one word of 4-bit codes, or two words of 8-bit codes in register order.
+  FALCHION_HOST_DEVICE uint32_t& word(int index) { return plane[index / 4].word[index % 4]; }
+  [[nodiscard]] FALCHION_HOST_DEVICE uint32_t word(int index) const { return plane[index / 4].word[index % 4]; }
+};
+
+/// The scales of a lane's two rows in a unit: the first row's, then the second's. Four lanes share them.
+template <Format F>
+struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
+  static constexpr int kPerRow = kStepColumns / FormatTraits<F>::kBlock;
+  static constexpr int kWords = 2 * kPerRow / 4;
+  /// E4M3 scales are stored rotated to where BF16 wants their exponent and mantissa, which saves the GEMM a shift.
+  static constexpr int kRotation = FormatTraits<F>::kMx ? 0 : 4;
+
+  uint32_t word[kWords];
+
+  FALCHION_HOST_DEVICE static constexpr int offset(int lane) {
+    return PackedLayout::code_bytes(F) + lane / 4 * int{sizeof(LaneScales)};
+  }
+  FALCHION_HOST_DEVICE static LaneScales load(const uint8_t* unit, int lane) {
+    return *reinterpret_cast<const LaneScales*>(unit + offset(lane));
+  }
+  FALCHION_HOST_DEVICE void store(uint8_t* unit, int lane) const {
+    *reinterpret_cast<LaneScales*>(unit + offset(lane)) = *this;
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t get(int row, int block) const {
+    const int index = row * kPerRow + block;
+    return uint8_t(rotate_right(word[index / 4], kRotation + index % 4 * 8));
+  }
+  /// The place must still hold zero.
+  FALCHION_HOST_DEVICE void set(int row, int block, uint8_t code) {
+    const int index = row * kPerRow + block;
+    word[index / 4] |= rotate_right(code, -kRotation - index % 4 * 8);
+  }
+
+  /// The GEMM ignores the sign of an E4M3 scale: packing moves it into the block's codes, by this exclusive-or.
+  FALCHION_HOST_DEVICE static constexpr uint32_t sign_flips(uint8_t code) {
+    return !FormatTraits<F>::kMx && code >= 0x80 ? 0x88 : 0;
+  }
+};
+
+/// Eight E2M1 codes in a word, with their bits scattered so that eight instructions make four BF16 pairs of them.
+///
+/// A code whose sign is in bit 15 and whose magnitude is in bits 8 to 6 is the BF16 number value * 2^-126. Rotating
+/// the word right by 0, 3 and 6 brings three registers' codes there. The fourth register's take the bits left over, 0,
+/// 1, 3 and 4 of each half, and one multiplication moves all four at once: its partial products do not overlap.
+struct ScatteredFp4 {
+  static constexpr uint32_t kSigns = 0x80008000;
+  static constexpr uint32_t kMagnitudes = 0x01C001C0;
+
+  /// Register r's two codes, with the magnitudes `lift` bits above their BF16 place.
+  FALCHION_HOST_DEVICE static constexpr uint32_t pair(uint32_t word, int r, int lift = 0) {
+    const uint32_t source = r < 3 ? word : (word & 0x001B001B) * (1 << 2 | 1 << 7 | 1 << 12);
+    const int turn = r < 3 ? 3 * r : 0;
+    return (rotate_right(source, turn) & kSigns) | (rotate_right(source, turn - lift) & kMagnitudes << lift);
+  }
+
+  /// Byte r of `bytes` holds register r's two codes, as the ecosystem's layout has them.
+  FALCHION_HOST_DEVICE static constexpr uint32_t scatter(uint32_t bytes) {
+    uint32_t word = 0;
+    for (int r = 0; r < 4; ++r) {
+      const uint32_t codes = (bytes >> 8 * r & 0xF) | (bytes >> 8 * r & 0xF0) << 12;
+      const uint32_t placed = (codes << 12 & kSigns) | (codes << 6 & kMagnitudes);
+      word |= r < 3 ? rotate_right(placed, -3 * r)
+                    : (codes >> 1 & 0x00030003) | (codes & 0x00080008) | (codes << 4 & 0x00100010);
+    }
+    return word;
+  }
+
+  FALCHION_HOST_DEVICE static constexpr uint32_t gather(uint32_t word) {
+    uint32_t bytes = 0;
+    for (int r = 0; r < 4; ++r) {
+      const uint32_t placed = pair(word, r);
+      const uint32_t codes = (placed & kSigns) >> 12 | (placed & kMagnitudes) >> 6;
+      bytes |= ((codes | codes >> 12) & 0xFF) << 8 * r;
+    }
+    return bytes;
+  }
+};
+
+}  // namespace falchion::detail

@@ -1,0 +1,79 @@
+// How operators address tensors: as a list of rows, whatever the rank and strides.
+#pragma once
+
+#include "falchion/common/format.hpp"
+
+namespace falchion::detail {
+
+/// A tensor's last axis, and its other axes merged into as few levels as their strides allow. Strides are in bytes.
+struct Rows {
+  struct Level {
+    int64_t size;
+    int64_t stride;
+  };
+
+  uint8_t* data = nullptr;  ///< null for an optional tensor that is absent
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t column_stride = 0;
+  DType dtype = DType::kUint8;
+  int levels = 1;
+  Level level[kMaxRank - 1] = {};  ///< innermost first
+
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* row(int64_t index) const {
+    if (levels == 1) return data + index * level[0].stride;
+    int64_t offset = 0;
+    for (int i = 0; i < levels; ++i) {
+      offset += index % level[i].size * level[i].stride;
+      index /= level[i].size;
+    }
+    return data + offset;
+  }
+};
+
+/// The scale layout of Blackwell's tensor cores: tiles of 128 rows by 4 scales, in which every 32nd row is adjacent.
+struct ScaleSwizzle {
+  static constexpr int kTileRows = 128;
+  static constexpr int kTileColumns = 4;
+
+  int64_t rows;
+  int64_t columns;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t capacity() const {
+    return round_up(rows, kTileRows) * round_up(columns, kTileColumns);
+  }
+
+  FALCHION_HOST_DEVICE constexpr int64_t operator()(int64_t row, int64_t column) const {
+    const int64_t tile = row / kTileRows * ceil_div(columns, kTileColumns) + column / kTileColumns;
+    return tile * kTileRows * kTileColumns + row % 32 * 16 + row % kTileRows / 32 * 4 + column % kTileColumns;
+  }
+};
+
+/// A quantized tensor in the ecosystem's layout: a stack of matrices, each of `matrix_rows` rows of `blocks` blocks.
+struct QuantizedRows {
+  Rows data;
+  Rows scale;         ///< when swizzled, contiguous and padded
+  Rows global_scale;  ///< one FP32 number for each row, by broadcasting
+  int64_t matrix_rows = 0;
+  int64_t blocks = 0;
+  Format format = Format::kNvfp4;
+  bool swizzled = false;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE ScaleSwizzle swizzle() const { return {matrix_rows, blocks}; }
+
+  /// What a writer must zero first, so that no padding is left unwritten.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t bytes_to_clear() const {
+    return swizzled && swizzle().capacity() != matrix_rows * blocks ? scale.count * scale.width : 0;
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t& scale_at(int64_t row, int64_t block) const {
+    if (!swizzled) return scale.row(row)[block * scale.column_stride];
+    return scale.data[row / matrix_rows * swizzle().capacity() + swizzle()(row % matrix_rows, block)];
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE float global_scale_at(int64_t row) const {
+    return global_scale.data ? *reinterpret_cast<const float*>(global_scale.row(row)) : 1.0F;
+  }
+};
+
+}  // namespace falchion::detail

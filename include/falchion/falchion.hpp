@@ -1,0 +1,10 @@
+// The public C++ API. Whatever is in falchion::detail is not part of it.
+#pragma once
+
+#include "falchion/common/dtype.hpp"
+#include "falchion/common/format.hpp"
+#include "falchion/common/narrow_float.hpp"
+#include "falchion/error.hpp"
+#include "falchion/operations.hpp"
+#include "falchion/quantized.hpp"
+#include "falchion/tensor.hpp"

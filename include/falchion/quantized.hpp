@@ -1,0 +1,49 @@
+// Views of block-scaled tensors, in the ecosystem's layout and in the kernels' own.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "falchion/common/format.hpp"
+#include "falchion/tensor.hpp"
+
+namespace falchion {
+
+/// The format of a name such as "nvfp4".
+Format parse_format(std::string_view name);
+
+/// Codes and scales as checkpoints store them. Both may be given as kUint8.
+struct QuantizedTensor {
+  TensorSpan data;   ///< (..., K), or (..., K/2) for 4-bit elements
+  TensorSpan scale;  ///< (..., K/block); when swizzled, any contiguous shape of the right size
+  Format format = Format::kNvfp4;
+  /// FP32 multipliers: one, or one for each index of the first few axes. None means 1.
+  std::optional<TensorSpan> global_scale = std::nullopt;
+  bool swizzled = false;  ///< scales are in tiles of 128 by 4, padded for each matrix
+
+  /// The logical shape, (..., K).
+  [[nodiscard]] Dims shape() const;
+};
+
+/// The shapes of the tensors that hold a quantized tensor.
+struct QuantizedShapes {
+  Dims data;
+  Dims scale;
+};
+
+QuantizedShapes quantized_shapes(const Dims& shape, Format format, bool swizzled = false);
+
+/// A weight in the layout that linear() reads fastest, as pack() returns it. The layout may change between releases:
+/// store the QuantizedTensor, not this.
+struct PackedWeight {
+  TensorSpan buffer;
+  Dims shape;  ///< (..., N, K)
+  Format format = Format::kNvfp4;
+  std::optional<TensorSpan> global_scale = std::nullopt;
+  int layout_version = 0;  ///< set by pack()
+};
+
+/// The size of the buffer that pack() fills.
+int64_t packed_bytes(const Dims& shape, Format format);
+
+}  // namespace falchion

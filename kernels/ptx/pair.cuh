@@ -1,0 +1,83 @@
+// Conversions and arithmetic on two narrow values in one register. The first value is in the low half.
+#pragma once
+
+#include "falchion/common/narrow_float.hpp"
+
+namespace falchion::detail::ptx {
+
+template <class T>
+FALCHION_DEVICE float2 widen(uint32_t pair) {
+  if constexpr (kSame<T, BFloat16>) {
+    return {float_of(pair << 16), float_of(pair & 0xFFFF0000)};
+  } else {
+    float2 values;
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  }
+}
+
+template <class T>
+FALCHION_DEVICE uint32_t narrow(float first, float second) {
+  uint32_t pair;
+  if constexpr (kSame<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+/// Two T::saturate() codes, side by side in the low bits.
+template <class T>
+FALCHION_DEVICE uint32_t saturate(float first, float second) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kSame<T, Float8E4M3FN>) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+    return pair;
+  }
+#endif
+  return T::saturate(first).bits() | uint32_t{T::saturate(second).bits()} << T::kWidth;
+}
+
+/// Subnormals are kept, going in and coming out.
+template <class T>
+FALCHION_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (kSame<T, BFloat16>) {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+/// One half of `pair` in both halves. In this form it costs nothing: multiply() selects halves as it reads them.
+FALCHION_DEVICE uint32_t broadcast(uint32_t pair, int half) {
+  uint32_t both;
+  if (half == 0) {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a};}" : "=r"(both) : "r"(pair));
+  } else {
+    asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b};}" : "=r"(both) : "r"(pair));
+  }
+  return both;
+}
+
+/// max(a + b, 0) in each signed half.
+FALCHION_DEVICE uint32_t add_or_zero(uint32_t a, uint32_t b) {
+  uint32_t sum;
+  asm("{.reg .b32 t; add.s16x2 t, %1, %2; max.s16x2 %0, t, %3;}" : "=r"(sum) : "r"(a), "r"(b), "r"(0));
+  return sum;
+}
+
+/// Bytes 2 * `index` and the next, each extended to 16 bits with zeros or with its sign.
+FALCHION_DEVICE uint32_t spread_bytes(uint32_t word, int index, bool with_sign) {
+  const uint32_t selector = with_sign ? 0x9180 + index * 0x2222 : 0x4140 + index * 0x0202;
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(selector));
+  return pair;
+}
+
+}  // namespace falchion::detail::ptx

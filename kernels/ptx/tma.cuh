@@ -1,0 +1,73 @@
+// The tensor memory accelerator: asynchronous copies between global and shared memory, each issued by one thread.
+#pragma once
+
+#include "falchion/common/tensor_map.hpp"
+#include "ptx/barrier.cuh"
+
+namespace falchion::detail::ptx {
+
+/// How long the L2 keeps what a copy brings in.
+struct CachePolicy {
+  uint64_t bits;
+
+  FALCHION_DEVICE static CachePolicy normal() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+
+  FALCHION_DEVICE static CachePolicy read_once() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+};
+
+/// True in one lane of a converged warp.
+FALCHION_DEVICE bool elect_one() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.s32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+FALCHION_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+/// The L2 is coherent, so this is safe even while another kernel writes the bytes.
+FALCHION_DEVICE void prefetch_to_l2(const void* from, int bytes, CachePolicy policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(policy.bits));
+}
+
+FALCHION_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier barrier, CachePolicy policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy.bits)
+               : "memory");
+}
+
+/// What lies outside the tensor arrives as zeros, and still counts towards the barrier's bytes.
+FALCHION_DEVICE void load_box(uint32_t to, const TensorMap& map, int row, int column, Barrier barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier.address)
+               : "memory");
+}
+
+/// What lies outside the tensor is dropped.
+FALCHION_DEVICE void store_box(const TensorMap& map, int row, int column, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"
+               :
+               : "l"(&map), "r"(column), "r"(row), "r"(from)
+               : "memory");
+}
+
+/// Returns once this thread's store_box() calls have finished reading shared memory.
+FALCHION_DEVICE void wait_for_store_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// Orders this thread's shared-memory writes before later reads by TMA.
+FALCHION_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// The offset of a byte in a tile of 128-byte rows under the 128-byte swizzle.
+FALCHION_DEVICE int swizzled(int row, int byte) { return row * 128 + (byte ^ (row & 7) << 4); }
+
+}  // namespace falchion::detail::ptx

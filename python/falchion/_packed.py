@@ -1,0 +1,78 @@
+"""Weights in the layout that the kernels read."""
+
+from collections.abc import Callable
+
+import tvm_ffi
+
+from falchion._native import native
+from falchion._quantized import QuantizedTensor, require_quantized
+from falchion._tensors import Tensor, export, framework_of
+
+
+class PackedWeight:
+    """What `pack` returns. Its bytes are private and may change between releases, so it pickles in unpacked form."""
+
+    _buffer: Tensor
+    _shape: tuple[int, ...]
+    _format: str
+    _global_scale: Tensor | None
+    _swizzled: bool
+    _layout_version: int
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("PackedWeight: only pack() produces the packed layout; wrap stored bytes in a QuantizedTensor")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical shape, (..., N, K)."""
+        return tuple(self._shape)
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self._buffer, self._global_scale) if part is not None)
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self.format}, shape={self.shape})"
+
+    def __reduce__(self) -> tuple[Callable[[QuantizedTensor], "PackedWeight"], tuple[QuantizedTensor]]:
+        q = unpack(self)
+        as_bytes = framework_of("unpack", "w", self._buffer).as_bytes  # PyTorch cannot pickle its FP8 types
+        q.data, q.scale = as_bytes(q.data), as_bytes(q.scale)
+        return pack, (q,)
+
+    def _export(self, operation: str) -> tuple[object, ...]:
+        return (
+            export(operation, "w", self._buffer),
+            self._shape,
+            self._format,
+            export(operation, "global_scale", self._global_scale),
+            self._layout_version,
+        )
+
+
+def _copy_of(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else framework_of("pack", "global_scale", tensor).clone(tensor)
+
+
+def pack(q: QuantizedTensor) -> PackedWeight:
+    """Copies a weight, (..., N, K), into the layout that `linear` reads fastest at every batch size."""
+    require_quantized("pack", q)
+    w = PackedWeight.__new__(PackedWeight)
+    w._shape = tvm_ffi.Shape(q.shape)  # a tuple that needs no conversion on each call
+    w._format, w._global_scale, w._swizzled = q.format, _copy_of(q.global_scale), q.swizzled
+    w._buffer = framework_of("pack", "data", q.data).empty(q.data, (native.packed_bytes(w._shape, q.format),), "uint8")
+    w._layout_version = native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
+    return w
+
+
+def unpack(w: PackedWeight) -> QuantizedTensor:
+    """The bytes that `w` was packed from."""
+    if not isinstance(w, PackedWeight):
+        raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
+    q = QuantizedTensor._empty(w._buffer, w.shape, w.format, w._swizzled, _copy_of(w._global_scale))
+    native.unpack(*w._export("unpack"), *q._export("unpack"))
+    return q

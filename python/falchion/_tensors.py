@@ -1,0 +1,112 @@
+"""What differs between PyTorch and NumPy: how a tensor reaches C++, and how a new one is made."""
+
+import functools
+import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
+import numpy as np
+
+Tensor: TypeAlias = Any
+"""A PyTorch tensor or a NumPy array."""
+
+DType: TypeAlias = Any
+"""A type of PyTorch's or NumPy's, or its name."""
+
+
+class Framework(Protocol):
+    def export(self, operation: str, name: str, tensor: Tensor, written: bool) -> object:
+        """The form in which the native functions take the tensor."""
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        """A contiguous tensor on the device of `like`, and of its type unless told."""
+
+    def scalar(self, like: Tensor, value: float) -> Tensor:
+        """An FP32 number on the device of `like`."""
+
+    def clone(self, tensor: Tensor) -> Tensor: ...
+
+    def as_bytes(self, tensor: Tensor) -> Tensor: ...
+
+
+class _NumPy:
+    def export(self, operation: str, name: str, tensor: Tensor, written: bool) -> object:
+        if not (tensor.flags.aligned and tensor.dtype.isnative):
+            raise ValueError(f"{operation}: {name} must have aligned elements in this machine's byte order")
+        if written and not tensor.flags.writeable:
+            raise ValueError(f"{operation}: {name} is read-only")
+        strides = [stride // (tensor.itemsize or 1) for stride in tensor.strides]
+        return tensor.ctypes.data, _numpy_name(tensor.dtype), tensor.shape, strides
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        return np.empty(shape, dtype or like.dtype)
+
+    def scalar(self, like: Tensor, value: float) -> Tensor:
+        return np.array(value, np.float32)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.copy()
+
+    def as_bytes(self, tensor: Tensor) -> Tensor:
+        return tensor.view(np.uint8)
+
+
+class _Torch:
+    def export(self, operation: str, name: str, tensor: Tensor, written: bool) -> object:
+        if not (tensor.is_cuda or tensor.is_cpu):
+            raise ValueError(f"{operation}: {name} must be on the CPU or a CUDA GPU, but is on {tensor.device}")
+        if tensor.is_neg():  # DLPack would drop the sign
+            raise ValueError(f"{operation}: {name} is a lazily negated view; call resolve_neg() on it")
+        return tensor
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
+        return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+
+    def scalar(self, like: Tensor, value: float) -> Tensor:
+        return self.empty(like, (), "float32").fill_(value)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().clone()
+
+    def as_bytes(self, tensor: Tensor) -> Tensor:
+        return tensor.view(sys.modules["torch"].uint8)
+
+
+@functools.cache
+def _numpy_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy builds this string anew each time, which takes microseconds
+
+
+_frameworks: dict[type, Framework] = {}
+
+
+def framework_of(operation: str, name: str, tensor: object) -> Framework:
+    kind = type(tensor)
+    if kind not in _frameworks:
+        torch = sys.modules.get("torch")
+        if issubclass(kind, np.ndarray):
+            _frameworks[kind] = _NumPy()
+        elif torch is not None and issubclass(kind, torch.Tensor):
+            _frameworks[kind] = _Torch()
+        else:
+            raise TypeError(f"{operation}: {name} must be a PyTorch tensor or a NumPy array, but is {kind.__name__}")
+    return _frameworks[kind]
+
+
+def export(operation: str, name: str, tensor: Tensor | None, written: bool = False) -> object:
+    """The caller keeps `tensor` alive until the native function has returned."""
+    return None if tensor is None else framework_of(operation, name, tensor).export(operation, name, tensor, written)
+
+
+def float_type_name(operation: str, name: str, dtype: DType) -> str:
+    """The name of a result's type, however it was spelled."""
+    spelled = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    if spelled not in ("float32", "float16", "bfloat16"):
+        raise TypeError(f"{operation}: {name} must be float32, float16 or bfloat16, but is {spelled}")
+    return spelled
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real)

@@ -1,0 +1,1 @@
+"""Benchmarks beside PyTorch. `falchion bench` runs them."""

@@ -1,0 +1,82 @@
+"""The timing method: rivals take shuffled turns over inputs that outsize the cache, and the median counts."""
+
+import functools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+Calls: TypeAlias = Sequence[Callable[[], object]]
+"""The same operation, once for each set of inputs."""
+
+Stopwatch: TypeAlias = Callable[[], float]
+"""Takes one turn, and returns microseconds per call."""
+
+COLD_BYTES = 256 << 20
+
+
+def input_sets(nbytes: int, most: int = 64) -> int:
+    """How many sets of inputs it takes for a rotation through them to miss the cache."""
+    return max(2, min(most, math.ceil(COLD_BYTES / nbytes)))
+
+
+def race(entrants: Mapping[str, Calls], on_gpu: bool, rounds: int = 11) -> dict[str, float]:
+    """Median microseconds per call.
+
+    Each round has another order, because under a power limit a kernel's clock depends on what ran before it.
+    """
+    stopwatches = {name: (_on_gpu if on_gpu else _on_cpu)(calls) for name, calls in entrants.items()}
+    times: dict[str, list[float]] = {name: [] for name in entrants}
+    for seed in range(rounds):
+        for name in random.Random(seed).sample(list(entrants), len(entrants)):
+            times[name].append(stopwatches[name]())
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+@functools.cache
+def _capture_stream() -> Any:
+    import torch
+
+    return torch.cuda.Stream()
+
+
+def _on_gpu(calls: Calls) -> Stopwatch:
+    """A CUDA graph keeps the host's costs out of the figure."""
+    import torch
+
+    calls = list(calls) * math.ceil(8 / len(calls))
+    graph = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    # torch.cuda.graph() would also empty the allocator's cache, which takes longer than most races.
+    with torch.cuda.stream(_capture_stream()):
+        calls[0]()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    torch.cuda.synchronize()
+
+    def turn() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3 / len(calls)
+
+    return turn
+
+
+def _on_cpu(calls: Calls) -> Stopwatch:
+    calls[0]()
+
+    def turn() -> float:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) * 1e6 / len(calls)
+
+    return turn

@@ -1,0 +1,146 @@
+#include "core/problems.hpp"
+
+#include <cmath>
+
+#include "core/quantized.hpp"
+#include "core/strides.hpp"
+
+namespace falchion::detail {
+namespace {
+
+void check_dense_input(const Check& check, Argument x) {
+  check.readable(x, x);
+  check.floating(x);
+  check.value(x.tensor.shape.size() >= 1, x.name, " needs at least 1 dimension, but has 0");
+}
+
+void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first) {
+  check.writable(out, first);
+  check.floating(out);
+  check.shape(out, shape);
+}
+
+/// A norm's weight or a layer's bias: a number for each column of `out`.
+Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument out,
+                Argument first) {
+  if (!vector) return {};
+  const Argument argument{name, *vector};
+  check.readable(argument, first);
+  check.floating(argument);
+  check.shape(argument, {out.tensor.shape.back()});
+  check.disjoint(out, argument);
+  return rows_of(*vector);
+}
+
+PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* packed, const Dims& shape,
+                        Format format) {
+  return {plain, static_cast<uint8_t*>(packed), packed_layout(check, shape, format), matrices_in(shape)};
+}
+
+}  // namespace
+
+NormParams rms_norm_problem(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options) {
+  const Check check("rms_norm");
+  const Argument input{"x", x};
+  const Argument output{"out", out};
+  check_dense_input(check, input);
+  check_dense_output(check, output, x.shape, input);
+  check.type(out.dtype == x.dtype, "out is ", out.dtype, " but x is ", x.dtype);
+  if (!is_same_view(out, x)) check.disjoint(output, input);
+  const Rows weight = per_column(check, "weight", options.weight, output, input);
+  check.value(options.eps >= 0 && std::isfinite(options.eps), "eps must be finite and not negative, but is ",
+              options.eps);
+  check.value(std::isfinite(options.weight_offset), "weight_offset must be finite, but is ", options.weight_offset);
+  return {rows_of(x), weight, rows_of(out), options.eps, options.weight_offset};
+}
+
+QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options) {
+  const Check check("quantize");
+  const Argument input{"x", x};
+  check_dense_input(check, input);
+  const QuantizedRows quantized = checked_rows(check, out, input);
+  check.value(out.shape() == x.shape, "out has logical shape ", out.shape(), " but x has shape ", x.shape);
+  check_writable(check, out, input);
+  check.value(options.rounding == Rounding::kUp || info_of(out.format).scale == DType::kFloat8E8M0FNU,
+              "rounding can be chosen only for MX formats, but the format is ", info_of(out.format).name);
+
+  const bool find_global_scale = out.global_scale.has_value() && !options.global_scale_given;
+  if (find_global_scale) {
+    check.value(out.global_scale->shape.product() == 1, "a global scale that quantize finds is one number, but ",
+                "global_scale has shape ", out.global_scale->shape);
+    check.disjoint({"global_scale", *out.global_scale}, input);
+  }
+  return {{rows_of(x), quantized, options.rounding}, find_global_scale};
+}
+
+QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out) {
+  const Check check("dequantize");
+  const QuantizedRows quantized = checked_rows(check, q, {"data", q.data});
+  check_dense_output(check, {"the result", out}, q.shape(), {"data", q.data});
+  check_disjoint(check, {"out", out}, q);
+  return {rows_of(out), quantized, Rounding::kUp};
+}
+
+PackParams pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
+  const Check check("pack");
+  const QuantizedRows plain = checked_rows(check, q, {"data", q.data});
+  check_packed(check, out, {"data", q.data});
+  check_disjoint(check, {"the buffer", out.buffer}, q);
+  return both_layouts(check, plain, out.buffer.data, out.shape, out.format);
+}
+
+PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
+  const Check check("unpack");
+  const Argument input{"w", w.buffer};
+  check_packed(check, w, input);
+  const QuantizedRows plain = checked_rows(check, out, input);
+  check.value(out.format == w.format, "out is ", info_of(out.format).name, " but w is ", info_of(w.format).name);
+  check.value(out.shape() == w.shape, "out has logical shape ", out.shape(), " but w has ", w.shape);
+  check_writable(check, out, input);
+  return both_layouts(check, plain, w.buffer.data, w.shape, w.format);
+}
+
+LinearProblem linear_problem(const TensorSpan& x, const Weight& w, const TensorSpan& out,
+                             const LinearOptions& options) {
+  const Check check("linear");
+  const Argument input{"x", x};
+  const Argument output{"out", out};
+  check_dense_input(check, input);
+
+  LinearProblem problem{};
+  const auto* const packed = std::get_if<PackedWeight>(&w);
+  const auto* const plain = std::get_if<QuantizedTensor>(&w);
+  const Dims shape = packed ? packed->shape : plain->shape();
+  check.value(shape.size() == 2, "w must have shape (N, K), but has ", shape);
+  check.value(x.shape.back() == shape[1], "x has K = ", x.shape.back(), " but w has K = ", shape[1]);
+  if (packed) {
+    problem.global_scale = check_packed(check, *packed, input);
+    problem.weight = both_layouts(check, {}, packed->buffer.data, shape, packed->format);
+  } else {
+    check.readable({"w", plain->data}, input);
+    problem.weight = both_layouts(check, checked_rows(check, *plain, input), nullptr, shape, plain->format);
+    problem.global_scale = problem.weight.plain.global_scale;
+  }
+  problem.is_packed = packed != nullptr;
+
+  check_dense_output(check, output, with_width(x.shape, shape[0]), input);
+  problem.bias = per_column(check, "bias", options.bias, output, input);
+  const auto check_apart_from_inputs = [&](Argument written) {
+    check.disjoint(written, input);
+    std::visit([&](const auto& weight) { check_disjoint(check, written, weight); }, w);
+  };
+  check_apart_from_inputs(output);
+  if (options.workspace) {
+    const Argument workspace{"workspace", *options.workspace};
+    check.readable(workspace, input);
+    check.contiguous(workspace);
+    check_apart_from_inputs(workspace);
+    check.disjoint(workspace, output);
+    if (options.bias) check.disjoint(workspace, {"bias", *options.bias});
+  }
+  problem.x = rows_of(x);
+  problem.out = rows_of(out);
+  return problem;
+}
+
+}  // namespace falchion::detail

@@ -1,0 +1,170 @@
+#include "core/quantized.hpp"
+
+#include "core/strides.hpp"
+
+namespace falchion {
+namespace detail {
+namespace {
+
+void check_storage_type(const Check& check, Argument argument, DType own, Format format) {
+  const DType dtype = argument.tensor.dtype;
+  check.type(dtype == own || dtype == DType::kUint8, argument.name, " must be ", own, " or uint8 for ",
+             info_of(format).name, ", but is ", dtype);
+}
+
+/// A global scale's axes line up with the tensor's first axes, and it is the same along all the others.
+Rows global_scale_rows(const Check& check, const std::optional<TensorSpan>& given, const Dims& shape, Format format,
+                       Argument first) {
+  if (!given) return {};
+  const TensorSpan& scale = *given;
+  check.value(info_of(format).has_global_scale, info_of(format).name, " has no global scale, but one was given");
+  check.readable({"global_scale", scale}, first);
+  check.type(scale.dtype == DType::kFloat32, "global_scale must be float32, but is ", scale.dtype);
+
+  TensorSpan per_row{scale.data, scale.dtype, with_width(shape, 1), shape, scale.device};
+  for (int axis = 0; axis < shape.size(); ++axis) per_row.strides[axis] = 0;
+  for (int axis = 0; axis < scale.shape.size(); ++axis) {
+    if (scale.shape[axis] == 1) continue;
+    check.value(axis < shape.size() - 1 && scale.shape[axis] == shape[axis],
+                "global_scale must be one number, or one for each row or group of a tensor of shape ", shape,
+                ", but has shape ", scale.shape);
+    per_row.strides[axis] = scale.strides[axis];
+  }
+  return rows_of(per_row);
+}
+
+void check_whole_blocks(const Check& check, const Dims& shape, Format format) {
+  const FormatInfo info = info_of(format);
+  check.value(info.name != nullptr, "format number ", int(format), " does not exist");
+  check.value(shape.size() >= 1, "a quantized tensor needs at least 1 dimension, but this one has 0");
+  for (const int64_t size : shape) check.value(size >= 0, "shape ", shape, " has a negative size");
+  check.value(shape.back() % info.block == 0, info.name, " needs a last axis that is a multiple of ", info.block,
+              ", but the shape is ", shape);
+}
+
+int64_t matrix_rows_in(const Dims& shape) { return shape.size() >= 2 ? shape[shape.size() - 2] : 1; }
+
+}  // namespace
+
+Format parse_format(const Check& check, std::string_view name) {
+  for (const Format format : kFormats) {
+    if (name == info_of(format).name) return format;
+  }
+  std::string names;
+  for (const Format format : kFormats) names += concat(names.empty() ? "" : ", ", info_of(format).name);
+  check.fail(Error::Kind::kValue, "format must be one of ", names, ", but is '", name, "'");
+}
+
+Rounding parse_rounding(const Check& check, std::string_view name) {
+  if (name == "up") return Rounding::kUp;
+  if (name == "floor") return Rounding::kFloor;
+  if (name == "even") return Rounding::kEven;
+  check.fail(Error::Kind::kValue, "rounding must be one of up, floor, even, but is '", name, "'");
+}
+
+int64_t matrices_in(const Dims& shape) { return Dims(std::span(shape.begin(), greater(shape.size() - 2, 0))).product(); }
+
+QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format format, bool swizzled) {
+  check_whole_blocks(check, shape, format);
+  const int64_t blocks = shape.back() / info_of(format).block;
+  QuantizedShapes shapes{with_width(shape, blocks * info_of(format).block_bytes()), with_width(shape, blocks)};
+  if (swizzled) {  // torchao's shape, in which a tile is 32 by 16
+    if (shape.size() == 1) shapes.scale = {1, blocks};
+    const int last = shapes.scale.size() - 1;
+    shapes.scale[last - 1] = 32 * ceil_div(matrix_rows_in(shape), ScaleSwizzle::kTileRows);
+    shapes.scale[last] = 16 * ceil_div(blocks, ScaleSwizzle::kTileColumns);
+  }
+  return shapes;
+}
+
+PackedLayout packed_layout(const Check& check, const Dims& shape, Format format) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  check.value(shape.size() >= 2, "a packed weight needs at least 2 dimensions, but the shape is ", shape);
+  check_whole_blocks(check, shape, format);
+  check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit, "N and K may be at most 2^30, but the shape is ",
+              shape);
+  return {format, matrix_rows_in(shape), shape.back()};
+}
+
+int64_t packed_bytes(const Check& check, const Dims& shape, Format format) {
+  return Dims{packed_layout(check, shape, format).bytes(), matrices_in(shape)}.product();
+}
+
+QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argument first) {
+  const FormatInfo info = info_of(q.format);
+  check.readable({"data", q.data}, first);
+  check.readable({"scale", q.scale}, first);
+  check_storage_type(check, {"data", q.data}, info.element, q.format);
+  check_storage_type(check, {"scale", q.scale}, info.scale, q.format);
+
+  const Dims shape = q.shape();
+  const Dims expected = quantized_shapes(check, shape, q.format, q.swizzled).scale;
+  if (q.swizzled) {
+    check.value(q.scale.shape.product() == expected.product(), "a swizzled ", info.name, " tensor of shape ", shape,
+                " has ", expected.product(), " scales, but scale has ", q.scale.shape.product());
+    check.contiguous({"a swizzled scale", q.scale});
+  } else {
+    check.value(q.scale.shape == expected, "an ", info.name, " tensor of shape ", shape, " has scales of shape ",
+                expected, ", but scale has shape ", q.scale.shape);
+  }
+  return {.data = rows_of(q.data),
+          .scale = rows_of(q.swizzled ? TensorSpan::contiguous(q.scale.data, q.scale.dtype, expected) : q.scale),
+          .global_scale = global_scale_rows(check, q.global_scale, shape, q.format, first),
+          .matrix_rows = matrix_rows_in(shape),
+          .blocks = shape.back() / info.block,
+          .format = q.format,
+          .swizzled = q.swizzled};
+}
+
+void check_writable(const Check& check, const QuantizedTensor& q, Argument source) {
+  for (const Argument part : {Argument{"data", q.data}, Argument{"scale", q.scale}}) {
+    check.writable(part, source);
+    check.disjoint(part, source);
+    if (q.global_scale) check.disjoint(part, {"global_scale", *q.global_scale});
+  }
+  check.disjoint({"data", q.data}, {"scale", q.scale});
+}
+
+void check_disjoint(const Check& check, Argument written, const QuantizedTensor& q) {
+  check.disjoint(written, {"data", q.data});
+  check.disjoint(written, {"scale", q.scale});
+  if (q.global_scale) check.disjoint(written, {"global_scale", *q.global_scale});
+}
+
+void check_disjoint(const Check& check, Argument written, const PackedWeight& w) {
+  check.disjoint(written, {"w", w.buffer});
+  if (w.global_scale) check.disjoint(written, {"global_scale", *w.global_scale});
+}
+
+Rows check_packed(const Check& check, const PackedWeight& w, Argument first) {
+  check.value(w.layout_version == kPackedLayoutVersion, "w is in packed layout ", w.layout_version,
+              " but this release reads layout ", kPackedLayoutVersion, "; pack the quantized tensor again");
+  check.readable({"w", w.buffer}, first);
+  check.type(w.buffer.dtype == DType::kUint8, "a packed buffer must be uint8, but is ", w.buffer.dtype);
+  const Dims expected{packed_bytes(check, w.shape, w.format)};
+  check.value(w.buffer.shape == expected, "the packed layout of an ", info_of(w.format).name, " weight of shape ",
+              w.shape, " is a buffer of shape ", expected, ", but this one has shape ", w.buffer.shape);
+  check.contiguous({"a packed buffer", w.buffer});
+  check.value(expected[0] == 0 || is_aligned(w.buffer.data, alignof(Words4)),
+              "a packed buffer must start on a multiple of ", alignof(Words4), " bytes, but is at ", w.buffer.data);
+  return global_scale_rows(check, w.global_scale, w.shape, w.format, first);
+}
+
+}  // namespace detail
+
+Format parse_format(std::string_view name) { return detail::parse_format(detail::Check("parse_format"), name); }
+
+Dims QuantizedTensor::shape() const {
+  if (data.shape.size() == 0) return {};
+  return detail::with_width(data.shape, data.shape.back() * info_of(format).elements_per_byte());
+}
+
+QuantizedShapes quantized_shapes(const Dims& shape, Format format, bool swizzled) {
+  return detail::quantized_shapes(detail::Check("quantized_shapes"), shape, format, swizzled);
+}
+
+int64_t packed_bytes(const Dims& shape, Format format) {
+  return detail::packed_bytes(detail::Check("packed_bytes"), shape, format);
+}
+
+}  // namespace falchion

@@ -1,0 +1,36 @@
+// The rules for quantized and packed tensors, shared by every operation that takes one.
+#pragma once
+
+#include "core/check.hpp"
+#include "falchion/common/packed_layout.hpp"
+#include "falchion/common/rows.hpp"
+#include "falchion/quantized.hpp"
+
+namespace falchion::detail {
+
+Format parse_format(const Check& check, std::string_view name);
+Rounding parse_rounding(const Check& check, std::string_view name);
+
+QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format format, bool swizzled);
+
+/// The layout of each matrix of a packed tensor of this logical shape.
+PackedLayout packed_layout(const Check& check, const Dims& shape, Format format);
+int64_t packed_bytes(const Check& check, const Dims& shape, Format format);
+
+/// How many matrices a tensor is a stack of.
+int64_t matrices_in(const Dims& shape);
+
+/// Checks `q`, which must be on the same device as `first`.
+QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argument first);
+
+/// Checks that q's codes and scales can be written while `source` is read.
+void check_writable(const Check& check, const QuantizedTensor& q, Argument source);
+
+/// Checks that `written` overlaps no part of the other tensor.
+void check_disjoint(const Check& check, Argument written, const QuantizedTensor& q);
+void check_disjoint(const Check& check, Argument written, const PackedWeight& w);
+
+/// Checks `w`, which must be on the same device as `first`, and returns its global scale for each row.
+Rows check_packed(const Check& check, const PackedWeight& w, Argument first);
+
+}  // namespace falchion::detail

@@ -1,0 +1,33 @@
+// What a tensor's strides say about the memory that it covers.
+#pragma once
+
+#include "falchion/common/rows.hpp"
+#include "falchion/tensor.hpp"
+
+namespace falchion::detail {
+
+/// The tensor has at least one dimension.
+Rows rows_of(const TensorSpan& tensor);
+
+/// Rows of the same count, width and type as `like`, with no gaps.
+Rows contiguous_rows(void* data, const Rows& like);
+
+/// `shape` with another last size.
+Dims with_width(Dims shape, int64_t width);
+
+bool is_contiguous(const TensorSpan& tensor);
+
+inline bool is_aligned(const void* pointer, int64_t bytes) { return reinterpret_cast<uintptr_t>(pointer) % bytes == 0; }
+
+/// Whether every row is contiguous and starts on a multiple of `bytes`.
+bool has_aligned_rows(const Rows& rows, int64_t bytes);
+
+/// Whether two views name the same elements in the same order.
+bool is_same_view(const TensorSpan& a, const TensorSpan& b);
+
+/// False only if no byte is shared. Slices of one buffer that take different columns or rows do not overlap.
+bool may_overlap(const TensorSpan& a, const TensorSpan& b);
+
+bool may_overlap_itself(const TensorSpan& tensor);
+
+}  // namespace falchion::detail

@@ -1,0 +1,44 @@
+// Threads and vector instructions for plain loops.
+#pragma once
+
+#include <exception>
+
+#include "falchion/common/base.hpp"
+
+namespace falchion::detail::cpu {
+
+#ifdef __x86_64__
+/// One binary serves every x86-64 CPU: `body`, with all that it calls, is compiled a second time for AVX2.
+template <class Body>
+[[gnu::target("avx2,fma"), gnu::flatten]] void run_with_avx2(const Body& body, int64_t begin, int64_t end) {
+  body(begin, end);
+}
+#endif
+
+template <class Body>
+void run_vectorised(const Body& body, int64_t begin, int64_t end) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return run_with_avx2(body, begin, end);
+#endif
+  body(begin, end);
+}
+
+/// Calls body(begin, end) on ranges that cover [0, count). An item handles about `item_size` elements.
+template <class Body>
+void parallel_for(int64_t count, int64_t item_size, const Body& body) {
+  constexpr int64_t kTaskSize = 1 << 15;  // enough to pay for waking a thread
+  const int64_t grain = ceil_div(kTaskSize, greater(item_size, 1));
+  std::exception_ptr failure;
+#pragma omp parallel for schedule(dynamic) if (count > grain)
+  for (int64_t begin = 0; begin < count; begin += grain) {
+    try {
+      run_vectorised(body, begin, lesser(begin + grain, count));
+    } catch (...) {  // an exception may not leave an OpenMP region
+#pragma omp critical(falchion_failure)
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace falchion::detail::cpu

@@ -1,0 +1,73 @@
+// Rows of any type and stride, to and from the contiguous FP32 in which the CPU computes.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "falchion/common/rows.hpp"
+
+namespace falchion::detail::cpu {
+
+/// Calls visit(std::integral_constant<Format, format>).
+template <size_t Index = 0, class Visit>
+void with_format(Format format, const Visit& visit) {
+  if (format == kFormats[Index]) return visit(std::integral_constant<Format, kFormats[Index]>{});
+  if constexpr (Index + 1 < std::size(kFormats)) with_format<Index + 1>(format, visit);
+}
+
+/// Calls visit(column, element) along a row of T. The contiguous case has a loop of its own, which vectorises.
+template <class T, class Visit>
+void for_each_element(const Rows& rows, int64_t row, const Visit& visit) {
+  T* const first = reinterpret_cast<T*>(rows.row(row));
+  const int64_t width = rows.width;
+  const int64_t stride = rows.column_stride / int64_t{sizeof(T)};
+  if (stride == 1) {
+    for (int64_t i = 0; i < width; ++i) visit(i, first[i]);
+  } else {
+    for (int64_t i = 0; i < width; ++i) visit(i, first[i * stride]);
+  }
+}
+
+template <class Visit>
+void for_each_float(const Rows& rows, int64_t row, const Visit& visit) {
+  if (rows.dtype == DType::kFloat32) for_each_element<float>(rows, row, visit);
+  if (rows.dtype == DType::kFloat16) for_each_element<Float16>(rows, row, visit);
+  if (rows.dtype == DType::kBFloat16) for_each_element<BFloat16>(rows, row, visit);
+}
+
+inline void load_row(const Rows& rows, int64_t row, float* values) {
+  for_each_float(rows, row, [values](int64_t i, const auto& element) { values[i] = float(element); });
+}
+
+inline void store_row(const Rows& rows, int64_t row, const float* values) {
+  for_each_float(rows, row, [values]<class T>(int64_t i, T& element) { element = T(values[i]); });
+}
+
+/// What each byte of T stands for: one value, or two of four bits.
+template <class T>
+inline constexpr auto kByteValues = [] {
+  std::array<std::array<float, 8 / T::kWidth>, 256> table{};
+  for (int byte = 0; byte < 256; ++byte) {
+    for (int i = 0; i < 8 / T::kWidth; ++i) {
+      table[byte][i] = float(T::from_bits(byte >> i * T::kWidth & ((1 << T::kWidth) - 1)));
+    }
+  }
+  return table;
+}();
+
+/// A row's elements times their block scales. This is exact, short of overflow; the global scale is left out.
+template <Format F>
+void decode_row(const QuantizedRows& q, int64_t row, float* values) {
+  using Traits = FormatTraits<F>;
+  for_each_element<uint8_t>(q.data, row, [values](int64_t i, uint8_t byte) {
+    std::memcpy(values + i * Traits::kPerByte, &kByteValues<typename Traits::Element>[byte],
+                Traits::kPerByte * sizeof(float));
+  });
+  for (int64_t block = 0; block < q.blocks; ++block) {
+    const float scale = kByteValues<typename Traits::Scale>[q.scale_at(row, block)][0];
+    for (int i = 0; i < Traits::kBlock; ++i) values[block * Traits::kBlock + i] *= scale;
+  }
+}
+
+}  // namespace falchion::detail::cpu

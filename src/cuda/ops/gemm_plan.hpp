@@ -1,0 +1,59 @@
+// The choice of a GEMM's tile, K split and pipeline depth, by a cost model. Nothing is timed at run time.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "falchion/common/gemm_params.hpp"
+
+namespace falchion::detail::cuda {
+
+/// All that the choice depends on, of the problem.
+struct GemmShape {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  Format format;
+  DType activation;
+  DType out;
+  bool tma_out;  ///< TMA can store the result
+
+  bool operator==(const GemmShape&) const = default;
+};
+
+/// All that the choice depends on, of the GPU.
+struct GemmMachine {
+  static constexpr int kMaxResident = 4;
+
+  int multiprocessors;
+  int shared_bytes_per_sm;
+  /// clusters[r - 1][s - 1] clusters of s CTAs run at once when an SM holds r CTAs. A cluster must lie within one
+  /// group of SMs, and the sizes of those groups differ from chip to chip.
+  std::array<std::array<int, kMaxSplit>, kMaxResident> clusters;
+
+  /// What each of `resident` CTAs can have. The driver keeps 1 KiB for itself in each.
+  [[nodiscard]] int shared_bytes(int resident) const { return shared_bytes_per_sm / resident / 1024 * 1024 - 1024; }
+};
+
+struct GemmPlan {
+  GemmConfig config;
+  int split;
+  int resident;  ///< CTAs that share an SM, of this kernel or of the next
+  int stages;
+  int ctas;
+  int prefetch_steps;
+  float microseconds;  ///< predicted
+  int knobs;
+
+  [[nodiscard]] std::string name() const;
+};
+
+std::span<const GemmTile> gemm_tiles();
+std::string kernel_name(const GemmConfig& config);
+
+/// Every plan that can run a shape with no empty side, the fastest first.
+std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine);
+
+}  // namespace falchion::detail::cuda

@@ -1,0 +1,76 @@
+#include "cuda/runtime/disk_cache.hpp"
+
+#include <cstdlib>
+#include <fstream>
+#include <iomanip>
+#include <random>
+
+#include "core/check.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uintmax_t kMaxEntryBytes = 64 << 20;
+
+/// The checksum covers the key, so an entry under another's name is damaged too.
+std::string header_of(const std::string& key, const Cubin& cubin) {
+  return concat(cubin.image.size(), ' ', Digest().add(key).add(cubin.image).add(cubin.log).hex());
+}
+
+}  // namespace
+
+Digest& Digest::add(std::string_view bytes) {
+  constexpr Word kPrime = Word{1} << 88 | 0x13B;
+  for (const char byte : bytes) state_ = (state_ ^ uint8_t(byte)) * kPrime;
+  state_ = (state_ ^ bytes.size()) * kPrime;
+  return *this;
+}
+
+std::string Digest::hex() const {
+  return concat(std::hex, std::setfill('0'), std::setw(16), uint64_t(state_ >> 64), std::setw(16), uint64_t(state_));
+}
+
+fs::path DiskCache::default_folder() {
+  const auto under = [](const char* variable, const char* rest) {
+    const char* const value = std::getenv(variable);
+    return value && *value ? fs::path(concat(value, rest)) : fs::path();
+  };
+  for (const fs::path& folder :
+       {under("FALCHION_CACHE_DIR", ""), under("XDG_CACHE_HOME", "/falchion"), under("HOME", "/.cache/falchion")}) {
+    if (!folder.empty()) return folder;
+  }
+  return {};
+}
+
+std::optional<Cubin> DiskCache::find(const std::string& key) const {
+  std::error_code error;
+  const uintmax_t size = fs::file_size(folder_ / key, error);
+  if (folder_.empty() || error || size > kMaxEntryBytes) return std::nullopt;
+  std::string bytes(size, '\0');
+  std::ifstream(folder_ / key, std::ios::binary).read(bytes.data(), std::streamsize(size));
+
+  const size_t newline = bytes.find('\n');
+  const size_t image_size = std::strtoull(bytes.c_str(), nullptr, 10);
+  if (newline == std::string::npos || image_size >= bytes.size() - newline) return std::nullopt;
+  Cubin cubin{bytes.substr(newline + 1, image_size), bytes.substr(newline + 1 + image_size)};
+  if (bytes.compare(0, newline, header_of(key, cubin)) != 0) return std::nullopt;
+  return cubin;
+}
+
+void DiskCache::keep(const std::string& key, const Cubin& cubin) const {
+  if (folder_.empty()) return;
+  std::error_code error;
+  fs::create_directories(folder_, error);
+  // Process ids repeat across the machines and containers that share a folder, so the name is random.
+  std::random_device random;
+  const fs::path draft = folder_ / concat(key, '.', random(), '.', random(), ".tmp");
+  std::ofstream file(draft, std::ios::binary);
+  file << header_of(key, cubin) << '\n' << cubin.image << cubin.log;
+  file.close();
+  if (file) fs::rename(draft, folder_ / key, error);
+  fs::remove(draft, error);
+}
+
+}  // namespace falchion::detail::cuda

@@ -1,0 +1,44 @@
+// Compiled kernels on disk, shared by threads and processes with no locks.
+//
+// An entry is one file, named after its key: a header with a checksum, the cubin, the log. It appears by a rename, so
+// it is never seen half written. The cache is only ever a short cut: a damaged entry reads as a miss, and a folder
+// that cannot be written costs only time.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace falchion::detail::cuda {
+
+/// 128-bit FNV-1a. It guards against accidents, not against someone who can write to the cache.
+class Digest {
+ public:
+  /// The length goes in too, so that ("ab", "c") and ("a", "bc") differ.
+  Digest& add(std::string_view bytes);
+  [[nodiscard]] std::string hex() const;
+
+ private:
+  __extension__ using Word = unsigned __int128;
+
+  Word state_ = Word{0x6C62272E07BB0142} << 64 | 0x62B821756295C58D;
+};
+
+class DiskCache {
+ public:
+  /// With an empty path nothing is kept.
+  explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  /// FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder.
+  static std::filesystem::path default_folder();
+
+  [[nodiscard]] std::optional<Cubin> find(const std::string& key) const;
+  void keep(const std::string& key, const Cubin& cubin) const;
+
+ private:
+  std::filesystem::path folder_;
+};
+
+}  // namespace falchion::detail::cuda

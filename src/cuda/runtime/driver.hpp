@@ -1,0 +1,81 @@
+// The part of the CUDA driver API that Falchion calls, declared here so that building needs no toolkit.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "falchion/common/base.hpp"
+#include "falchion/tensor.hpp"
+
+namespace falchion::detail::cuda {
+
+using Context = struct OpaqueContext*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+/// CUlaunchAttribute.
+struct LaunchAttribute {
+  static constexpr int kClusterDimension = 4;
+  static constexpr int kProgrammaticStreamSerialization = 6;
+
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+/// CUlaunchConfig.
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+/// An entry point that throws an Error in place of returning a CUresult.
+template <class... Args>
+struct Entry {
+  const char* name;
+  int (*function)(Args...) = nullptr;
+
+  void operator()(Args... args) const;
+};
+
+struct Driver {
+  Entry<unsigned> init{"cuInit"};
+  Entry<int*> get_version{"cuDriverGetVersion"};
+  Entry<int*> device_count{"cuDeviceGetCount"};
+  Entry<int*, int> device_get{"cuDeviceGet"};
+  Entry<char*, int, int> device_name{"cuDeviceGetName"};
+  Entry<int*, int, int> device_attribute{"cuDeviceGetAttribute"};
+  Entry<size_t*, int> device_memory{"cuDeviceTotalMem_v2"};
+  Entry<Context*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
+  Entry<Context*> current_context{"cuCtxGetCurrent"};
+  Entry<Context> push_context{"cuCtxPushCurrent_v2"};
+  Entry<Context*> pop_context{"cuCtxPopCurrent_v2"};
+  Entry<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+  Entry<Module*, const void*> load_module{"cuModuleLoadData"};
+  Entry<Function*, Module, const char*> module_function{"cuModuleGetFunction"};
+  Entry<int*, int, Function> function_attribute{"cuFuncGetAttribute"};
+  Entry<Function, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<int*, Function, const LaunchConfig*> max_active_clusters{"cuOccupancyMaxActiveClusters"};
+  Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
+  Entry<void*, unsigned char, size_t, Stream> fill_bytes{"cuMemsetD8Async"};
+  Entry<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int, int,
+        int>
+      encode_tensor_map{"cuTensorMapEncodeTiled"};
+
+  int version = 0;  ///< 13000 for CUDA 13.0
+};
+
+/// Loads and initialises the driver on first use. Throws if there is none, or no GPU.
+const Driver& driver();
+
+[[noreturn]] void fail_driver_call(const char* name, int result);
+
+template <class... Args>
+void Entry<Args...>::operator()(Args... args) const {
+  if (const int result = function(args...)) fail_driver_call(name, result);
+}
+
+}  // namespace falchion::detail::cuda

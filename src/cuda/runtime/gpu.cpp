@@ -1,0 +1,93 @@
+#include "cuda/runtime/gpu.hpp"
+
+#include <atomic>
+
+#include "core/check.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+int handle_of(int index) {
+  int handle = 0;
+  driver().device_get(&handle, index);
+  return handle;
+}
+
+Gpu describe(int index) {
+  // CUdevice_attribute
+  constexpr int kMultiprocessors = 16;
+  constexpr int kMajor = 75;
+  constexpr int kMinor = 76;
+  constexpr int kSharedPerSm = 81;
+  constexpr int kSharedPerCta = 97;
+
+  const int handle = handle_of(index);
+  const auto attribute = [handle](int which) {
+    int value = 0;
+    driver().device_attribute(&value, which, handle);
+    return value;
+  };
+  char name[256] = {};
+  driver().device_name(name, sizeof(name) - 1, handle);
+  size_t memory = 0;
+  driver().device_memory(&memory, handle);
+  return {.index = index,
+          .name = name,
+          .sm = 10 * attribute(kMajor) + attribute(kMinor),
+          .multiprocessors = attribute(kMultiprocessors),
+          .shared_bytes_per_sm = attribute(kSharedPerSm),
+          .shared_bytes_per_cta = attribute(kSharedPerCta),
+          .memory_bytes = int64_t(memory)};
+}
+
+/// A context costs device memory, so only GPUs that get work get one. Threads that race here receive the same handle.
+Context primary_context(int index) {
+  static std::vector<std::atomic<Context>> contexts(gpus().size());
+  Context context = contexts[index].load();
+  if (!context) {
+    driver().retain_primary_context(&context, handle_of(index));
+    contexts[index].store(context);
+  }
+  return context;
+}
+
+}  // namespace
+
+const std::vector<Gpu>& gpus() {
+  static const std::vector<Gpu> all = [] {
+    int count = 0;
+    driver().device_count(&count);
+    std::vector<Gpu> found;
+    found.reserve(count);
+    for (int index = 0; index < count; ++index) found.push_back(describe(index));
+    return found;
+  }();
+  return all;
+}
+
+const Gpu& gpu(int index) {
+  if (size_t(index) >= gpus().size()) fail_at_run_time("there is no cuda:", index, " among ", gpus().size(), " GPUs");
+  const Gpu& found = gpus()[index];
+  if (found.sm < 80) fail_at_run_time("Falchion needs sm_80 or later, but the ", found.name, " is sm_", found.sm);
+  return found;
+}
+
+Queue::Queue(int device_index, Stream stream) : gpu_(cuda::gpu(device_index)), stream_(stream) {
+  const Context wanted = primary_context(device_index);
+  Context current = nullptr;
+  driver().current_context(&current);
+  if (current == wanted) return;
+  driver().push_context(wanted);
+  pushed_ = true;
+}
+
+Queue::~Queue() {  // NOLINT(bugprone-exception-escape): the driver has loaded, and the raw entry does not throw
+  Context popped = nullptr;
+  if (pushed_) driver().pop_context.function(&popped);
+}
+
+void Queue::clear(void* data, int64_t bytes) const {
+  if (bytes > 0) driver().fill_bytes(data, 0, bytes, stream_);
+}
+
+}  // namespace falchion::detail::cuda

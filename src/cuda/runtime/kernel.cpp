@@ -1,0 +1,97 @@
+#include "cuda/runtime/kernel.hpp"
+
+#include <limits>
+
+#include "core/check.hpp"
+#include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/embedded.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+const Digest& embedded_digest() {
+  static const Digest digest = [] {
+    Digest all;
+    for (const EmbeddedFile& file : embedded_files()) all.add(file.name).add(file.text);
+    return all;
+  }();
+  return digest;
+}
+
+/// Lets this thread load a module while a stream is being captured, so a graph needs no warm-up call.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange_(&mode_); }
+  ~RelaxedCapture() { exchange_.function(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  const Entry<int*>& exchange_ = driver().exchange_capture_mode;
+  int mode_ = 2;  // CU_STREAM_CAPTURE_MODE_RELAXED
+};
+
+LaunchAttribute cluster_of(int size) { return {LaunchAttribute::kClusterDimension, {unsigned(size), 1, 1}}; }
+
+LaunchConfig config_of(const Queue& queue, const Grid& grid, int threads, std::span<LaunchAttribute> attributes) {
+  if (grid.ctas > std::numeric_limits<int>::max()) fail_at_run_time("a grid of ", grid.ctas, " CTAs is too large");
+  return {.grid = {unsigned(grid.ctas), 1, 1},
+          .block = {unsigned(threads), 1, 1},
+          .shared_bytes = unsigned(grid.shared_bytes),
+          .stream = queue.stream(),
+          .attributes = attributes.data(),
+          .attribute_count = unsigned(attributes.size())};
+}
+
+}  // namespace
+
+Cubin compile(const KernelSource& source, const std::string& target) {
+  const std::string text =
+      concat("#include \"", source.header, "\"\nnamespace falchion::detail {\nextern \"C\" __global__ void ",
+             "__launch_bounds__(", source.threads, ", ", source.resident, ") ", source.name, "(const __grid_constant__ ",
+             source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
+  const std::string options[] = {"-arch=" + target, "-std=c++20", "-default-device", "--ptxas-options=-v"};
+
+  Digest digest = embedded_digest();
+  digest.add(compiler().identity).add(text);
+  for (const std::string& option : options) digest.add(option);
+  const std::string key = concat(source.name, '.', digest.hex());
+
+  const DiskCache cache(DiskCache::default_folder());
+  if (auto cubin = cache.find(key)) return std::move(*cubin);
+  Cubin cubin = run_compiler(text, options);
+  cache.keep(key, cubin);
+  return cubin;
+}
+
+Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubin) : threads_(source.threads) {
+  // CUfunction_attribute
+  constexpr int kStaticSharedBytes = 1;
+  constexpr int kMaxDynamicSharedBytes = 8;
+
+  const RelaxedCapture relaxed;
+  Module module = nullptr;
+  driver().load_module(&module, cubin.image.data());
+  driver().module_function(&function_, module, source.name.c_str());
+  int static_bytes = 0;
+  driver().function_attribute(&static_bytes, kStaticSharedBytes, function_);
+  driver().set_function_attribute(function_, kMaxDynamicSharedBytes, queue.gpu().shared_bytes_per_cta - static_bytes);
+}
+
+int Kernel::max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const {
+  LaunchAttribute attributes[] = {cluster_of(cluster)};
+  const LaunchConfig config = config_of(queue, {cluster, cluster, shared_bytes}, threads_, attributes);
+  int clusters = 0;
+  driver().max_active_clusters(&clusters, function_, &config);
+  return clusters;
+}
+
+void Kernel::launch_raw(const Queue& queue, const Grid& grid, const void* params) const {
+  LaunchAttribute attributes[] = {{LaunchAttribute::kProgrammaticStreamSerialization, {1}}, cluster_of(grid.cluster)};
+  const size_t used = size_t{queue.gpu().has_clusters()} + size_t{grid.cluster > 1};
+  const LaunchConfig config = config_of(queue, grid, threads_, std::span(attributes, used));
+  void* arguments[] = {const_cast<void*>(params)};
+  driver().launch(&config, function_, arguments, nullptr);
+}
+
+}  // namespace falchion::detail::cuda

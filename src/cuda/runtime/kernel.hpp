@@ -1,0 +1,82 @@
+// Kernels: described, compiled, loaded once for each GPU, and launched.
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <shared_mutex>
+#include <string>
+
+#include "cuda/runtime/gpu.hpp"
+#include "cuda/runtime/nvrtc.hpp"
+
+namespace falchion::detail::cuda {
+
+/// A kernel is one call of a device function in an embedded header, with one struct as its argument.
+/// Every part is the library's own text: nothing that a user wrote comes here.
+struct KernelSource {
+  std::string name;  ///< an identifier, which profilers show
+  std::string header;
+  std::string function;  ///< within falchion::detail, template arguments included
+  std::string params;
+  int threads;
+  int resident = 1;  ///< CTAs that must fit in an SM's registers
+};
+
+/// Compiles for a target such as "sm_90a", or finds the result in the disk cache.
+Cubin compile(const KernelSource& source, const std::string& target);
+
+struct Grid {
+  int64_t ctas;
+  int cluster = 1;
+  int shared_bytes = 0;
+};
+
+class Kernel {
+ public:
+  Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubin);
+
+  /// On GPUs that allow it, the kernel may start before the previous one has ended.
+  template <class Params>
+  void launch(const Queue& queue, const Grid& grid, const Params& params) const {
+    launch_raw(queue, grid, &params);
+  }
+
+  /// How many such clusters the GPU runs at once.
+  [[nodiscard]] int max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const;
+
+ private:
+  void launch_raw(const Queue& queue, const Grid& grid, const void* params) const;
+
+  Function function_ = nullptr;
+  int threads_;
+};
+
+/// The memory cache: the kernel that source_of(config) describes, loaded on the queue's GPU.
+template <class Config>
+const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource (*source_of)(const Config&)) {
+  struct Loaded {
+    int gpu;
+    Config config;
+    decltype(source_of) family;
+    Kernel kernel;
+  };
+  static std::shared_mutex mutex;
+  static std::deque<Loaded> loaded;  // never moves its elements
+  const auto find = [&]() -> const Kernel* {
+    for (const Loaded& entry : loaded) {
+      if (entry.config == config && entry.gpu == queue.gpu().index && entry.family == source_of) return &entry.kernel;
+    }
+    return nullptr;
+  };
+
+  if (const std::shared_lock lock(mutex); const Kernel* kernel = find()) return *kernel;
+  // Compiling holds no lock, so it never stalls another thread's warm calls.
+  const KernelSource source = source_of(config);
+  const Cubin cubin = compile(source, queue.gpu().target());
+  const std::unique_lock lock(mutex);
+  if (const Kernel* kernel = find()) return *kernel;
+  loaded.push_back({queue.gpu().index, config, source_of, Kernel(queue, source, cubin)});
+  return loaded.back().kernel;
+}
+
+}  // namespace falchion::detail::cuda

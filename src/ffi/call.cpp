@@ -1,0 +1,124 @@
+#include "ffi/call.hpp"
+
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "core/quantized.hpp"
+
+namespace falchion::detail::ffi {
+namespace {
+
+constexpr std::pair<DType, DLDataType> kDTypes[] = {
+    {DType::kBFloat16, {kDLBfloat, 16, 1}},
+    {DType::kUint8, {kDLUInt, 8, 1}},
+    {DType::kFloat32, {kDLFloat, 32, 1}},
+    {DType::kFloat16, {kDLFloat, 16, 1}},
+    {DType::kFloat8E4M3FN, {kDLFloat8_e4m3fn, 8, 1}},
+    {DType::kFloat8E5M2, {kDLFloat8_e5m2, 8, 1}},
+    {DType::kFloat8E8M0FNU, {kDLFloat8_e8m0fnu, 8, 1}},
+    {DType::kFloat4E2M1FNx2, {kDLFloat4_e2m1fn, 4, 2}},
+};
+
+[[noreturn]] void refuse_type(const Check& check, std::string_view name, std::string_view type) {
+  check.fail(Error::Kind::kType, name, " is ", type, ", which is not supported: dense tensors are float32, float16 or ",
+             "bfloat16, and codes and scales are uint8 or their own type");
+}
+
+Dims dims_of(const Check& check, std::string_view name, const int64_t* values, size_t rank) {
+  check.value(rank <= kMaxRank, name, " may have at most ", kMaxRank, " dimensions, but has ", rank);
+  return Dims(std::span(values, rank));
+}
+
+TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor& tensor) {
+  const DLDeviceType kind = tensor.device.device_type;
+  const bool on_cpu = kind == kDLCPU || kind == kDLCUDAHost;
+  check.value(on_cpu || kind == kDLCUDA, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ", kind);
+  for (const auto& [dtype, theirs] : kDTypes) {
+    if (tensor.dtype != theirs) continue;
+    TensorSpan span = TensorSpan::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,
+                                             dims_of(check, name, tensor.shape, tensor.ndim),
+                                             on_cpu ? Device::cpu() : Device::cuda(tensor.device.device_id));
+    if (tensor.strides) span.strides = dims_of(check, name, tensor.strides, tensor.ndim);
+    return span;
+  }
+  refuse_type(check, name, std::string(tvm::ffi::DLDataTypeToString(tensor.dtype)));
+}
+
+TensorSpan from_numpy(const Check& check, std::string_view name, const Array<Any>& parts) {
+  const std::string type = parts[1].cast<String>();
+  const auto dims = [&](const Shape& values) { return dims_of(check, name, values.data(), values.size()); };
+  for (const auto& [dtype, theirs] : kDTypes) {
+    if (type != name_of(dtype)) continue;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the address only as a number
+    void* const data = reinterpret_cast<void*>(parts[0].cast<int64_t>());
+    return {data, dtype, dims(parts[2].cast<Shape>()), dims(parts[3].cast<Shape>()), Device::cpu()};
+  }
+  refuse_type(check, name, type);
+}
+
+const char* python_name(Error::Kind kind) {
+  switch (kind) {
+    case Error::Kind::kValue: return "ValueError";
+    case Error::Kind::kType: return "TypeError";
+    default: return "RuntimeError";
+  }
+}
+
+}  // namespace
+
+tvm::ffi::AnyView Call::next() {
+  check_.type(taken_ < arguments_.size(), "the native function needs more than ", taken_, " arguments");
+  return arguments_[taken_++];
+}
+
+Dims Call::shape() {
+  const auto values = value<Shape>("shape", "a tuple of ints");
+  return dims_of(check_, "a tensor", values.data(), values.size());
+}
+
+Format Call::format() { return parse_format(check_, text("format")); }
+
+std::optional<TensorSpan> Call::optional_tensor(std::string_view name) {
+  const tvm::ffi::AnyView argument = next();
+  if (argument == nullptr) return std::nullopt;
+  if (const auto tensor = argument.try_cast<DLTensor*>()) return from_dlpack(check_, name, **tensor);
+  return from_numpy(check_, name, argument.cast<Array<Any>>());
+}
+
+TensorSpan Call::tensor(std::string_view name) {
+  if (const auto found = optional_tensor(name)) return *found;
+  check_.fail(Error::Kind::kType, name, " must be a tensor, but is None");
+}
+
+// The elements of a braced list are evaluated in order.
+QuantizedTensor Call::quantized() {
+  return {tensor("data"), tensor("scale"), format(), optional_tensor("global_scale"), flag("swizzled")};
+}
+
+PackedWeight Call::packed() {
+  return {tensor("w"), shape(), format(), optional_tensor("global_scale"), value<int>("the layout version", "an int")};
+}
+
+Weight Call::weight() { return flag("is_packed") ? Weight(packed()) : Weight(quantized()); }
+
+Stream current_stream(Device device) {
+  return device.kind == Device::Kind::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
+}
+
+Shape to_python(const Dims& dims) { return {dims.begin(), dims.end()}; }
+
+int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* arguments, int count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  try {
+    Call call(operation, {reinterpret_cast<const tvm::ffi::AnyView*>(arguments), count});
+    *reinterpret_cast<Any*>(result) = function(call);
+  } catch (const Error& error) {
+    throw tvm::ffi::Error(python_name(error.kind()), error.what(), "");
+  } catch (const std::bad_alloc&) {
+    throw tvm::ffi::Error("MemoryError", concat(operation, ": out of host memory"), "");
+  }
+  TVM_FFI_SAFE_CALL_END();
+}
+
+}  // namespace falchion::detail::ffi

@@ -1,0 +1,79 @@
+// One call from Python: its arguments on the way in, and its errors on the way out.
+#pragma once
+
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/string.h>
+
+#include <optional>
+
+#include "core/check.hpp"
+#include "falchion/operations.hpp"
+
+namespace falchion::detail::ffi {
+
+using tvm::ffi::Any;
+using tvm::ffi::Array;
+using tvm::ffi::Shape;
+using tvm::ffi::String;
+
+/// Hands out the arguments in order. A quantized or packed tensor is several of them in a row, which costs less per
+/// call than an object would.
+class Call {
+ public:
+  Call(std::string_view operation, tvm::ffi::PackedArgs arguments) : check_(operation), arguments_(arguments) {}
+
+  [[nodiscard]] const Check& check() const { return check_; }
+
+  /// `kind` is how Python would name T.
+  template <class T>
+  T value(std::string_view name, std::string_view kind) {
+    const tvm::ffi::AnyView argument = next();
+    if (std::optional<T> converted = argument.try_cast<T>()) return *std::move(converted);
+    check_.fail(Error::Kind::kType, name, " must be ", kind, ", but is ", argument.GetTypeKey());
+  }
+
+  bool flag(std::string_view name) { return value<bool>(name, "a bool"); }
+  float number(std::string_view name) { return float(value<double>(name, "a number")); }
+  std::string text(std::string_view name) { return value<String>(name, "a str"); }
+  Dims shape();
+  Format format();
+
+  /// A DLPack tensor, or (address, type name, shape, strides) for a NumPy array: NumPy's DLPack export takes neither
+  /// ml_dtypes nor, through tvm-ffi, read-only arrays.
+  std::optional<TensorSpan> optional_tensor(std::string_view name);
+  TensorSpan tensor(std::string_view name);
+
+  /// data, scale, format, global_scale, swizzled
+  QuantizedTensor quantized();
+  /// buffer, shape, format, global_scale, layout version
+  PackedWeight packed();
+  /// Whether it is packed, then one of the two above.
+  Weight weight();
+
+ private:
+  tvm::ffi::AnyView next();
+
+  Check check_;
+  tvm::ffi::PackedArgs arguments_;
+  int taken_ = 0;
+};
+
+/// The stream that the tensors' framework has current.
+Stream current_stream(Device device);
+
+Shape to_python(const Dims& dims);
+
+/// Runs `function`, and turns an Error into the Python exception of its kind.
+int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* arguments, int count, TVMFFIAny* result);
+
+}  // namespace falchion::detail::ffi
+
+/// Defines the module's function `name`, whose messages begin with `operation`. Its body sees a Call& `call`.
+#define FALCHION_FFI(name, operation)                                                                                 \
+  static Any ffi_##name(Call& call);                                                                                  \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int count, TVMFFIAny* result) { \
+    return serve(operation, ffi_##name, arguments, count, result);                                                    \
+  }                                                                                                                   \
+  static Any ffi_##name([[maybe_unused]] Call& call)

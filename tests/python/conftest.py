@@ -1,0 +1,33 @@
+"""One suite for both back ends: a test that takes `device` runs on the CPU, and on the GPU where there is one."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(request):
+    """Keeps the tests' kernels out of the user's own cache."""
+    os.environ.setdefault("FALCHION_CACHE_DIR", str(request.config.rootpath / "build" / "kernel-cache"))
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

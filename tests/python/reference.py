@@ -1,0 +1,123 @@
+"""Inputs, and FP64 references that share no code with the library."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+import falchion as fc
+
+FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
+BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+HALF_TYPES = [torch.bfloat16, torch.float16]
+FLOAT_TYPES = [*HALF_TYPES, torch.float32]
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
+E4M3, E8M0 = (
+    torch.from_numpy(np.arange(256, dtype=np.uint8).view(kind).astype(np.float64))
+    for kind in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)
+)
+
+
+def raw(tensor):
+    return tensor.contiguous().reshape(-1).view(torch.uint8)
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(raw(a).cpu(), raw(b).cpu())
+
+
+def byte_tensor(values, device="cpu"):
+    return torch.tensor(values, dtype=torch.uint8, device=device)
+
+
+def data_width(format, k):
+    return k if format == "mxfp8" else k // 2
+
+
+def values_of(q):
+    """What an unswizzled quantized tensor stands for, in FP64."""
+    data, scale = q.data.view(torch.uint8).long(), q.scale.view(torch.uint8).long()
+    if q.format == "mxfp8":
+        elements = E4M3.to(data.device)[data]
+    else:
+        elements = E2M1.to(data.device)[torch.stack([data & 15, data >> 4], -1).flatten(-2)]
+    scales = (E4M3 if q.format == "nvfp4" else E8M0).to(data.device)[scale]
+    values = elements * scales.repeat_interleave(BLOCK[q.format], -1)
+    if q.global_scale is not None:
+        values *= q.global_scale.reshape(*q.global_scale.shape, *[1] * (values.ndim - q.global_scale.ndim))
+    return values
+
+
+def random_bytes(format, *shape, device):
+    """Every byte is possible, NaN included."""
+    data = torch.randint(256, (*shape[:-1], data_width(format, shape[-1])), dtype=torch.uint8)
+    scale = torch.randint(256, (*shape[:-1], shape[-1] // BLOCK[format]), dtype=torch.uint8)
+    return fc.QuantizedTensor(data.to(device), scale.to(device), format)
+
+
+def varied(*shape, dtype=torch.float32, device="cpu"):
+    """Normal values whose size changes every 16 columns, so that a misplaced scale shows."""
+    size = torch.exp2(torch.randint(-4, 3, (*shape[:-1], -(-shape[-1] // 16)), device=device).float())
+    return (torch.randn(shape, device=device) * size.repeat_interleave(16, -1)[..., : shape[-1]]).to(dtype)
+
+
+def constant_weight(format, n, k, code, scale, device, global_scale=None):
+    """Every element has one code. `scale` is a byte, or bytes that broadcast to (n, blocks)."""
+    data = torch.full((n, data_width(format, k)), code * (1 if format == "mxfp8" else 0x11), dtype=torch.uint8)
+    scales = torch.as_tensor(scale).to(torch.uint8).expand(n, k // BLOCK[format]).contiguous()
+    return fc.QuantizedTensor(data.to(device), scales.to(device), format, global_scale=global_scale)
+
+
+def linear_reference(x, q, bias=None):
+    return x.double() @ values_of(q).T + (0 if bias is None else bias.double())
+
+
+def rms_norm_reference(x, weight=None, eps=1e-6, weight_offset=0.0):
+    y = x.double() * torch.rsqrt(x.double().square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * (weight.double() + weight_offset)
+
+
+def relative_error(result, expected):
+    return ((result.double() - expected).norm() / expected.norm()).item()
+
+
+def assert_rounded(result, expected, slack):
+    """Each element is within one rounding to its type, plus `slack`, of the FP64 value."""
+    assert result.shape == expected.shape
+    info = torch.finfo(result.dtype)
+    allowed = (expected.abs() + info.smallest_normal) * info.eps / 2 + slack
+    wrong = ~((result.double() - expected).abs() <= allowed)
+    assert not wrong.any(), f"{wrong.sum()} wrong, from {wrong.nonzero()[0]}: {result[wrong][0]} vs {expected[wrong][0]}"
+
+
+def assert_linear(result, x, q, bias=None):
+    """The slack is for FP32 sums, in proportion to the size of their terms."""
+    terms = x.double().abs() @ values_of(q).abs().T + (0 if bias is None else bias.double().abs())
+    assert_rounded(result, linear_reference(x, q, bias), 4e-6 * terms)
+
+
+def assert_norm(result, x, *args, **kwargs):
+    expected = rms_norm_reference(x, *args, **kwargs)
+    assert_rounded(result, expected, 1e-6 * expected.abs())
+
+
+def offset_copy(tensor, elements=1):
+    """The same values, contiguous, starting `elements` into their buffer."""
+    return tensor.new_empty(tensor.numel() + elements)[elements:].view(tensor.shape).copy_(tensor)
+
+
+class Guarded:
+    """A result with a border of known values all round it."""
+
+    def __init__(self, rows, columns, dtype, device, border=8):
+        self.whole = torch.full((rows + 2, columns + 2 * border), 77.0, dtype=dtype, device=device)
+        self.out = self.whole[1:-1, border : border + columns]
+        self.out.fill_(float("nan"))
+
+    def take(self):
+        """The result, once the border is seen to be intact."""
+        result = self.out.clone()
+        self.out.fill_(77.0)
+        assert (self.whole == 77).all(), "something was written outside the result"
+        self.out.fill_(float("nan"))
+        return result

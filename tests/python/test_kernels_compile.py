@@ -1,0 +1,69 @@
+"""Every kernel family through NVRTC, which needs no GPU, and the disk cache behind it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from falchion._native import native
+
+SMALL_KERNEL = "falchion_copy_bfloat16_to_bfloat16"
+KERNELS = [("sm_90a", name) for name in dict.fromkeys(native.kernel_names("sm_90a"))]
+KERNELS += [("sm_80", name) for name in native.kernel_names("sm_80") if "bfloat16" in name or "pack" in name]
+
+
+@pytest.mark.parametrize(("target", "name"), KERNELS)
+def test_compiles_with_no_spill_and_no_lost_performance(target, name):
+    image, log = native.compile_kernel(target, name)
+    assert image.startswith(b"\x7fELF")
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", log)) == {"0"}, log
+    assert "Potential Performance Loss" not in log
+    assert "warning" not in log
+
+
+def race(folder, processes, **environment):
+    """What each of several processes gets for one kernel."""
+    program = (
+        "import sys, hashlib; sys.modules['torch'] = None; from falchion._native import native;"
+        f"print(hashlib.sha256(native.compile_kernel('sm_90a', '{SMALL_KERNEL}')[0]).hexdigest())"
+    )
+    environment = {**os.environ, "FALCHION_CACHE_DIR": str(folder), **environment}
+    children = [
+        subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for _ in range(processes)
+    ]
+    return {(child.communicate()[0], child.returncode) for child in children}
+
+
+def test_processes_race_on_a_cold_a_damaged_and_an_unwritable_cache(tmp_path):
+    [(digest, status)] = race(tmp_path / "cache", 8)
+    assert status == 0
+    [entry] = (tmp_path / "cache").iterdir()
+    size = entry.stat().st_size
+
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    assert race(tmp_path / "cache", 8) == {(digest, 0)}
+    assert list((tmp_path / "cache").iterdir()) == [entry]
+    assert entry.stat().st_size > 0.9 * size
+
+    # Permissions do not stop root, but nobody can make a folder inside a file.
+    assert race(entry / "cache", 8) == {(digest, 0)}
+
+
+def test_a_hit_compiles_nothing_and_each_target_has_its_own_entry(tmp_path, monkeypatch):
+    monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
+    first = tuple(native.compile_kernel("sm_90a", SMALL_KERNEL))
+    [entry] = tmp_path.iterdir()
+    inode = entry.stat().st_ino
+    assert tuple(native.compile_kernel("sm_90a", SMALL_KERNEL)) == first
+    assert entry.stat().st_ino == inode
+    assert native.compile_kernel("sm_80", SMALL_KERNEL)[0] != first[0]
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    [(output, status)] = race(tmp_path, 1, FALCHION_NVRTC=str(tmp_path / "libnvrtc.so"))
+    assert status != 0
+    assert f"RuntimeError: FALCHION_NVRTC is '{tmp_path}/libnvrtc.so', which does not load".encode() in output
