@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(falchion LANGUAGES CXX)
 
 option(FALCHION_PYTHON "Build the Python package's native module" OFF)
-option(FALCHION_TESTS "Build the C++ tests and examples, with warnings as errors" OFF)
+option(FALCHION_TESTS "Build the C++ tests and examples" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -12,9 +12,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-if(FALCHION_TESTS)
-  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-endif()
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 file(GLOB_RECURSE device_code CONFIGURE_DEPENDS include/falchion/common/*.hpp kernels/*.cuh)
 add_custom_command(
@@ -46,5 +44,6 @@ if(FALCHION_PYTHON)
 endif()
 
 if(FALCHION_TESTS)
+  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

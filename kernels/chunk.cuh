@@ -9,7 +9,7 @@ namespace falchion::detail {
 /// N elements of T as they lie in memory. `Aligned` promises that all N exist, are adjacent and start on a multiple
 /// of the chunk's alignment. Otherwise they move one by one, and those past the row's end read as zero.
 template <class T, int N>
-struct alignas(lesser(N * int{sizeof(T)}, 16)) Chunk {
+struct alignas(lesser(N* int{sizeof(T)}, 16)) Chunk {
   static constexpr int kPerWord = 4 / sizeof(T);
 
   uint32_t word[N / kPerWord];

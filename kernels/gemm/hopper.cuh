@@ -12,16 +12,23 @@ template <GemmConfig C>
 FALCHION_DEVICE void produce(const GemmParams& params, SharedMemory<C> shared) {
   constexpr int kUnitBytes = PackedLayout::unit_bytes(C.format);
   const Schedule<C> schedule(params);
-  const auto policy = schedule.token_tiles() == 1 && !(params.knobs & 4) ? ptx::CachePolicy::read_once() : ptx::CachePolicy::normal();
+  const auto policy = schedule.token_tiles() == 1 ? ptx::CachePolicy::read_once() : ptx::CachePolicy::normal();
   // A warpgroup past the last row repeats the last group, and its results are dropped.
+  const auto group = [&](const Work& work, int warpgroup) -> int64_t {
+    return lesser(work.first_group + warpgroup, (params.n - 1) / kGroupRows);
+  };
   const auto weights = [&](const Work& work, int warpgroup, int step) {
-    const int group = lesser(work.first_group + warpgroup, (params.n - 1) / kGroupRows);
-    return params.weights + (int64_t{group} * params.steps + work.first_step + step) * kUnitBytes;
+    return params.weights + (group(work, warpgroup) * params.steps + work.first_step + step) * kUnitBytes;
   };
 
   // The previous kernel may be writing the weights, so until it ends they can come no closer than the L2.
   const Work first = schedule.first();
   ptx::prefetch_map(params.x);
+  FALCHION_UNROLL
+  for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+    ptx::prefetch_to_l2(params.summaries + group(first, warpgroup) * kGroupRows, kGroupRows * sizeof(RowSummary),
+                        policy);
+  }
   for (int step = 0; step < lesser(first.steps, params.prefetch_steps); step += 2) {
     FALCHION_UNROLL
     for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
@@ -29,12 +36,12 @@ FALCHION_DEVICE void produce(const GemmParams& params, SharedMemory<C> shared) {
     }
   }
   ptx::wait_for_previous_kernel();
-  if (params.knobs & 1) ptx::let_next_kernel_start();
 
+  const int stage_bytes = C.weight_bytes() + C.tile.steps * params.box_tokens * GemmConfig::kTokenRowBytes;
   Ring<C> ring(shared);
   schedule.for_each([&](const Work& work) {
     for (int step = 0; step < work.steps; step += C.tile.steps) {
-      const int stage = ring.next_to_fill();
+      const int stage = ring.next_to_fill(stage_bytes);
       FALCHION_UNROLL
       for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
         ptx::load_bytes(ptx::shared_address(shared.weights(stage, warpgroup)), weights(work, warpgroup, step),
@@ -44,12 +51,6 @@ FALCHION_DEVICE void produce(const GemmParams& params, SharedMemory<C> shared) {
       for (int i = 0; i < C.tile.steps; ++i) {
         ptx::load_box(ptx::shared_address(shared.tokens(stage)) + i * (C.token_bytes() / C.tile.steps), params.x,
                       work.first_token, (work.first_step + step + i) * kStepColumns, shared.full(stage));
-      }
-      if ((params.knobs & 2) && step + params.prefetch_steps < work.steps) {
-        FALCHION_UNROLL
-        for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-          ptx::prefetch_to_l2(weights(work, warpgroup, step + params.prefetch_steps), C.group_bytes(), policy);
-        }
       }
     }
   });
@@ -76,7 +77,8 @@ FALCHION_DEVICE void consume(const GemmParams& params, SharedMemory<C> shared, i
     const RowTerms terms[2] = {RowTerms::load(params, row), RowTerms::load(params, row + 1)};
     const WeightDecoder decoder(summary.row[0], summary.row[1]);
 
-    Accumulators<C> sums = {};
+    Accumulators<C> sums;
+    ptx::clear(sums);
     bool wide = false;
     if constexpr (FormatTraits<C.format>::kMx) {
       const int span = greater(summary.row[0].span, summary.row[1].span);
@@ -99,15 +101,15 @@ FALCHION_DEVICE void hopper(const GemmParams& params) {
   const SharedMemory<C> shared{dynamic_shared, params.stages};
   const int warp = ptx::uniform(int(threadIdx.x / 32));
 
-  if (warp == 0) {
-    Ring<C>::init(shared, int(threadIdx.x));
-    if (threadIdx.x == 0) Epilogue<C>::init(params, shared);
+  if (threadIdx.x == 0) {
+    Ring<C>::init(shared);
+    Epilogue<C>::init(params, shared);
     ptx::publish_barriers();
   }
   __syncthreads();
 
   if (warp >= C.tile.consumers() / 32) {
-    if constexpr (C.tile.moves_registers()) ptx::give_registers_down_to<C.tile.producer_registers()>();
+    if constexpr (C.tile.moves_registers()) ptx::give_registers_down_to<GemmTile::kProducerRegisters>();
     if (warp == C.tile.consumers() / 32 && ptx::elect_one()) produce<C>(params, shared);
   } else {
     if constexpr (C.tile.moves_registers()) ptx::take_registers_up_to<C.tile.consumer_registers()>();

@@ -33,17 +33,19 @@ class Ring {
  public:
   FALCHION_DEVICE explicit Ring(SharedMemory<C> shared) : shared_(shared) {}
 
-  /// By the CTA's first warp.
-  FALCHION_DEVICE static void init(SharedMemory<C> shared, int lane) {
-    if (lane >= kMaxStages) return;
-    shared.full(lane).init(1);
-    shared.empty(lane).init(C.tile.consumers() / 32);
+  /// By one thread.
+  FALCHION_DEVICE static void init(SharedMemory<C> shared) {
+    for (int stage = 0; stage < shared.stages; ++stage) {
+      shared.full(stage).init(1);
+      shared.empty(stage).init(C.tile.consumers() / 32);
+    }
   }
 
-  /// For the producer: the next stage, once every consumer warp has released it. Its copies must signal full().
-  FALCHION_DEVICE int next_to_fill() {
+  /// For the producer: the next stage, once every consumer warp has released it. Its copies must bring `bytes` to
+  /// full().
+  FALCHION_DEVICE int next_to_fill(int bytes) {
     shared_.empty(stage_).wait(parity_ ^ 1);
-    shared_.full(stage_).arrive_and_expect(C.stage_bytes());
+    shared_.full(stage_).arrive_and_expect(bytes);
     return advance();
   }
 

@@ -68,7 +68,8 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
       const int64_t column = start + i * kChunkStride;
       if (column >= width) continue;
       Weights weights{};
-      if constexpr (C.has_weight) weights = Weights::template load<C.aligned>(params.weight, params.weight.data, column);
+      if constexpr (C.has_weight)
+        weights = Weights::template load<C.aligned>(params.weight, params.weight.data, column);
       const auto result = Values::from([&](int e) {
         return C.has_weight ? held[i][e] * scale * (weights[e] + params.weight_offset) : held[i][e] * scale;
       });

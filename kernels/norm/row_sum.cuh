@@ -9,7 +9,8 @@ namespace falchion::detail::norm {
 template <int Lanes>
 FALCHION_DEVICE float sum_over_lanes(float value) {
   FALCHION_UNROLL
-  for (int distance = Lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ptx::kWholeWarp, value, distance);
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(ptx::kWholeWarp, value, distance);
   return value;
 }
 

@@ -16,17 +16,25 @@ struct TileDescriptor {
   }
 };
 
+// These count with an index: a long range-for may stay rolled, which would put the whole array in local memory.
+
+template <int N>
+FALCHION_DEVICE void clear(float (&registers)[N]) {
+  FALCHION_UNROLL
+  for (int i = 0; i < N; ++i) registers[i] = 0;
+}
+
 /// Stops the compiler from moving work on these registers across a neighbouring wgmma fence or wait.
 template <int N>
 FALCHION_DEVICE void pin(float (&registers)[N]) {
   FALCHION_UNROLL
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int N>
 FALCHION_DEVICE void pin(uint32_t (&registers)[N]) {
   FALCHION_UNROLL
-  for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 FALCHION_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -39,10 +39,11 @@ FALCHION_DEVICE void prefetch_to_l2(const void* from, int bytes, CachePolicy pol
 }
 
 FALCHION_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier barrier, CachePolicy policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               :
-               : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy.bits)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address), "l"(policy.bits)
+      : "memory");
 }
 
 /// What lies outside the tensor arrives as zeros, and still counts towards the barrier's bytes.

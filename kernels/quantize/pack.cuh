@@ -14,7 +14,8 @@ FALCHION_DEVICE void pack(const PackParams& params) {
     if (item < lanes) return UnitMover<F>(params, item / kGroupLanes).pack(int(item % kGroupLanes));
     const RowSurvey<F> survey(params, (item - lanes) / 32);
     const ScaleRange mine = survey.scan(int(item % 32), 32);
-    const ScaleRange range{__reduce_max_sync(ptx::kWholeWarp, mine.top), __reduce_min_sync(ptx::kWholeWarp, mine.bottom)};
+    const ScaleRange range{__reduce_max_sync(ptx::kWholeWarp, mine.top),
+                           __reduce_min_sync(ptx::kWholeWarp, mine.bottom)};
     if (item % 32 == 0) survey.record(range);
   });
 }

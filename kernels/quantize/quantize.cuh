@@ -62,7 +62,8 @@ FALCHION_DEVICE void quantize(const QuantizeParams& params) {
     for (int i = 0; i < B::kBlock; i += 2) {
       const int bit = i * B::Element::kWidth;
       codes.word[bit / 32] |=
-          ptx::saturate<typename B::Element>(values[i] * scale.multiplier, values[i + 1] * scale.multiplier) << bit % 32;
+          ptx::saturate<typename B::Element>(values[i] * scale.multiplier, values[i + 1] * scale.multiplier)
+          << bit % 32;
     }
     codes.template store<C.aligned>(q.data, q.data.row(row), block * B::kBlockBytes);
     q.scale_at(row, block) = scale.code;

@@ -23,9 +23,8 @@ def linear(
     """
     framework = framework_of("linear", "x", x)
     if not isinstance(w, (PackedWeight, QuantizedTensor)):
-        raise TypeError(
-            f"linear: w must be a QuantizedTensor, or in the packed layout that pack() returns, but is {type(w).__name__}"
-        )
+        kind = type(w).__name__
+        raise TypeError(f"linear: w must be a QuantizedTensor, or in the packed layout of pack(), but is {kind}")
     wanted = None if out_dtype is None else float_type_name("linear", "out_dtype", out_dtype)
     if out is None:
         out = framework.empty(x, (*x.shape[:-1], w.shape[0]), wanted)
@@ -50,7 +49,7 @@ def plans(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor) -> list[
     """Every plan for a call that needs no workspace, the one that `linear` takes first. The CPU has none."""
     arguments = (*_arguments(x, w, bias, out), None)
     return [
-        Plan(name, microseconds, partial(lambda i, p=-1, k=0: native.linear_with_plan(*arguments, i, p, k), index))
+        Plan(name, microseconds, partial(native.linear_with_plan, *arguments, index))
         for index, (name, microseconds) in enumerate(native.linear_plans(*arguments))
     ]
 

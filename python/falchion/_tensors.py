@@ -4,7 +4,7 @@ import functools
 import numbers
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
@@ -108,5 +108,5 @@ def float_type_name(operation: str, name: str, dtype: DType) -> str:
     return spelled
 
 
-def is_number(value: object) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, numbers.Real)

@@ -62,7 +62,9 @@ Rounding parse_rounding(const Check& check, std::string_view name) {
   check.fail(Error::Kind::kValue, "rounding must be one of up, floor, even, but is '", name, "'");
 }
 
-int64_t matrices_in(const Dims& shape) { return Dims(std::span(shape.begin(), greater(shape.size() - 2, 0))).product(); }
+int64_t matrices_in(const Dims& shape) {
+  return Dims(std::span(shape.begin(), greater(shape.size() - 2, 0))).product();
+}
 
 QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format format, bool swizzled) {
   check_whole_blocks(check, shape, format);
@@ -81,8 +83,8 @@ PackedLayout packed_layout(const Check& check, const Dims& shape, Format format)
   constexpr int64_t kLimit = int64_t{1} << 30;
   check.value(shape.size() >= 2, "a packed weight needs at least 2 dimensions, but the shape is ", shape);
   check_whole_blocks(check, shape, format);
-  check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit, "N and K may be at most 2^30, but the shape is ",
-              shape);
+  check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit,
+              "N and K may be at most 2^30, but the shape is ", shape);
   return {format, matrix_rows_in(shape), shape.back()};
 }
 

@@ -47,7 +47,7 @@ void decode_packed_rows(const PackParams& weight, int64_t row, float* first, flo
       for (int i = 0; i < 4 * kStepSlices; ++i) words[i] = ScatteredFp4::gather(words[i]);
     }
 
-    const auto& registers = reinterpret_cast<const uint8_t(&)[4][kStepColumns / 8][2][kRegisterBytes]>(words);
+    const auto& registers = reinterpret_cast<const uint8_t (&)[4][kStepColumns / 8][2][kRegisterBytes]>(words);
     const auto scales = LaneScales<F>::load(unit, first_lane);
     for (int half = 0; half < 2; ++half) {
       float* const values = (half == 0 ? first : second) + step * kStepColumns;

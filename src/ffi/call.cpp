@@ -33,7 +33,8 @@ Dims dims_of(const Check& check, std::string_view name, const int64_t* values, s
 TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor& tensor) {
   const DLDeviceType kind = tensor.device.device_type;
   const bool on_cpu = kind == kDLCPU || kind == kDLCUDAHost;
-  check.value(on_cpu || kind == kDLCUDA, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ", kind);
+  check.value(on_cpu || kind == kDLCUDA, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ",
+              kind);
   for (const auto& [dtype, theirs] : kDTypes) {
     if (tensor.dtype != theirs) continue;
     TensorSpan span = TensorSpan::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,

@@ -71,9 +71,10 @@ int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* argume
 }  // namespace falchion::detail::ffi
 
 /// Defines the module's function `name`, whose messages begin with `operation`. Its body sees a Call& `call`.
-#define FALCHION_FFI(name, operation)                                                                                 \
-  static Any ffi_##name(Call& call);                                                                                  \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int count, TVMFFIAny* result) { \
-    return serve(operation, ffi_##name, arguments, count, result);                                                    \
-  }                                                                                                                   \
+#define FALCHION_FFI(name, operation)                                                              \
+  static Any ffi_##name(Call& call);                                                               \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int count, \
+                                                     TVMFFIAny* result) {                          \
+    return serve(operation, ffi_##name, arguments, count, result);                                 \
+  }                                                                                                \
   static Any ffi_##name([[maybe_unused]] Call& call)

@@ -3,7 +3,6 @@
 
 #include <cstring>
 
-
 #include "cuda/ops/operators.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "ffi/call.hpp"

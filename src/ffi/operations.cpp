@@ -121,11 +121,9 @@ FALCHION_FFI(linear_plans, "linear") {
 FALCHION_FFI(linear_with_plan, "linear") {
   const LinearArguments a(call);
   const LinearCall checked = a.checked();
-  std::vector<cuda::GemmPlan> plans = checked.plans();
+  const std::vector<cuda::GemmPlan> plans = checked.plans();
   const auto index = call.value<size_t>("plan", "an int");
   call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
-  if (const int prefetch = call.value<int>("p", "int"); prefetch >= 0) plans[index].prefetch_steps = prefetch;
-  plans[index].knobs = call.value<int>("p", "int");
   checked.run(current_stream(a.x.device), &plans[index]);
   return {};
 }

@@ -1,10 +1,9 @@
 """Inputs, and FP64 references that share no code with the library."""
 
+import falchion as fc
 import ml_dtypes
 import numpy as np
 import torch
-
-import falchion as fc
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
 BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
@@ -87,7 +86,9 @@ def assert_rounded(result, expected, slack):
     info = torch.finfo(result.dtype)
     allowed = (expected.abs() + info.smallest_normal) * info.eps / 2 + slack
     wrong = ~((result.double() - expected).abs() <= allowed)
-    assert not wrong.any(), f"{wrong.sum()} wrong, from {wrong.nonzero()[0]}: {result[wrong][0]} vs {expected[wrong][0]}"
+    assert not wrong.any(), (
+        f"{wrong.sum()} wrong, from {wrong.nonzero()[0]}: {result[wrong][0]} vs {expected[wrong][0]}"
+    )
 
 
 def assert_linear(result, x, q, bias=None):

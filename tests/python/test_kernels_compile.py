@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-
 from falchion._native import native
 
 SMALL_KERNEL = "falchion_copy_bfloat16_to_bfloat16"
@@ -31,7 +30,9 @@ def race(folder, processes, **environment):
     )
     environment = {**os.environ, "FALCHION_CACHE_DIR": str(folder), **environment}
     children = [
-        subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        subprocess.Popen(
+            [sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
         for _ in range(processes)
     ]
     return {(child.communicate()[0], child.returncode) for child in children}

@@ -1,7 +1,9 @@
 """linear over shapes, layouts and every kernel configuration."""
 
+import falchion as fc
 import pytest
 import torch
+from falchion._linear import plans
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
@@ -17,9 +19,6 @@ from reference import (
     varied,
 )
 
-import falchion as fc
-from falchion._linear import plans
-
 BF16 = torch.bfloat16
 
 
@@ -31,7 +30,8 @@ def problem(format, m, n, k, device, dtype=BF16):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 576, 1536), (16, 2880, 576), (33, 464, 2880), (100, 80, 192), (300, 192, 64), (1100, 1536, 576)]
+    ("m", "n", "k"),
+    [(1, 576, 1536), (16, 2880, 576), (33, 464, 2880), (100, 80, 192), (300, 192, 64), (1100, 1536, 576)],
 )
 def test_matches_fp64(device, format, dtype, m, n, k):
     x, q, bias = problem(format, m, n, k, device, dtype)

@@ -1,5 +1,6 @@
 """linear's promise that every weight enters the sum with its true value."""
 
+import falchion as fc
 import pytest
 import torch
 from reference import (
@@ -15,8 +16,6 @@ from reference import (
     values_of,
     varied,
 )
-
-import falchion as fc
 
 ONE = {"nvfp4": 2, "mxfp4": 2, "mxfp8": 0x38}
 MX = ["mxfp4", "mxfp8"]

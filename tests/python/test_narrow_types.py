@@ -3,7 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-
 from falchion._native import native
 
 SIGNED = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
@@ -33,7 +32,9 @@ def probes(name):
     values = np.concatenate([[-beyond], values, [beyond]])
     points = np.concatenate([values, (values[1:] + values[:-1]) / 2, [np.inf, -np.inf, -0.0]]).astype(np.float32)
     noise = np.random.default_rng(0).integers(2**32, size=200_000, dtype=np.uint32).view(np.float32)
-    return np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf), noise[~np.isnan(noise)]])
+    return np.concatenate(
+        [points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf), noise[~np.isnan(noise)]]
+    )
 
 
 @pytest.mark.parametrize("name", [*SIGNED, "float8_e8m0fnu"])

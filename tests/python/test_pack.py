@@ -1,15 +1,14 @@
 import copy
 import pickle
 
+import falchion as fc
 import pytest
 import torch
+from falchion._native import native
+from falchion.bench._linear import FIVE_LAYERS
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import BLOCK, FORMATS, random_bytes, raw, same_bits, varied
-
-import falchion as fc
-from falchion._native import native
-from falchion.bench._linear import FIVE_LAYERS
 
 
 @given(

@@ -1,3 +1,4 @@
+import falchion as fc
 import pytest
 import torch
 from hypothesis import given
@@ -16,8 +17,6 @@ from reference import (
     values_of,
     varied,
 )
-
-import falchion as fc
 
 
 def same_quantized(a, b):

@@ -1,10 +1,9 @@
+import falchion as fc
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOAT_TYPES, Guarded, assert_norm, offset_copy, same_bits
-
-import falchion as fc
 
 BF16 = torch.bfloat16
 
@@ -37,7 +36,7 @@ def test_any_shape_is_right_and_stays_in_bounds(device, rows, width, dtype, weig
     assert_norm(result.take(), x, weight, eps, offset)
 
 
-@pytest.mark.parametrize("edge", [64, 256, 512, 1024, 2048, 3584, 16384, 32768, 65536, 131072, 262144])
+@pytest.mark.parametrize("edge", [16, 256, 512, 1024, 3584, 4096, 16384, 32768, 65536, 131072, 262144])
 @pytest.mark.parametrize("past", [0, 8])
 def test_each_side_of_a_change_of_kernel(device, edge, past):
     x = torch.stack([torch.ones(edge + past), torch.randn(edge + past), torch.randn(edge + past)]).to(device, BF16)

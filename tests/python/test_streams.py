@@ -4,12 +4,11 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import falchion as fc
 import pytest
 import torch
-from reference import assert_linear, constant_weight, same_bits, varied
-
-import falchion as fc
 from falchion._native import native
+from reference import assert_linear, constant_weight, same_bits, varied
 
 BF16 = torch.bfloat16
 

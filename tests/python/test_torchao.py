@@ -1,10 +1,9 @@
 """Quantized bytes against torchao's, which it computes on the CPU."""
 
+import falchion as fc
 import pytest
 import torch
 from reference import raw, varied
-
-import falchion as fc
 
 mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 nvfp4 = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")

@@ -18,6 +18,8 @@ inline constexpr int kMaxStages = 16;
 
 /// A CTA computes `tokens` tokens by `64 * warpgroups` weight rows.
 struct GemmTile {
+  static constexpr int kProducerRegisters = 32;
+
   int tokens;
   int warpgroups;  ///< that consume
   int steps;       ///< per pipeline stage: 1 or 2
@@ -31,15 +33,14 @@ struct GemmTile {
   /// One warp is enough to produce. It comes with the rest of a warpgroup only where the consumers need more than an
   /// even share of the registers, because setmaxnreg moves them between whole warpgroups.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool moves_registers() const {
-    constexpr int kBesideAccumulators = 60;
+    constexpr int kBesideAccumulators = 68;
     return even_share(consumers() + 32) < tokens / 2 + kBesideAccumulators;
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int threads() const {
     return consumers() + (moves_registers() ? kGroupLanes : 32);
   }
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int producer_registers() const { return warpgroups == 2 ? 40 : 32; }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int consumer_registers() const {
-    return (even_share(threads()) * (warpgroups + 1) - producer_registers()) / warpgroups / 8 * 8;
+    return (even_share(threads()) * (warpgroups + 1) - kProducerRegisters) / warpgroups / 8 * 8;
   }
 
   /// Registers per thread. Each of an SM's four partitions has 512 for every lane, and holds whole warps.
@@ -105,12 +106,12 @@ struct GemmParams {
   int64_t out_stride;  ///< in bytes
   int m;
   int n;
-  int steps;  ///< of the packed layout
+  int steps;       ///< of the packed layout
+  int box_tokens;  ///< rows of x's box: a tile's, or M if that is fewer. Other rows feed only results that are dropped
   int stages;
   int split;
   int prefetch_steps;  ///< of weights, fetched into the L2 while the previous kernel ends
   bool paired_out;     ///< two neighbouring results can be stored as one
-  int knobs;
 };
 
 }  // namespace falchion::detail

@@ -1,1 +1,75 @@
+"""linear beside BF16 matrix products, and beside its own alternatives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+import falchion as fc
+from falchion import _linear
+from falchion._tensors import Tensor
+from falchion.bench._measurement import Measurement, check
+from falchion.bench._timing import input_sets, race
+
 FIVE_LAYERS = [(4096, 4096), (4096, 14336), (8192, 8192), (28672, 4096), (8192, 28672)]
+
+_LAYERS = {"cuda": FIVE_LAYERS, "cpu": [(576, 576), (1536, 576), (576, 1536)]}
+_TOKENS = {"cuda": [1, 16, 64, 256, 1024, 4096], "cpu": [1, 16, 128]}
+
+
+@dataclass(frozen=True)
+class _Case:
+    x: Tensor
+    out: Tensor
+    packed: list[fc.PackedWeight]
+    dense: list[Tensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.out.shape, self.x.shape[1])
+
+
+def linear(
+    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
+) -> Iterator[Measurement]:
+    for case in _cases(device, format, layers, tokens):
+        entrants = {
+            "falchion": [partial(fc.linear, case.x, w, out=case.out) for w in case.packed],
+            "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
+        }
+        yield Measurement(case.shape, race(entrants, device == "cuda"))
+
+
+def plans(
+    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
+) -> Iterator[Measurement]:
+    """The cost model's choice against the fastest plan of those that it does not expect to take twice as long."""
+    if device != "cuda":
+        raise ValueError("bench: plans needs a Hopper GPU")
+    for case in _cases(device, format, layers, tokens):
+        by_weight = [_linear.plans(case.x, w, None, case.out) for w in case.packed]
+        choice = by_weight[0][0]
+        entrants = {
+            same[0].name: [plan.run for plan in same]
+            for same in zip(*by_weight, strict=True)
+            if same[0].predicted_microseconds < 2 * choice.predicted_microseconds
+        }
+        times = race(entrants, True, rounds=5)
+        yield Measurement(case.shape, {"falchion": times[choice.name], "best plan": min(times.values())})
+
+
+def _cases(
+    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
+) -> Iterator[_Case]:
+    for n, k in layers or _LAYERS[device]:
+        dense = torch.randn(n, k, device=device).bfloat16()
+        q = fc.quantize(dense, format)
+        packed = [fc.pack(q) for _ in range(input_sets(q.nbytes))]
+        rivals = [dense.clone() for _ in range(input_sets(dense.nbytes))]
+        for m in tokens or _TOKENS[device]:
+            x = torch.randn(m, k, device=device).bfloat16()
+            out = fc.linear(x, packed[0])
+            check("linear", out, x.float() @ fc.dequantize(q).T, 4e-3)
+            sets = 4 if m >= 1024 else None  # arithmetic dominates there, and a long rotation only takes time
+            yield _Case(x, out, packed[:sets], rivals[:sets])

@@ -45,12 +45,12 @@ struct GemmPlan {
   int ctas;
   int prefetch_steps;
   float microseconds;  ///< predicted
-  int knobs;
 
   [[nodiscard]] std::string name() const;
 };
 
 std::span<const GemmTile> gemm_tiles();
+GemmStore store_for(const GemmTile& tile, int split, bool tma_out);
 std::string kernel_name(const GemmConfig& config);
 
 /// Every plan that can run a shape with no empty side, the fastest first.

@@ -11,11 +11,10 @@ namespace {
 KernelSource gemm_source(const GemmConfig& c) {
   return {.name = kernel_name(c),
           .header = "gemm/hopper.cuh",
-          .function = concat("gemm::hopper<GemmConfig{.format = ", literal(c.format),
-                             ", .activation = ", literal(c.activation), ", .out = ", literal(c.out),
-                             ", .store = GemmStore(", int(c.store), "), .tile = {.tokens = ", c.tile.tokens,
-                             ", .warpgroups = ", c.tile.warpgroups, ", .steps = ", c.tile.steps,
-                             ", .resident = ", c.tile.resident, "}}>"),
+          .function = concat("gemm::hopper<GemmConfig{.format = ", literal(c.format), ", .activation = ",
+                             literal(c.activation), ", .out = ", literal(c.out), ", .store = GemmStore(", int(c.store),
+                             "), .tile = {.tokens = ", c.tile.tokens, ", .warpgroups = ", c.tile.warpgroups,
+                             ", .steps = ", c.tile.steps, ", .resident = ", c.tile.resident, "}}>"),
           .params = "GemmParams",
           .threads = c.tile.threads(),
           .resident = c.tile.resident};
@@ -36,7 +35,8 @@ GemmMachine machine_of(const Queue& queue) {
   for (int resident = 1; resident <= GemmMachine::kMaxResident; ++resident) {
     machine.clusters[resident - 1][0] = resident * machine.multiprocessors;
     for (int split = 2; split <= kMaxSplit; ++split) {
-      machine.clusters[resident - 1][split - 1] = probe.max_active_clusters(queue, split, machine.shared_bytes(resident));
+      machine.clusters[resident - 1][split - 1] =
+          probe.max_active_clusters(queue, split, machine.shared_bytes(resident));
     }
   }
   return machine;
@@ -55,7 +55,9 @@ struct Detours {
 
   explicit Detours(const LinearProblem& p) {
     if (!has_products(p)) return;
-    const auto size_of = [](const Rows& rows) { return round_up(rows.count * rows.width * bytes_of(rows.dtype), kAlignment); };
+    const auto size_of = [](const Rows& rows) {
+      return round_up(rows.count * rows.width * bytes_of(rows.dtype), kAlignment);
+    };
     if (!is_tma_matrix(p.x)) x_bytes = size_of(p.x);
     if (!p.is_packed) weight_bytes = round_up(p.weight.layout.bytes(), kAlignment);
     if (p.out.levels > 1 || !has_aligned_rows(p.out, 1)) out_bytes = size_of(p.out);
@@ -128,8 +130,9 @@ class Planner {
 
 void launch_gemm(const Queue& queue, const LinearProblem& p, const GemmPlan& plan) {
   const GemmConfig& config = plan.config;
+  const int box_tokens = int(lesser(p.x.count, config.tile.tokens));
   const GemmParams params{
-      .x = swizzled_tile_map(p.x, config.tile.tokens),
+      .x = swizzled_tile_map(p.x, box_tokens),
       .staged_out = config.store == GemmStore::kStaged ? swizzled_tile_map(p.out, config.tile.tokens) : TensorMap{},
       .weights = p.weight.packed,
       .summaries = reinterpret_cast<const RowSummary*>(p.weight.packed + p.weight.layout.summary_offset(0)),
@@ -140,12 +143,13 @@ void launch_gemm(const Queue& queue, const LinearProblem& p, const GemmPlan& pla
       .m = int(p.out.count),
       .n = int(p.out.width),
       .steps = int(p.weight.layout.steps()),
+      .box_tokens = box_tokens,
       .stages = plan.stages,
       .split = plan.split,
       .prefetch_steps = plan.prefetch_steps,
-      .paired_out = p.out.width % 2 == 0 && has_aligned_rows(p.out, 4),
-      .knobs = plan.knobs};
-  kernel_for(queue, config, gemm_source).launch(queue, {plan.ctas, plan.split, config.shared_bytes(plan.stages)}, params);
+      .paired_out = p.out.width % 2 == 0 && has_aligned_rows(p.out, 4)};
+  kernel_for(queue, config, gemm_source)
+      .launch(queue, {plan.ctas, plan.split, config.shared_bytes(plan.stages)}, params);
 }
 
 /// A sum of no products is zero, so every row of the result is the bias.
@@ -181,7 +185,7 @@ std::vector<KernelSource> gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
   for (const Format format : kFormats) {
     for (const GemmTile& tile : gemm_tiles()) {
-      const GemmStore usual = tile.tokens >= 64 ? GemmStore::kStaged : GemmStore::kDirect;
+      const GemmStore usual = store_for(tile, 1, true);
       sources.push_back(gemm_source({format, DType::kBFloat16, DType::kBFloat16, usual, tile}));
       sources.push_back(gemm_source({format, DType::kBFloat16, DType::kFloat32, GemmStore::kDirect, tile}));
       sources.push_back(gemm_source({format, DType::kFloat16, DType::kFloat16, GemmStore::kReduce, tile}));

@@ -94,7 +94,8 @@ void copy(const Queue& queue, const CopyParams& params) {
 }
 
 std::vector<KernelSource> quantize_catalog() {
-  std::vector<KernelSource> sources = {copy_source({DType::kBFloat16, DType::kBFloat16}), copy_source({DType::kFloat32, DType::kFloat16})};
+  std::vector<KernelSource> sources = {copy_source({DType::kBFloat16, DType::kBFloat16}),
+                                       copy_source({DType::kFloat32, DType::kFloat16})};
   for (const Format format : kFormats) {
     sources.push_back(pack_source({"pack", format}));
     sources.push_back(pack_source({"unpack", format}));

@@ -1,5 +1,4 @@
 #include <bit>
-#include <cstdlib>
 
 #include "core/strides.hpp"
 #include "cuda/ops/literal.hpp"
@@ -26,23 +25,24 @@ KernelSource norm_source(const NormConfig& c) {
 
 /// Fills in how a row is spread over threads. The batch has no say, so that it cannot change a row's bits.
 NormConfig spread(NormConfig config, int64_t width, bool clusters) {
-  constexpr int kUsualChunks = 4;  // enough loads in flight, at full occupancy
+  constexpr int kFewestChunks = 2;
   constexpr int kMostChunks = 8;
+  constexpr int kUsualThreads = 256;
   constexpr int kMostThreads = 512;
   constexpr int kSmallestCta = 128;
   const int most_ctas = clusters ? 8 : 1;
 
-  const int64_t chunks = ceil_div(width * bytes_of(config.dtype), kChunkBytes);
-  const auto threads = uint64_t(ceil_div(chunks, kUsualChunks));
-  config.cluster = int(lesser(std::bit_ceil(ceil_div(threads, kMostThreads)), most_ctas));
-  const uint64_t per_cta = ceil_div(threads, config.cluster);
-  // Below eight threads, neighbours would no longer fill whole cache lines.
-  config.threads = int(per_cta <= 32 ? std::bit_ceil(greater(per_cta, lesser(chunks, 8)))
-                                     : lesser(round_up(per_cta, 32), kMostThreads));
-  if (const char* e = std::getenv("FALCHION_TMP_NORM"); e && *e) std::sscanf(e, "%d %d", &config.threads, &config.cluster);
-  const int64_t each = ceil_div(chunks, int64_t{config.threads} * config.cluster);
+  // As rows grow they get more threads, then more chunks a thread, then more CTAs, and only then larger CTAs: an SM
+  // needs several, so that some load while others wait for their sums.
+  const auto chunks = uint64_t(ceil_div(width * bytes_of(config.dtype), kChunkBytes));
+  config.cluster = int(lesser(std::bit_ceil(ceil_div(chunks, kUsualThreads * kMostChunks)), most_ctas));
+  const uint64_t per_cta = ceil_div(chunks, config.cluster);
+  const uint64_t threads =
+      greater(lesser(ceil_div(per_cta, kFewestChunks), kUsualThreads), ceil_div(per_cta, kMostChunks));
+  config.threads = int(threads <= 32 ? std::bit_ceil(threads) : lesser(round_up(threads, 32), kMostThreads));
+  const uint64_t each = ceil_div(per_cta, config.threads);
   config.streaming = each > kMostChunks;
-  config.chunks = config.streaming ? kUsualChunks : int(each);
+  config.chunks = config.streaming ? kMostChunks / 2 : int(each);
   config.rows = greater(kSmallestCta / config.threads, 1);
   return config;
 }

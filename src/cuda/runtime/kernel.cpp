@@ -48,8 +48,8 @@ LaunchConfig config_of(const Queue& queue, const Grid& grid, int threads, std::s
 Cubin compile(const KernelSource& source, const std::string& target) {
   const std::string text =
       concat("#include \"", source.header, "\"\nnamespace falchion::detail {\nextern \"C\" __global__ void ",
-             "__launch_bounds__(", source.threads, ", ", source.resident, ") ", source.name, "(const __grid_constant__ ",
-             source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
+             "__launch_bounds__(", source.threads, ", ", source.resident, ") ", source.name,
+             "(const __grid_constant__ ", source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
   const std::string options[] = {"-arch=" + target, "-std=c++20", "-default-device", "--ptxas-options=-v"};
 
   Digest digest = embedded_digest();

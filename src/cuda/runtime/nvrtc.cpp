@@ -43,7 +43,8 @@ struct Nvrtc {
     dladdr(reinterpret_cast<void*>(version), &file);
     compiler.path = file.dli_fname;
     std::error_code ignored;
-    compiler.identity = concat(compiler.major, '.', compiler.minor, ' ', std::filesystem::file_size(compiler.path, ignored));
+    compiler.identity =
+        concat(compiler.major, '.', compiler.minor, ' ', std::filesystem::file_size(compiler.path, ignored));
 
     // NVRTC opens this companion by name, which finds it outside the loader's path only if it is already loaded.
     const auto builtins = concat("libnvrtc-builtins.so.", compiler.major, '.', compiler.minor);
@@ -141,7 +142,7 @@ Cubin run_compiler(const std::string& source, std::span<const std::string> optio
 
   const int result = api.compile(program, int(flags.size()), flags.data());
   std::string log = fetch(api.log_size, api.log);
-  log.pop_back();  // its size counts the terminator
+  std::erase(log, '\0');
   if (result != 0) fail_at_run_time(api.compiler.path, " failed with ", api.describe(result), ":\n", log, "\n", source);
   return {fetch(api.cubin_size, api.cubin), log};
 }

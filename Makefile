@@ -1,0 +1,56 @@
+# `make demo` and `make test` set up all that they need in .venv and build/.
+PYTHON ?= python3
+VENV := .venv
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+BUILD := build/cmake
+BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake include kernels python src -not -name '__pycache__' -not -name '*.pyc')
+CXX_FILES := $(shell find examples include kernels src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint format wheel clean
+
+# Only GPU tensors need PyTorch, which is a large download.
+demo: $(VENV)/.installed
+	@if command -v nvidia-smi >/dev/null; then $(INSTALL) 'torch>=2.10'; fi
+	$(VENV)/bin/falchion demo $(ARGS)
+
+test: $(VENV)/.dev $(VENV)/.installed
+	$(VENV)/bin/cmake -B $(BUILD) -DFALCHION_TESTS=ON --log-level=WARNING
+	$(VENV)/bin/cmake --build $(BUILD)
+	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
+	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/.dev $(VENV)/.installed
+	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/cmake -B $(BUILD) -DFALCHION_TESTS=ON --log-level=WARNING
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
+	$(VENV)/bin/clang-tidy --quiet tests/lint/kernels.cu -- -std=c++20 -Iinclude -Ikernels -D__CUDACC_RTC__ \
+	  --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocudalib -Wno-unknown-cuda-version
+
+format: $(VENV)/.dev
+	$(VENV)/bin/clang-format -i $(CXX_FILES)
+	$(VENV)/bin/ruff format
+	$(VENV)/bin/ruff check --fix
+
+wheel: $(VENV)/.tools
+	$(VENV)/bin/pip wheel --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.tools: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' 'apache-tvm-ffi>=0.1.16,<0.2'
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.tools
+	$(INSTALL) --no-compile -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.installed: $(BUILT_FROM) $(VENV)/.tools
+	$(INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION_TESTS=OFF '.[models]'
+	touch $@

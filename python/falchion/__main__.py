@@ -1,0 +1,3 @@
+from falchion.cli import main
+
+raise SystemExit(main())

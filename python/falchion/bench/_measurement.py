@@ -1,0 +1,20 @@
+from dataclasses import dataclass
+
+from falchion._tensors import Tensor
+
+
+@dataclass(frozen=True)
+class Measurement:
+    shape: tuple[int, ...]
+    microseconds: dict[str, float]
+    """Falchion's time, then its rivals'."""
+
+    def speed_up(self, rival: str) -> float:
+        return self.microseconds[rival] / self.microseconds["falchion"]
+
+
+def check(operation: str, result: Tensor, expected: Tensor, tolerance: float) -> None:
+    """A wrong result is never timed."""
+    error = float((result.float() - expected.float()).norm() / expected.float().norm())
+    if not error <= tolerance:
+        raise RuntimeError(f"bench: {operation} has a relative error of {error:.3g}, which is over {tolerance}")

@@ -1,0 +1,1 @@
+"""Reading the weights of published models."""

@@ -1,0 +1,125 @@
+"""Finds one linear layer of a model, and the norm that feeds it."""
+
+import itertools
+import json
+import operator
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (lets safetensors return BF16 arrays)
+import numpy as np
+import safetensors
+
+from falchion._tensors import Tensor
+
+_EMBEDDING = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention")
+_NORM = re.compile(r"(norm|ln_?\w*)\.weight$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    weight: Tensor
+    norm_name: str | None = None
+    norm_weight: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    name: str
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in ("F32", "F16", "BF16")
+
+    def read(self) -> Tensor:
+        with safetensors.safe_open(self.file, "np") as file:
+            return file.get_tensor(self.name).astype(np.float32)
+
+
+def load_layer(source: str, name: str | None, block: int) -> Layer:
+    """`source` is a safetensors file, a folder of them, or a model on the Hugging Face hub.
+
+    With no `name`, this takes the largest matrix that has whole blocks and is no embedding, preferring one with a norm.
+    """
+    entries = [entry for file in _files(source, name) for entry in _entries(file)]
+    norms = [entry for entry in entries if entry.is_float and _NORM.search(entry.name)]
+    if name is None:
+        usable = [entry for entry in entries if not _EMBEDDING.search(entry.name) and not _objection(entry, block)]
+        if not usable:
+            raise ValueError(f"{source} has no unquantized matrix whose K is a multiple of {block}")
+        matrix = max(usable, key=lambda entry: (_norm_of(entry, norms) is not None, entry.shape[0] * entry.shape[1]))
+    else:
+        named = [entry for entry in entries if entry.name in (name, f"{name}.weight")]
+        if not named:
+            raise ValueError(f"{source} has no tensor named {name}")
+        matrix = named[0]
+        if objection := _objection(matrix, block):
+            raise ValueError(f"{matrix.name} in {matrix.file} {objection}")
+    norm = _norm_of(matrix, norms)
+    return Layer(matrix.name, matrix.read(), *((norm.name, norm.read()) if norm else ()))
+
+
+def _objection(entry: _Entry, block: int) -> str | None:
+    if not entry.is_float:
+        return f"must be F32, F16 or BF16, but is {entry.dtype}"
+    if len(entry.shape) != 2 or 0 in entry.shape or entry.shape[1] % block:
+        return f"must be a matrix whose K is a multiple of {block}, but has shape {entry.shape}"
+    return None
+
+
+def _norm_of(matrix: _Entry, norms: list[_Entry]) -> _Entry | None:
+    """The norm of the right width with the nearest name. Of a block's two norms, the MLP's sorts last."""
+    fitting = [norm for norm in norms if norm.shape == matrix.shape[1:]]
+    if "mlp" in matrix.name:
+        fitting.reverse()
+
+    def shared_levels(norm: _Entry) -> int:
+        same = map(operator.eq, norm.name.split("."), matrix.name.split("."))
+        return sum(itertools.takewhile(bool, same))
+
+    return max(fitting, key=shared_levels, default=None)
+
+
+def _entries(path: Path) -> list[_Entry]:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in sorted(file.keys())}
+            return [_Entry(name, path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()]
+    except (safetensors.SafetensorError, OSError) as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+
+
+def _files(source: str, name: str | None) -> list[Path]:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        files = sorted(path.glob("[!.]*.safetensors"))
+        if not files:
+            raise ValueError(f"{source} holds no .safetensors file")
+        return files
+    if path.exists():
+        return [path]
+    if source.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        raise ValueError(f"{source} does not exist")
+    return [_download(source, name)]
+
+
+def _download(model: str, name: str | None) -> Path:
+    """Of a sharded model, only the one shard that is needed."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        try:
+            return Path(hf_hub_download(model, "model.safetensors"))
+        except errors.EntryNotFoundError:
+            index = Path(hf_hub_download(model, "model.safetensors.index.json"))
+        shards: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _EMBEDDING.search(key))]
+        return Path(hf_hub_download(model, shards[wanted[0]] if wanted else min(shards.values())))
+    except (errors.EntryNotFoundError, OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"{model} is no file or folder, and the hub gave no safetensors for it: {reason}") from error

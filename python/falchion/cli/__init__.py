@@ -1,0 +1,76 @@
+"""The `falchion` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from falchion._native import native
+
+__all__ = ["main"]
+
+_EXTRAS = {"torch": "torch", "safetensors": "models", "huggingface_hub": "models"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        importlib.import_module(f"falchion.cli._{arguments.command}").run(arguments)
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        return _fail(f"this needs {error.name}: run `pip install 'falchion[{_EXTRAS[error.name]}]'`")
+    except (ValueError, TypeError, RuntimeError, OSError, MemoryError) as error:
+        return _fail(str(error))
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(f"falchion: {message}", file=sys.stderr)
+    return 1
+
+
+def _count(text: str, most: int = 1 << 24) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= most):
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, but is {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    rows, separator, columns = text.partition("x")
+    if not separator:
+        raise argparse.ArgumentTypeError(f"must look like 4096x14336, but is {text!r}")
+    return _count(rows), _count(columns)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="falchion", description="Block-scaled low-precision kernels for Hopper.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    formats = sorted(native.formats(), reverse=True)
+
+    commands.add_parser("info", help="say what hardware and compiler were found")
+
+    demo = commands.add_parser("demo", help="run RMSNorm and a quantized linear layer")
+    demo.add_argument("--weights", help="a safetensors file, a folder or a Hugging Face model (default: seeded data)")
+    demo.add_argument("--layer", help="the name of a matrix in --weights (default: the largest that follows a norm)")
+    demo.add_argument("--format", choices=formats, help="(default: each in turn)")
+    demo.add_argument("--tokens", type=partial(_count, most=16384), default=16, help="rows of the input (default: 16)")
+
+    bench = commands.add_parser("bench", help="time operations beside PyTorch")
+    bench.add_argument(
+        "suite",
+        nargs="?",
+        choices=["linear", "rms_norm", "quantize", "plans"],
+        help="plans compares linear's choice of kernel with the alternatives (default: all but plans)",
+    )
+    bench.add_argument("--format", choices=formats, default="nvfp4", help="(default: nvfp4)")
+    bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for linear and plans")
+    bench.add_argument(
+        "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"
+    )
+    bench.add_argument("--json", action="store_true", help="print one JSON object for each measurement")
+
+    for command in (demo, bench):
+        command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a Hopper GPU if there is one)")
+    return parser

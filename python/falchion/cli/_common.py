@@ -1,0 +1,57 @@
+"""What the commands share: the choice of device, and printing."""
+
+import importlib.util
+import os
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from falchion._native import native
+
+
+def choose_device(wanted: str | None) -> tuple[str, str]:
+    """ "cpu" or "cuda", and a description that says why if it had to be the CPU."""
+    cpu = f"CPU ({platform.machine()}, {len(os.sched_getaffinity(0))} threads)"
+    if wanted == "cpu":
+        return "cpu", cpu
+    try:
+        return "cuda", _usable_gpu()
+    except RuntimeError as error:
+        if wanted == "cuda":
+            raise
+        return "cpu", f"{cpu}, because {error}"
+
+
+def _usable_gpu() -> str:
+    gpu = native.gpus()[0]
+    if gpu["sm"] != 90:
+        raise RuntimeError(f"the {gpu['name']} is sm_{gpu['sm']}, not Hopper")
+    if importlib.util.find_spec("torch") is None or not importlib.import_module("torch").cuda.is_available():
+        raise RuntimeError("GPU tensors need PyTorch with CUDA")
+    return f"{gpu['name']} (sm_{gpu['sm']}, {gpu['multiprocessors']} SMs)"
+
+
+def _console() -> Console:
+    """Names from a user's files are printed as they are. A pipe gets whole lines."""
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 200
+    return console
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    for label, text in facts.items():
+        printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        _console().print(f"{label:<9} {printable}", soft_wrap=True)
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    _console().print(f"\n{title}", table, sep="\n")

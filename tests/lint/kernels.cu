@@ -1,0 +1,32 @@
+// Instantiates each kernel family for clang-tidy.
+#include "nvrtc_builtins.cuh"
+
+#include "copy.cuh"
+#include "gemm/hopper.cuh"
+#include "norm/rms_norm.cuh"
+#include "quantize/pack.cuh"
+#include "quantize/quantize.cuh"
+
+namespace falchion::detail {
+
+constexpr DType kBf16 = DType::kBFloat16;
+constexpr DType kFp16 = DType::kFloat16;
+constexpr DType kFp32 = DType::kFloat32;
+
+__device__ void every_family(const GemmParams& product, const NormParams& rows, const QuantizeParams& values,
+                             const PackParams& layouts, const CopyParams& views) {
+  gemm::hopper<GemmConfig{Format::kNvfp4, kBf16, kBf16, GemmStore::kStaged, {256, 2, 1, 1}}>(product);
+  gemm::hopper<GemmConfig{Format::kMxfp4, kFp16, kFp16, GemmStore::kReduce, {16, 2, 2, 2}}>(product);
+  gemm::hopper<GemmConfig{Format::kMxfp8, kBf16, kFp32, GemmStore::kDirect, {8, 1, 2, 4}}>(product);
+  norm::rms_norm<NormConfig{kBf16, kFp32, true, true, false, 256, 2, 1, 1}>(rows);
+  norm::rms_norm<NormConfig{kFp32, kFp32, false, false, true, 512, 4, 1, 8}>(rows);
+  quantize::find_peak<QuantizeConfig{Format::kNvfp4, kBf16, true}>(values);
+  quantize::peak_to_global_scale<QuantizeConfig{Format::kNvfp4, kBf16, true}>(values);
+  quantize::quantize<QuantizeConfig{Format::kMxfp8, kFp16, false}>(values);
+  quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, true}>(values);
+  quantize::pack<Format::kNvfp4>(layouts);
+  quantize::unpack<Format::kMxfp8>(layouts);
+  copy<CopyConfig{kFp32, kBf16}>(views);
+}
+
+}  // namespace falchion::detail

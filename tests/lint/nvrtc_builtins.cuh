@@ -1,0 +1,33 @@
+// Declares what NVRTC provides with no header, so that clang-tidy can read device code with no CUDA toolkit.
+#pragma once
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+#define __CUDACC__ 1
+#define __host__ __attribute__((host))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct uint3 {
+  unsigned x, y, z;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+
+extern __device__ const uint3 threadIdx, blockIdx, gridDim;
+
+__device__ int __shfl_sync(unsigned, int, int);
+__device__ float __shfl_xor_sync(unsigned, float, int);
+__device__ unsigned __reduce_max_sync(unsigned, unsigned);
+__device__ unsigned __reduce_min_sync(unsigned, unsigned);
+__device__ void __syncwarp();
+__device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ unsigned atomicMax(unsigned*, unsigned);
+__device__ float fmaf(float, float, float);
+__device__ float sqrtf(float);
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -1,0 +1,124 @@
+import json
+import re
+
+import huggingface_hub
+import pytest
+import torch
+from falchion.cli import main
+from safetensors.torch import save_file
+
+UP = "model.layers.0.mlp.up_proj.weight"
+NORM = "model.layers.0.post_attention_layernorm.weight"
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, status=0):
+        assert main([str(argument) for argument in arguments]) == status
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    return command
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A folder of two shards."""
+    first = {"model.embed_tokens.weight": torch.randn(999, 64), "odd.weight": torch.randn(900, 50)}
+    second = {
+        "model.layers.0.input_layernorm.weight": torch.rand(64),
+        NORM: torch.rand(64),
+        UP: torch.randn(128, 64),
+        "model.layers.0.mlp.down_proj.weight": torch.randn(64, 128),
+        "model.layers.1.post_attention_layernorm.weight": torch.rand(64),
+    }
+    shards = {"1.safetensors": first, "2.safetensors": second}
+    for name, tensors in shards.items():
+        save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, tmp_path / name)
+    index = {"weight_map": {key: name for name, tensors in reversed(shards.items()) for key in tensors}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    return tmp_path
+
+
+def errors_in(output):
+    return {name: (float(a), float(b)) for name, a, b in re.findall(r"^(\w+) +([\d.]+)% +([\d.]+)%", output, re.M)}
+
+
+def test_info(run):
+    output = run("info")
+    assert re.search(r"^compiler +NVRTC 1\d\.\d+ at /", output, re.M)
+    assert ("sm_" in output) == torch.cuda.is_available()
+
+
+def test_demo_on_seeded_data(run, device):
+    output = run("demo", "--device", device)
+    errors = errors_in(output)
+    assert 8 < errors["nvfp4"][0] < errors["mxfp4"][0] < 13
+    assert 2 < errors["mxfp8"][0] < 3
+    assert all(arithmetic < 0.2 for _, arithmetic in errors.values())
+    assert "(72%)" in output
+    assert ("falchion_gemm_bfloat16_nvfp4" in output) == (device == "cuda")
+
+
+@pytest.mark.parametrize("part", ["", "2.safetensors"])
+def test_demo_finds_a_layer_and_its_norm(run, model, device, part):
+    output = run("demo", "--weights", model / part, "--format", "mxfp8", "--device", device)
+    assert f"{UP}, 128 x 64" in output
+    assert NORM in output
+    assert 2 < errors_in(output)["mxfp8"][0] < 4
+
+
+def test_demo_downloads_one_shard_of_a_hub_model(run, model, monkeypatch):
+    def download(name, file):
+        asked.append((name, file))
+        if not (model / file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(f"no {file}")
+        return model / file
+
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert UP in run("demo", "--weights", "someone/model")
+    assert [pair for pair in asked if pair[1][0].isdigit()] == [("someone/model", "2.safetensors")]
+
+    (model / "model.safetensors.index.json").unlink()
+    assert "someone/model is no file or folder, and the hub" in run("demo", "--weights", "someone/model", status=1)
+
+
+def test_names_in_a_file_stay_text(run, tmp_path):
+    save_file({"[red]:smile:\x1b[2J": torch.randn(8, 32)}, tmp_path / "odd.safetensors")
+    assert r"[red]:smile:\x1b[2J, 8 x 32" in run("demo", "--weights", tmp_path)
+
+
+def test_demo_says_what_is_wrong_with_the_weights(run, model):
+    def refusal(*arguments):
+        return run("demo", "--weights", *arguments, status=1)
+
+    assert "has no tensor named missing" in refusal(model, "--layer", "missing")
+    assert "K is a multiple of 32, but has shape (900, 50)" in refusal(model, "--layer", "odd")
+    assert "has no unquantized matrix" in refusal(model / "1.safetensors")
+    assert "3.safetensors does not exist" in refusal(model / "3.safetensors")
+    (model / "empty").mkdir()
+    assert "holds no .safetensors file" in refusal(model / "empty")
+    save_file({"w": torch.full((8, 32), float("nan"))}, model / "empty" / "nan.safetensors")
+    assert "holds NaN or Inf" in refusal(model / "empty")
+    (model / "2.safetensors").write_bytes((model / "2.safetensors").read_bytes()[:-10])
+    assert "2.safetensors is not a whole safetensors file" in refusal(model)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["demo", "--tokens", "0"], ["demo", "--format", "x"], ["bench", "--shapes", "5"], []]
+)
+def test_wrong_flags(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+def test_bench(run, device):
+    small = ["--shapes", "128x256", "--tokens", "2", "--device", device]
+    records = [json.loads(line) for line in run("bench", *small, "--json").splitlines()]
+    assert [(record["suite"], record["shape"], list(record["microseconds"])) for record in records] == [
+        ("rms_norm", [128, 256], ["falchion", "PyTorch", "copy"]),
+        ("quantize", [128, 256], ["falchion", "copy"]),
+        ("linear", [2, 128, 256], ["falchion", "BF16"]),
+    ]
+    assert "Geometric mean" in run("bench", "linear", *small)

@@ -1,0 +1,131 @@
+"""A wrong argument is named, and nothing is written."""
+
+import falchion as fc
+import pytest
+import torch
+
+
+class Arguments:
+    """Valid arguments, of which each case spoils one."""
+
+    def __init__(self, device):
+        self.x = torch.ones(4, 64, dtype=torch.bfloat16, device=device)
+        self.out = torch.full_like(self.x, 7)
+        self.v = self.x.new_ones(64)
+        self.q = fc.quantize(self.x.new_ones(64, 64), "nvfp4")
+        self.w = fc.pack(self.q)
+
+    def norm(self, **changes):
+        fc.rms_norm(**{"x": self.x, "out": self.out, **changes})
+
+    def linear(self, **changes):
+        fc.linear(**{"x": self.x, "w": self.w, "out": self.out, **changes})
+
+    def wrap(self, **changes):
+        fc.QuantizedTensor(**{"data": self.q.data, "scale": self.q.scale, "format": "nvfp4", **changes})
+
+    def spoiled(self, name, **changes):
+        vars(getattr(self, name)).update(changes)
+        return getattr(self, name)
+
+
+VALUE_ERRORS = {
+    "rms_norm: weight must have shape (64,), but has (63,)": lambda a: a.norm(weight=a.v[1:]),
+    "rms_norm: out must have shape (3, 64), but has (4, 64)": lambda a: a.norm(x=a.x[1:]),
+    "rms_norm: x needs at least 1 dimension": lambda a: a.norm(x=a.x[0, 0]),
+    "rms_norm: x may have at most 8 dimensions, but has 9": lambda a: a.norm(x=a.x[(None,) * 7]),
+    "rms_norm: eps must be finite and not negative, but is -1": lambda a: a.norm(eps=-1.0),
+    "rms_norm: eps must be finite and not negative, but is nan": lambda a: a.norm(eps=float("nan")),
+    "rms_norm: weight_offset must be finite, but is inf": lambda a: a.norm(weight_offset=float("inf")),
+    "rms_norm: out is written to, but overlaps x": lambda a: a.norm(x=a.out[1:], out=a.out[:-1]),
+    "rms_norm: out is written to, but overlaps weight": lambda a: a.norm(weight=a.out[2]),
+    "rms_norm: out is written to, but its strides (0, 1)": lambda a: a.norm(out=a.out[0].expand(4, 64)),
+    "rms_norm: weight must be on the CPU or a CUDA GPU, but is on meta": lambda a: a.norm(weight=a.v.to("meta")),
+    "rms_norm: x is a lazily negated view": lambda a: a.norm(x=a.x._neg_view()),
+    "quantize: format must be one of nvfp4, mxfp4, mxfp8": lambda a: fc.quantize(a.x, "int4"),
+    "quantize: rounding must be one of up, floor, even, but is 'down'": lambda a: fc.quantize(
+        a.x, "mxfp4", rounding="down"
+    ),
+    "quantize: rounding can be chosen only for MX formats": lambda a: fc.quantize(a.x, "nvfp4", rounding="floor"),
+    "quantize: mxfp4 needs a last axis that is a multiple of 32, but the shape is (4, 48)": lambda a: fc.quantize(
+        a.x[:, :48], "mxfp4"
+    ),
+    "quantize: mxfp8 has no global scale": lambda a: fc.quantize(a.x, "mxfp8", global_scale=2.0),
+    "quantize: global_scale must be a positive, normal FP32 number, but is 0": lambda a: fc.quantize(
+        a.x, "nvfp4", global_scale=0
+    ),
+    "QuantizedTensor: an nvfp4 tensor of shape (64, 64) has scales of shape (64, 4), but scale has shape (64, 2)": (
+        lambda a: a.wrap(scale=a.q.scale[:, :2])
+    ),
+    "QuantizedTensor: a swizzled nvfp4 tensor of shape (64, 64) has 512 scales, but scale has 256": lambda a: a.wrap(
+        swizzled=True
+    ),
+    "QuantizedTensor: global_scale must be one number, or one for each row or group": lambda a: a.wrap(
+        global_scale=a.v[:5].float()
+    ),
+    "QuantizedTensor: format must be one of": lambda a: a.wrap(format="NVFP4"),
+    "pack: a packed weight needs at least 2 dimensions": lambda a: fc.pack(fc.quantize(a.v, "mxfp4")),
+    "linear: x has K = 32 but w has K = 64": lambda a: a.linear(x=a.x[:, :32]),
+    "linear: out must have shape (2, 64), but has (4, 64)": lambda a: a.linear(x=a.x[:2]),
+    "linear: bias must have shape (64,), but has (1, 64)": lambda a: a.linear(bias=a.v[None]),
+    "linear: w must have shape (N, K), but has (1, 4, 64)": lambda a: a.linear(w=fc.quantize(a.x[None], "mxfp4")),
+    "linear: out is written to, but overlaps x": lambda a: a.linear(x=a.out),
+    "linear: w is in packed layout 0": lambda a: a.linear(w=a.spoiled("w", _layout_version=0)),
+    "linear: the packed layout of an nvfp4 weight": lambda a: a.linear(w=a.spoiled("w", _buffer=a.q.data.flatten())),
+    "linear: an nvfp4 tensor of shape (64, 64) has scales": lambda a: a.linear(w=a.spoiled("q", scale=a.q.scale[1:])),
+}
+
+TYPE_ERRORS = {
+    "rms_norm: x must be a PyTorch tensor or a NumPy array, but is list": lambda a: a.norm(x=[1.0]),
+    "rms_norm: x must be a tensor, but is None": lambda a: a.norm(x=None),
+    "rms_norm: x is float64, which is not supported": lambda a: a.norm(x=a.x.double()),
+    "rms_norm: weight is int32, which is not supported": lambda a: a.norm(weight=a.v.int()),
+    "rms_norm: x must be float32, float16 or bfloat16, but is uint8": lambda a: a.norm(x=a.x.byte()),
+    "rms_norm: out is bfloat16 but x is float16": lambda a: a.norm(x=a.x.half()),
+    "rms_norm: eps must be a number, but is None": lambda a: a.norm(eps=None),
+    "quantize: format must be a str, but is int": lambda a: fc.quantize(a.x, 4),
+    "quantize: global_scale must be float32, but is bfloat16": lambda a: fc.quantize(a.x, "nvfp4", global_scale=a.v[0]),
+    "QuantizedTensor: scale must be float8_e8m0fnu or uint8 for mxfp4, but is float8_e4m3fn": lambda a: a.wrap(
+        format="mxfp4"
+    ),
+    "dequantize: q must be a QuantizedTensor, but is PackedWeight": lambda a: fc.dequantize(a.w),
+    "dequantize: dtype must be float32, float16 or bfloat16, but is int8": lambda a: fc.dequantize(a.q, torch.int8),
+    "pack: q must be a QuantizedTensor, but is Tensor": lambda a: fc.pack(a.x),
+    "unpack: w must be in the packed layout": lambda a: fc.unpack(a.q),
+    "PackedWeight: only pack() produces the packed layout": lambda a: fc.PackedWeight(a.q.data),
+    "linear: x must be float32, float16 or bfloat16, but is uint8": lambda a: a.linear(x=a.x.byte()),
+    "linear: out_dtype is float32 but out is torch.bfloat16": lambda a: a.linear(out_dtype=torch.float32),
+    "linear: w must be a QuantizedTensor, or in the packed layout": lambda a: a.linear(w=a.q.data),
+}
+
+GPU_ERRORS = {
+    "rms_norm: weight is on cpu but x is on cuda:0": lambda a: a.norm(weight=a.v.cpu()),
+    "rms_norm: out is on cuda:0 but x is on cpu": lambda a: a.norm(x=a.x.cpu()),
+    "QuantizedTensor: scale is on cpu but data is on cuda:0": lambda a: a.wrap(scale=a.q.scale.cpu()),
+    "linear: w is on cuda:0 but x is on cpu": lambda a: a.linear(x=a.x.cpu()),
+    "linear: bias is on cpu but x is on cuda:0": lambda a: a.linear(bias=a.v.cpu()),
+}
+
+
+def assert_refused(kind, message, call, device):
+    arguments = Arguments(device)
+    with pytest.raises(kind) as caught:
+        call(arguments)
+    assert str(caught.value).startswith(message)
+    assert (arguments.out == 7).all()
+
+
+@pytest.mark.parametrize("message", VALUE_ERRORS)
+def test_wrong_values(device, message):
+    assert_refused(ValueError, message, VALUE_ERRORS[message], device)
+
+
+@pytest.mark.parametrize("message", TYPE_ERRORS)
+def test_wrong_types(device, message):
+    assert_refused(TypeError, message, TYPE_ERRORS[message], device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("message", GPU_ERRORS)
+def test_mixed_devices(message):
+    assert_refused(ValueError, message, GPU_ERRORS[message], "cuda")
