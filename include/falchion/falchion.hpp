@@ -3,8 +3,11 @@
 
 #include "falchion/common/dtype.hpp"
 #include "falchion/common/format.hpp"
+#include "falchion/common/layout.hpp"
 #include "falchion/common/narrow_float.hpp"
+#include "falchion/common/tensor_view.hpp"
 #include "falchion/error.hpp"
+#include "falchion/host_tensor.hpp"
 #include "falchion/operations.hpp"
 #include "falchion/quantized.hpp"
 #include "falchion/tensor.hpp"

@@ -1,4 +1,4 @@
-// Views of the caller's tensors. Falchion owns no tensor memory.
+// The views through which operations take the caller's tensors.
 #pragma once
 
 #include <array>

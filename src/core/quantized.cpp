@@ -73,8 +73,8 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
   if (swizzled) {  // torchao's shape, in which a tile is 32 by 16
     if (shape.size() == 1) shapes.scale = {1, blocks};
     const int last = shapes.scale.size() - 1;
-    shapes.scale[last - 1] = 32 * ceil_div(matrix_rows_in(shape), ScaleSwizzle::kTileRows);
-    shapes.scale[last] = 16 * ceil_div(blocks, ScaleSwizzle::kTileColumns);
+    shapes.scale[last - 1] = 32 * ceil_div(matrix_rows_in(shape), layout::ScaleSwizzle::kTileRows);
+    shapes.scale[last] = 16 * ceil_div(blocks, layout::ScaleSwizzle::kTileColumns);
   }
   return shapes;
 }

@@ -4,18 +4,10 @@
 #include <falchion/falchion.hpp>
 #include <vector>
 
+#include "error_of.hpp"
+
 namespace falchion {
 namespace {
-
-template <class Call>
-std::string error_of(const Call& call) {
-  try {
-    call();
-  } catch (const Error& error) {
-    return error.what();
-  }
-  return "no error";
-}
 
 TensorSpan bytes_of(std::vector<uint8_t>& bytes, const Dims& shape) {
   return TensorSpan::contiguous(bytes.data(), DType::kUint8, shape);

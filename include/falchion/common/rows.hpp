@@ -2,6 +2,7 @@
 #pragma once
 
 #include "falchion/common/format.hpp"
+#include "falchion/common/layout.hpp"
 
 namespace falchion::detail {
 
@@ -31,24 +32,6 @@ struct Rows {
   }
 };
 
-/// The scale layout of Blackwell's tensor cores: tiles of 128 rows by 4 scales, in which every 32nd row is adjacent.
-struct ScaleSwizzle {
-  static constexpr int kTileRows = 128;
-  static constexpr int kTileColumns = 4;
-
-  int64_t rows;
-  int64_t columns;
-
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t capacity() const {
-    return round_up(rows, kTileRows) * round_up(columns, kTileColumns);
-  }
-
-  FALCHION_HOST_DEVICE constexpr int64_t operator()(int64_t row, int64_t column) const {
-    const int64_t tile = row / kTileRows * ceil_div(columns, kTileColumns) + column / kTileColumns;
-    return tile * kTileRows * kTileColumns + row % 32 * 16 + row % kTileRows / 32 * 4 + column % kTileColumns;
-  }
-};
-
 /// A quantized tensor in the ecosystem's layout: a stack of matrices, each of `matrix_rows` rows of `blocks` blocks.
 struct QuantizedRows {
   Rows data;
@@ -59,16 +42,19 @@ struct QuantizedRows {
   Format format = Format::kNvfp4;
   bool swizzled = false;
 
-  [[nodiscard]] FALCHION_HOST_DEVICE ScaleSwizzle swizzle() const { return {matrix_rows, blocks}; }
+  [[nodiscard]] FALCHION_HOST_DEVICE layout::ScaleSwizzle swizzle() const {
+    return layout::ScaleSwizzle::packed({matrix_rows, blocks});
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t swizzled_size() const { return swizzle().capacity({matrix_rows, blocks}); }
 
   /// What a writer must zero first, so that no padding is left unwritten.
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t bytes_to_clear() const {
-    return swizzled && swizzle().capacity() != matrix_rows * blocks ? scale.count * scale.width : 0;
+    return swizzled && swizzled_size() != matrix_rows * blocks ? scale.count * scale.width : 0;
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE uint8_t& scale_at(int64_t row, int64_t block) const {
     if (!swizzled) return scale.row(row)[block * scale.column_stride];
-    return scale.data[row / matrix_rows * swizzle().capacity() + swizzle()(row % matrix_rows, block)];
+    return scale.data[row / matrix_rows * swizzled_size() + swizzle()({row % matrix_rows, block})];
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE float global_scale_at(int64_t row) const {
