@@ -31,7 +31,7 @@ target_link_libraries(falchion PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
 # floating-point flags, and selects between computed values vectorise only if the compiler knows that.
 target_compile_options(falchion PRIVATE -ffp-contract=off -fno-trapping-math)
-set_source_files_properties(src/cpu/linear.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(src/cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 
 if(FALCHION_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter)

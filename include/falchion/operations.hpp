@@ -36,7 +36,8 @@ PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream str
 /// Writes the codes and scales that `w` was packed from. out.global_scale is not touched.
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream = nullptr);
 
-using Weight = std::variant<PackedWeight, QuantizedTensor>;
+/// Either side of linear(). A dense one is FP32, FP16 or BF16.
+using Operand = std::variant<TensorSpan, QuantizedTensor, PackedWeight>;
 
 struct LinearOptions {
   std::optional<TensorSpan> bias = std::nullopt;       ///< FP32, FP16 or BF16
@@ -44,11 +45,11 @@ struct LinearOptions {
 };
 
 /// Zero on the CPU, and for a packed weight with an x and out that have ordinary strides and alignment.
-int64_t linear_workspace_bytes(const TensorSpan& x, const Weight& w, const TensorSpan& out,
+int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options = {});
 
 /// out = x @ w.T + bias, for x (..., K), w (N, K) and out (..., N).
-void linear(const TensorSpan& x, const Weight& w, const TensorSpan& out, const LinearOptions& options = {},
+void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options = {},
             Stream stream = nullptr);
 
 }  // namespace falchion

@@ -8,6 +8,7 @@
 #include "gemm/pipeline.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tma.cuh"
+#include "ptx/warp_mma.cuh"
 
 namespace falchion::detail::gemm {
 

@@ -1,4 +1,4 @@
-// Tensor-core instructions, and the register management that goes with them.
+// Hopper's tensor-core instructions, and the register management that goes with them.
 #pragma once
 
 #include "falchion/common/narrow_float.hpp"
@@ -92,14 +92,6 @@ FALCHION_WGMMA(128, "{%64,%65,%66,%67}, %68")
 FALCHION_WGMMA(192, "{%96,%97,%98,%99}, %100")
 FALCHION_WGMMA(256, "{%128,%129,%130,%131}, %132")
 // clang-format on
-
-/// d[0..3] += a * b for a warp's 16 x 8 `a` and 8 x 8 `b`, of which TF32 keeps 10 mantissa bits.
-FALCHION_DEVICE void mma_tf32(float* d, float4 a, float2 b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(bits_of(a.x)), "r"(bits_of(a.y)), "r"(bits_of(a.z)), "r"(bits_of(a.w)), "r"(bits_of(b.x)),
-        "r"(bits_of(b.y)));
-}
 
 /// A whole warpgroup calls these. Taking blocks until another warpgroup has given enough.
 template <int Registers>

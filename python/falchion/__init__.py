@@ -1,11 +1,58 @@
-"""Block-scaled low-precision operations for PyTorch and NumPy tensors, on Hopper GPUs and on the CPU."""
+"""Block-scaled low-precision operations for PyTorch and NumPy tensors, on NVIDIA GPUs and on the CPU."""
 
 from falchion._linear import linear
 from falchion._norm import rms_norm
+from falchion._numeric import (
+    BFloat16,
+    Boolean,
+    Float4E2M1FN,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float8E8M0FNU,
+    Float16,
+    Float32,
+    Float64,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    Numeric,
+    Uint8,
+    Uint16,
+    Uint32,
+    Uint64,
+)
 from falchion._packed import PackedWeight, pack, unpack
 from falchion._quantized import QuantizedTensor, dequantize, quantize
 
-__all__ = ["PackedWeight", "QuantizedTensor", "dequantize", "linear", "pack", "quantize", "rms_norm", "unpack"]
+__all__ = [
+    "BFloat16",
+    "Boolean",
+    "Float4E2M1FN",
+    "Float8E4M3FN",
+    "Float8E5M2",
+    "Float8E8M0FNU",
+    "Float16",
+    "Float32",
+    "Float64",
+    "Int8",
+    "Int16",
+    "Int32",
+    "Int64",
+    "Numeric",
+    "PackedWeight",
+    "QuantizedTensor",
+    "Uint8",
+    "Uint16",
+    "Uint32",
+    "Uint64",
+    "dequantize",
+    "linear",
+    "pack",
+    "quantize",
+    "rms_norm",
+    "unpack",
+]
 
 # Pickles and tracebacks then name the public place, which will not move.
 for _name in __all__:

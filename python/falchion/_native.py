@@ -17,3 +17,9 @@ def _pip_compilers() -> list[str]:
 
 native: Any = tvm_ffi.load_module(str(Path(__file__).with_name("libfalchion_ffi.so")))
 native.suggest_compilers(_pip_compilers())
+
+
+class OperandKind:
+    """The alternatives of C++'s AnyOperand. An enum's members would cost more to pass."""
+
+    DENSE, SCALED, QUANTIZED, PACKED = range(4)

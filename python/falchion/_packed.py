@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import tvm_ffi
 
-from falchion._native import native
+from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, require_quantized
-from falchion._tensors import Tensor, export, framework_of
+from falchion._tensors import Export, Tensor, export, framework_of
 
 
 class PackedWeight:
     """What `pack` returns. Its bytes are private and may change between releases, so it pickles in unpacked form."""
+
+    _KIND = OperandKind.PACKED
 
     _buffer: Tensor
     _shape: tuple[int, ...]
@@ -44,7 +46,11 @@ class PackedWeight:
         q.data, q.scale = as_bytes(q.data), as_bytes(q.scale)
         return pack, (q,)
 
-    def _export(self, operation: str) -> tuple[object, ...]:
+    @property
+    def _storage(self) -> Tensor:
+        return self._buffer
+
+    def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
         return (
             export(operation, "w", self._buffer),
             self._shape,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from falchion._native import native
-from falchion._tensors import DType, Tensor, export, float_type_name, framework_of, is_number
+from falchion._native import OperandKind, native
+from falchion._tensors import DType, Export, Tensor, export, float_type_name, framework_of, is_number
 
 
 class QuantizedTensor:
@@ -14,6 +14,8 @@ class QuantizedTensor:
     `data` is (..., K), or (..., K/2) for 4-bit codes, and `scale` is (..., K/block) unless `swizzled`. Both may be
     uint8, and neither is copied. `global_scale` is a number, or an FP32 tensor with one for each row or group.
     """
+
+    _KIND = OperandKind.QUANTIZED
 
     def __init__(
         self,
@@ -46,7 +48,11 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         return f"QuantizedTensor({self.format}, shape={self.shape}{', swizzled' if self.swizzled else ''})"
 
-    def _export(self, operation: str) -> tuple[object, ...]:
+    @property
+    def _storage(self) -> Tensor:
+        return self.data
+
+    def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
         return (
             export(operation, "data", self.data),
             export(operation, "scale", self.scale),
@@ -92,7 +98,7 @@ def quantize(
     elif not given and native.has_global_scale(format):
         global_scale = framework.empty(x, (), "float32")
     q = QuantizedTensor._empty(x, x.shape, format, swizzled, global_scale)
-    native.quantize(export("quantize", "x", x), *q._export("quantize"), rounding, given)
+    native.quantize(export("quantize", "x", x), q._KIND, *q._export("quantize"), rounding, given)
     return q
 
 

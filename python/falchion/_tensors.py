@@ -3,17 +3,18 @@
 import functools
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of the narrow types)
 import numpy as np
+
+from falchion._numeric import spelling_of
 
 Tensor: TypeAlias = Any
 """A PyTorch tensor or a NumPy array."""
 
 DType: TypeAlias = Any
-"""A type of PyTorch's or NumPy's, or its name."""
+"""A type of Falchion's, PyTorch's or NumPy's, or its name."""
 
 
 class Framework(Protocol):
@@ -38,7 +39,7 @@ class _NumPy:
         if written and not tensor.flags.writeable:
             raise ValueError(f"{operation}: {name} is read-only")
         strides = [stride // (tensor.itemsize or 1) for stride in tensor.strides]
-        return tensor.ctypes.data, _numpy_name(tensor.dtype), tensor.shape, strides
+        return tensor.ctypes.data, _numpy_name(tensor.dtype), tensor.shape, strides, None
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         return np.empty(shape, dtype or like.dtype)
@@ -95,6 +96,9 @@ def framework_of(operation: str, name: str, tensor: object) -> Framework:
     return _frameworks[kind]
 
 
+Export: TypeAlias = Callable[[str, str, Tensor], object]
+
+
 def export(operation: str, name: str, tensor: Tensor | None, written: bool = False) -> object:
     """The caller keeps `tensor` alive until the native function has returned."""
     return None if tensor is None else framework_of(operation, name, tensor).export(operation, name, tensor, written)
@@ -102,7 +106,7 @@ def export(operation: str, name: str, tensor: Tensor | None, written: bool = Fal
 
 def float_type_name(operation: str, name: str, dtype: DType) -> str:
     """The name of a result's type, however it was spelled."""
-    spelled = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+    spelled = spelling_of(dtype)
     if spelled not in ("float32", "float16", "bfloat16"):
         raise TypeError(f"{operation}: {name} must be float32, float16 or bfloat16, but is {spelled}")
     return spelled

@@ -25,8 +25,7 @@ void Check::writable(Argument argument, Argument first) const {
 
 void Check::floating(Argument argument) const {
   const DType dtype = argument.tensor.dtype;
-  type(dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16, argument.name,
-       " must be float32, float16 or bfloat16, but is ", dtype);
+  type(is_floating(dtype), argument.name, " must be float32, float16 or bfloat16, but is ", dtype);
 }
 
 void Check::shape(Argument argument, const Dims& expected) const {

@@ -14,13 +14,19 @@ void check_dense_input(const Check& check, Argument x) {
   check.value(x.tensor.shape.size() >= 1, x.name, " needs at least 1 dimension, but has 0");
 }
 
+PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* packed, const Dims& shape,
+                        Format format) {
+  return {plain, static_cast<uint8_t*>(packed), packed_layout(check, shape, format), matrices_in(shape)};
+}
+
+}  // namespace
+
 void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first) {
   check.writable(out, first);
   check.floating(out);
   check.shape(out, shape);
 }
 
-/// A norm's weight or a layer's bias: a number for each column of `out`.
 Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument out,
                 Argument first) {
   if (!vector) return {};
@@ -31,13 +37,6 @@ Rows per_column(const Check& check, std::string_view name, const std::optional<T
   check.disjoint(out, argument);
   return rows_of(*vector);
 }
-
-PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* packed, const Dims& shape,
-                        Format format) {
-  return {plain, static_cast<uint8_t*>(packed), packed_layout(check, shape, format), matrices_in(shape)};
-}
-
-}  // namespace
 
 NormParams rms_norm_problem(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options) {
   const Check check("rms_norm");
@@ -98,49 +97,6 @@ PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
   check.value(out.shape() == w.shape, "out has logical shape ", out.shape(), " but w has ", w.shape);
   check_writable(check, out, input);
   return both_layouts(check, plain, w.buffer.data, w.shape, w.format);
-}
-
-LinearProblem linear_problem(const TensorSpan& x, const Weight& w, const TensorSpan& out,
-                             const LinearOptions& options) {
-  const Check check("linear");
-  const Argument input{"x", x};
-  const Argument output{"out", out};
-  check_dense_input(check, input);
-
-  LinearProblem problem{};
-  const auto* const packed = std::get_if<PackedWeight>(&w);
-  const auto* const plain = std::get_if<QuantizedTensor>(&w);
-  const Dims shape = packed ? packed->shape : plain->shape();
-  check.value(shape.size() == 2, "w must have shape (N, K), but has ", shape);
-  check.value(x.shape.back() == shape[1], "x has K = ", x.shape.back(), " but w has K = ", shape[1]);
-  if (packed) {
-    problem.global_scale = check_packed(check, *packed, input);
-    problem.weight = both_layouts(check, {}, packed->buffer.data, shape, packed->format);
-  } else {
-    check.readable({"w", plain->data}, input);
-    problem.weight = both_layouts(check, checked_rows(check, *plain, input), nullptr, shape, plain->format);
-    problem.global_scale = problem.weight.plain.global_scale;
-  }
-  problem.is_packed = packed != nullptr;
-
-  check_dense_output(check, output, with_width(x.shape, shape[0]), input);
-  problem.bias = per_column(check, "bias", options.bias, output, input);
-  const auto check_apart_from_inputs = [&](Argument written) {
-    check.disjoint(written, input);
-    std::visit([&](const auto& weight) { check_disjoint(check, written, weight); }, w);
-  };
-  check_apart_from_inputs(output);
-  if (options.workspace) {
-    const Argument workspace{"workspace", *options.workspace};
-    check.readable(workspace, input);
-    check.contiguous(workspace);
-    check_apart_from_inputs(workspace);
-    check.disjoint(workspace, output);
-    if (options.bias) check.disjoint(workspace, {"bias", *options.bias});
-  }
-  problem.x = rows_of(x);
-  problem.out = rows_of(out);
-  return problem;
 }
 
 }  // namespace falchion::detail

@@ -1,6 +1,7 @@
-// Each operation's rules, and the checked form of its arguments that both back ends start from.
+// The rules of the norm and of the changes of representation, and the checked forms that both back ends start from.
 #pragma once
 
+#include "core/check.hpp"
 #include "falchion/common/norm_params.hpp"
 #include "falchion/common/packing.hpp"
 #include "falchion/common/quantize_params.hpp"
@@ -11,23 +12,19 @@ namespace falchion::detail {
 struct QuantizeProblem {
   QuantizeParams params;
   bool find_global_scale;
+
+  [[nodiscard]] bool is_empty() const { return params.dense.count * params.dense.width == 0 && !find_global_scale; }
 };
 
-struct LinearProblem {
-  Rows x;
-  Rows out;
-  Rows bias;          ///< one row, or absent
-  Rows global_scale;  ///< one number for each weight row, or absent
-  /// The weight, in one layout or the other.
-  PackParams weight;
-  bool is_packed;
-};
+void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first);
+/// A norm's weight or a layer's bias: a number for each column of `out`.
+Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument out,
+                Argument first);
 
 NormParams rms_norm_problem(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options);
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options);
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out);
 PackParams pack_problem(const QuantizedTensor& q, const PackedWeight& out);
 PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out);
-LinearProblem linear_problem(const TensorSpan& x, const Weight& w, const TensorSpan& out, const LinearOptions& options);
 
 }  // namespace falchion::detail

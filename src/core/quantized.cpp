@@ -42,8 +42,6 @@ void check_whole_blocks(const Check& check, const Dims& shape, Format format) {
               ", but the shape is ", shape);
 }
 
-int64_t matrix_rows_in(const Dims& shape) { return shape.size() >= 2 ? shape[shape.size() - 2] : 1; }
-
 }  // namespace
 
 Format parse_format(const Check& check, std::string_view name) {
@@ -61,6 +59,8 @@ Rounding parse_rounding(const Check& check, std::string_view name) {
   if (name == "even") return Rounding::kEven;
   check.fail(Error::Kind::kValue, "rounding must be one of up, floor, even, but is '", name, "'");
 }
+
+int64_t matrix_rows_in(const Dims& shape) { return shape.size() >= 2 ? shape[shape.size() - 2] : 1; }
 
 int64_t matrices_in(const Dims& shape) {
   return Dims(std::span(shape.begin(), greater(shape.size() - 2, 0))).product();

@@ -17,8 +17,9 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
 PackedLayout packed_layout(const Check& check, const Dims& shape, Format format);
 int64_t packed_bytes(const Check& check, const Dims& shape, Format format);
 
-/// How many matrices a tensor is a stack of.
+/// How many matrices a tensor is a stack of, and how many rows each has.
 int64_t matrices_in(const Dims& shape);
+int64_t matrix_rows_in(const Dims& shape);
 
 /// Checks `q`, which must be on the same device as `first`.
 QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argument first);

@@ -41,6 +41,8 @@ std::string_view name_of(DType dtype) {
     case DType::kFloat8E8M0FNU: return "float8_e8m0fnu";
     case DType::kFloat4E2M1FNx2: return "float4_e2m1fn_x2";
     case DType::kUint8: return "uint8";
+    case DType::kInt8: return "int8";
+    case DType::kInt32: return "int32";
   }
   return "an unknown type";
 }

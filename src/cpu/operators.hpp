@@ -1,6 +1,7 @@
-// The CPU's operators: plain threaded loops in FP32, which share no tiling with the GPU's.
+// The CPU's operators: plain threaded loops, which share no tiling with the GPU's.
 #pragma once
 
+#include "core/gemm.hpp"
 #include "core/problems.hpp"
 
 namespace falchion::detail::cpu {
@@ -10,6 +11,6 @@ void quantize(const QuantizeProblem& problem);
 void dequantize(const QuantizeParams& params);
 void pack(const PackParams& params);
 void unpack(const PackParams& params);
-void linear(const LinearProblem& problem);
+void gemm(const GemmProblem& problem);
 
 }  // namespace falchion::detail::cpu

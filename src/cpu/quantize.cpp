@@ -58,7 +58,7 @@ void quantize(const QuantizeProblem& problem) {
   const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
   std::fill_n(q.scale.data, q.bytes_to_clear(), 0);
-  with_format(q.format, [&]<Format F>(std::integral_constant<Format, F>) {
+  with_format(q.format, [&]<Format F>() {
     if constexpr (info_of(F).has_global_scale) {
       if (problem.find_global_scale) {
         *reinterpret_cast<float*>(q.global_scale.data) = default_global_scale<F>(tensor_peak_bits(params.dense));
@@ -69,7 +69,7 @@ void quantize(const QuantizeProblem& problem) {
 }
 
 void dequantize(const QuantizeParams& params) {
-  with_format(params.quantized.format, [&]<Format F>(std::integral_constant<Format, F>) {
+  with_format(params.quantized.format, [&]<Format F>() {
     for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
       decode_row<F>(params.quantized, row, values.data());
       const float global_scale = params.quantized.global_scale_at(row);

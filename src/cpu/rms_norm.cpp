@@ -27,7 +27,6 @@ double sum_of_squares(std::span<const float> values) {
 
 void rms_norm(const NormParams& params) {
   const int64_t width = params.x.width;
-  if (params.x.count * width == 0) return;
   std::vector<float> gain(width, 1.0F);
   if (params.weight.data) {
     load_row(params.weight, 0, gain.data());

@@ -3,18 +3,20 @@
 
 #include <array>
 #include <cstring>
-#include <type_traits>
 
 #include "falchion/common/rows.hpp"
 
 namespace falchion::detail::cpu {
 
-/// Calls visit(std::integral_constant<Format, format>).
-template <size_t Index = 0, class Visit>
-void with_format(Format format, const Visit& visit) {
-  if (format == kFormats[Index]) return visit(std::integral_constant<Format, kFormats[Index]>{});
-  if constexpr (Index + 1 < std::size(kFormats)) with_format<Index + 1>(format, visit);
+/// Calls visit<value>(), for a `value` that is among `Values`.
+template <const auto& Values, size_t Index = 0, class T, class Visit>
+void with_constant(T value, const Visit& visit) {
+  if (value == Values[Index]) return visit.template operator()<Values[Index]>();
+  if constexpr (Index + 1 < std::size(Values)) with_constant<Values, Index + 1>(value, visit);
 }
+
+void with_format(Format format, const auto& visit) { with_constant<kFormats>(format, visit); }
+void with_dtype(DType dtype, const auto& visit) { with_constant<kDTypes>(dtype, visit); }
 
 /// Calls visit(column, element) along a row of T. The contiguous case has a loop of its own, which vectorises.
 template <class T, class Visit>

@@ -9,7 +9,7 @@
 namespace falchion::detail::ffi {
 namespace {
 
-constexpr std::pair<DType, DLDataType> kDTypes[] = {
+constexpr std::pair<DType, DLDataType> kDlpackTypes[] = {
     {DType::kBFloat16, {kDLBfloat, 16, 1}},
     {DType::kUint8, {kDLUInt, 8, 1}},
     {DType::kFloat32, {kDLFloat, 32, 1}},
@@ -18,11 +18,21 @@ constexpr std::pair<DType, DLDataType> kDTypes[] = {
     {DType::kFloat8E5M2, {kDLFloat8_e5m2, 8, 1}},
     {DType::kFloat8E8M0FNU, {kDLFloat8_e8m0fnu, 8, 1}},
     {DType::kFloat4E2M1FNx2, {kDLFloat4_e2m1fn, 4, 2}},
+    {DType::kInt8, {kDLInt, 8, 1}},
+    {DType::kInt32, {kDLInt, 32, 1}},
 };
 
 [[noreturn]] void refuse_type(const Check& check, std::string_view name, std::string_view type) {
-  check.fail(Error::Kind::kType, name, " is ", type, ", which is not supported: dense tensors are float32, float16 or ",
-             "bfloat16, and codes and scales are uint8 or their own type");
+  std::string known;
+  for (const DType dtype : kDTypes) known += concat(known.empty() ? "" : ", ", dtype);
+  check.fail(Error::Kind::kType, name, " is ", type, ", which is not supported; Falchion's types are ", known);
+}
+
+DType dtype_named(const Check& check, std::string_view name, std::string_view type) {
+  for (const DType dtype : kDTypes) {
+    if (type == name_of(dtype)) return dtype;
+  }
+  refuse_type(check, name, type);
 }
 
 Dims dims_of(const Check& check, std::string_view name, const int64_t* values, size_t rank) {
@@ -35,7 +45,7 @@ TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor
   const bool on_cpu = kind == kDLCPU || kind == kDLCUDAHost;
   check.value(on_cpu || kind == kDLCUDA, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ",
               kind);
-  for (const auto& [dtype, theirs] : kDTypes) {
+  for (const auto& [dtype, theirs] : kDlpackTypes) {
     if (tensor.dtype != theirs) continue;
     TensorSpan span = TensorSpan::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,
                                              dims_of(check, name, tensor.shape, tensor.ndim),
@@ -46,16 +56,12 @@ TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor
   refuse_type(check, name, std::string(tvm::ffi::DLDataTypeToString(tensor.dtype)));
 }
 
-TensorSpan from_numpy(const Check& check, std::string_view name, const Array<Any>& parts) {
-  const std::string type = parts[1].cast<String>();
+TensorSpan from_parts(const Check& check, std::string_view name, const Array<Any>& parts) {
   const auto dims = [&](const Shape& values) { return dims_of(check, name, values.data(), values.size()); };
-  for (const auto& [dtype, theirs] : kDTypes) {
-    if (type != name_of(dtype)) continue;
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the address only as a number
-    void* const data = reinterpret_cast<void*>(parts[0].cast<int64_t>());
-    return {data, dtype, dims(parts[2].cast<Shape>()), dims(parts[3].cast<Shape>()), Device::cpu()};
-  }
-  refuse_type(check, name, type);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the address only as a number
+  return {reinterpret_cast<void*>(parts[0].cast<int64_t>()),
+          dtype_named(check, name, std::string(parts[1].cast<String>())), dims(parts[2].cast<Shape>()),
+          dims(parts[3].cast<Shape>()), parts[4] == nullptr ? Device::cpu() : Device::cuda(parts[4].cast<int>())};
 }
 
 const char* python_name(Error::Kind kind) {
@@ -68,10 +74,18 @@ const char* python_name(Error::Kind kind) {
 
 }  // namespace
 
-tvm::ffi::AnyView Call::next() {
+tvm::ffi::AnyView Call::peek() const {
   check_.type(taken_ < arguments_.size(), "the native function needs more than ", taken_, " arguments");
-  return arguments_[taken_++];
+  return arguments_[taken_];
 }
+
+tvm::ffi::AnyView Call::next() {
+  const tvm::ffi::AnyView argument = peek();
+  ++taken_;
+  return argument;
+}
+
+bool Call::skip_none() { return peek() == nullptr && next() == nullptr; }
 
 Dims Call::shape() {
   const auto values = value<Shape>("shape", "a tuple of ints");
@@ -80,16 +94,24 @@ Dims Call::shape() {
 
 Format Call::format() { return parse_format(check_, text("format")); }
 
+DType Call::dtype(std::string_view name) { return dtype_named(check_, name, text(name)); }
+
 std::optional<TensorSpan> Call::optional_tensor(std::string_view name) {
+  if (skip_none()) return std::nullopt;
   const tvm::ffi::AnyView argument = next();
-  if (argument == nullptr) return std::nullopt;
   if (const auto tensor = argument.try_cast<DLTensor*>()) return from_dlpack(check_, name, **tensor);
-  return from_numpy(check_, name, argument.cast<Array<Any>>());
+  return from_parts(check_, name, argument.cast<Array<Any>>());
 }
 
 TensorSpan Call::tensor(std::string_view name) {
   if (const auto found = optional_tensor(name)) return *found;
   check_.fail(Error::Kind::kType, name, " must be a tensor, but is None");
+}
+
+std::variant<TensorSpan, double, int64_t> Call::tensor_or_number(std::string_view name) {
+  if (peek().as<int64_t>()) return next().cast<int64_t>();
+  if (peek().as<double>()) return next().cast<double>();
+  return tensor(name);
 }
 
 // The elements of a braced list are evaluated in order.
@@ -101,7 +123,14 @@ PackedWeight Call::packed() {
   return {tensor("w"), shape(), format(), optional_tensor("global_scale"), value<int>("the layout version", "an int")};
 }
 
-Weight Call::weight() { return flag("is_packed") ? Weight(packed()) : Weight(quantized()); }
+AnyOperand Call::operand(std::string_view name) {
+  switch (value<int>("the kind of operand", "an int")) {
+    case 0: return tensor(name);
+    case 1: return ScaledSpan{tensor(name), tensor("a scale"), shape(), flag("swizzled")};
+    case 2: return quantized();
+    default: return packed();
+  }
+}
 
 Stream current_stream(Device device) {
   return device.kind == Device::Kind::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;

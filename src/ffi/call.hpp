@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "core/check.hpp"
+#include "core/factor.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail::ffi {
@@ -25,6 +26,8 @@ class Call {
   Call(std::string_view operation, tvm::ffi::PackedArgs arguments) : check_(operation), arguments_(arguments) {}
 
   [[nodiscard]] const Check& check() const { return check_; }
+  /// For a function that serves several operations, once it knows which.
+  void rename(std::string_view operation) { check_ = Check(operation); }
 
   /// `kind` is how Python would name T.
   template <class T>
@@ -34,26 +37,35 @@ class Call {
     check_.fail(Error::Kind::kType, name, " must be ", kind, ", but is ", argument.GetTypeKey());
   }
 
+  template <class T>
+  std::optional<T> optional(std::string_view name, std::string_view kind) {
+    return skip_none() ? std::nullopt : std::optional(value<T>(name, kind));
+  }
+
   bool flag(std::string_view name) { return value<bool>(name, "a bool"); }
   float number(std::string_view name) { return float(value<double>(name, "a number")); }
   std::string text(std::string_view name) { return value<String>(name, "a str"); }
   Dims shape();
   Format format();
+  DType dtype(std::string_view name);
 
-  /// A DLPack tensor, or (address, type name, shape, strides) for a NumPy array: NumPy's DLPack export takes neither
-  /// ml_dtypes nor, through tvm-ffi, read-only arrays.
+  /// A DLPack tensor, or (address, type name, shape, strides, GPU index or None). The second serves fake tensors, and
+  /// NumPy, whose DLPack export takes neither ml_dtypes nor, through tvm-ffi, read-only arrays.
   std::optional<TensorSpan> optional_tensor(std::string_view name);
   TensorSpan tensor(std::string_view name);
+  std::variant<TensorSpan, double, int64_t> tensor_or_number(std::string_view name);
 
   /// data, scale, format, global_scale, swizzled
   QuantizedTensor quantized();
   /// buffer, shape, format, global_scale, layout version
   PackedWeight packed();
-  /// Whether it is packed, then one of the two above.
-  Weight weight();
+  /// The index of its kind in AnyOperand, then a tensor; or data, scale, block, swizzled; or one of the two above.
+  AnyOperand operand(std::string_view name);
 
  private:
+  tvm::ffi::AnyView peek() const;
   tvm::ffi::AnyView next();
+  bool skip_none();
 
   Check check_;
   tvm::ffi::PackedArgs arguments_;

@@ -12,11 +12,11 @@ namespace {
 
 using Record = tvm::ffi::Map<String, Any>;
 
-std::vector<cuda::KernelSource> catalog(const std::string& target) {
+std::vector<cuda::KernelSource> catalog(int target) {
   std::vector<cuda::KernelSource> sources = cuda::quantize_catalog();
   const auto append = [&](const auto& more) { sources.insert(sources.end(), more.begin(), more.end()); };
-  append(cuda::rms_norm_catalog(!target.starts_with("sm_8")));
-  if (target == "sm_90a") append(cuda::gemm_catalog());
+  append(cuda::rms_norm_catalog(target));
+  if (target == 90) append(cuda::hopper_gemm_catalog());
   return sources;
 }
 
@@ -71,6 +71,11 @@ FALCHION_FFI(gpus, "gpus") {
   return found;
 }
 
+FALCHION_FFI(sm_of, "sm_of") {
+  const std::optional<int> sm = cuda::find_sm(call.value<int>("the GPU's index", "an int"));
+  return sm ? Any(*sm) : Any();
+}
+
 FALCHION_FFI(cache_folder, "cache_folder") { return cuda::DiskCache::default_folder().string(); }
 
 FALCHION_FFI(formats, "formats") {
@@ -79,22 +84,28 @@ FALCHION_FFI(formats, "formats") {
   return blocks;
 }
 
+// The types of a format's elements and scales, and its block.
+FALCHION_FFI(format_info, "format_info") {
+  const FormatInfo info = info_of(call.format());
+  return Array<Any>{std::string(name_of(info.element)), std::string(name_of(info.scale)), info.block};
+}
+
 FALCHION_FFI(kernel_names, "kernel_names") {
   Array<String> names;
-  for (const cuda::KernelSource& source : catalog(call.text("target"))) names.push_back(source.name);
+  for (const cuda::KernelSource& source : catalog(call.value<int>("target", "an int"))) names.push_back(source.name);
   return names;
 }
 
 // Compiles a kernel of kernel_names() through the disk cache, and returns the cubin and the log.
 FALCHION_FFI(compile_kernel, "compile_kernel") {
-  const std::string target = call.text("target");
+  const int target = call.value<int>("target", "an int");
   const std::string name = call.text("name");
   for (const cuda::KernelSource& source : catalog(target)) {
     if (source.name != name) continue;
     const cuda::Cubin cubin = cuda::compile(source, target);
     return Array<Any>{tvm::ffi::Bytes(cubin.image), cubin.log};
   }
-  call.check().fail(Error::Kind::kValue, "there is no kernel '", name, "' for ", target);
+  call.check().fail(Error::Kind::kValue, "there is no kernel '", name, "' for sm_", target);
 }
 
 // The codecs of narrow_float.hpp, over the bytes of arrays.

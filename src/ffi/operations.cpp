@@ -1,50 +1,45 @@
 // The operations, as python/falchion calls them. Python allocates every result, and asks here for its shape.
-#include "api/linear.hpp"
-#include "core/quantized.hpp"
-#include "ffi/call.hpp"
+#include "api/registry.hpp"
+#include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
 namespace {
 
-struct NormArguments {
-  TensorSpan x;
-  TensorSpan out;
-  RmsNormOptions options;
-
-  explicit NormArguments(Call& call)
-      : x(call.tensor("x")),
-        out(call.tensor("out")),
-        options{call.optional_tensor("weight"), call.number("eps"), call.number("weight_offset")} {}
-};
-
-struct LinearArguments {
-  TensorSpan x;
-  Weight w;
-  TensorSpan out;
+struct LinearCall {
+  GemmProblem problem;
+  Device device;
   LinearOptions options;
 
-  explicit LinearArguments(Call& call)
-      : x(call.tensor("x")),
-        w(call.weight()),
-        out(call.tensor("out")),
-        options{call.optional_tensor("bias"), call.optional_tensor("workspace")} {}
+  explicit LinearCall(Call& call) {
+    const AnyOperand x = call.operand("x");
+    const AnyOperand w = call.operand("w");
+    const TensorSpan out = call.tensor("out");
+    options = {call.optional_tensor("bias"), call.optional_tensor("workspace")};
+    problem = linear_problem(x, w, out, options);
+    device = out.device;
+  }
 
-  [[nodiscard]] LinearCall checked() const { return {x, w, out, options}; }
+  [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {Check("linear"), problem, device}; }
+
+  [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
+    if (problem.is_empty() || dispatch().best().family != &cuda::hopper_gemm_family()) return {};
+    return cuda::hopper_plans(cuda::Queue(device.index, nullptr), problem);
+  }
 };
 
 }  // namespace
 
 FALCHION_FFI(rms_norm, "rms_norm") {
   const NormArguments a(call);
-  falchion::rms_norm(a.x, a.out, a.options, current_stream(a.x.device));
+  falchion::rms_norm(a.x, a.out, a.options, current_stream(a.device()));
   return {};
 }
 
 FALCHION_FFI(rms_norm_kernel, "rms_norm") {
   const NormArguments a(call);
-  const NormParams params = rms_norm_problem(a.x, a.out, a.options);
-  if (a.x.device.kind == Device::Kind::kCpu) return {};
-  return String(cuda::rms_norm_kernel_name(cuda::Queue(a.x.device.index, nullptr), params));
+  const NormParams params = a.problem({});
+  if (a.device().kind == Device::Kind::kCpu) return {};
+  return String(cuda::rms_norm_family().kernels(params, 0, cuda::gpu(a.device().index).sm).front().name);
 }
 
 // The shape and type of the data, then those of the scales.
@@ -69,10 +64,8 @@ FALCHION_FFI(quantized_shape, "QuantizedTensor") {
 }
 
 FALCHION_FFI(quantize, "quantize") {
-  const TensorSpan x = call.tensor("x");
-  const QuantizedTensor out = call.quantized();
-  const QuantizeOptions options{parse_rounding(call.check(), call.text("rounding")), call.flag("global_scale_given")};
-  falchion::quantize(x, out, options, current_stream(x.device));
+  const QuantizeArguments a(call);
+  falchion::quantize(a.x, a.out, a.options, current_stream(a.device()));
   return {};
 }
 
@@ -101,30 +94,38 @@ FALCHION_FFI(unpack, "unpack") {
 
 // Returns 0 when it has run. If it needs a larger workspace it does nothing, and returns the size.
 FALCHION_FFI(linear, "linear") {
-  const LinearArguments a(call);
-  const LinearCall checked = a.checked();
-  if (const int64_t needed = checked.workspace_bytes(); needed > checked.workspace_bytes_given()) return needed;
-  checked.run(current_stream(a.x.device));
+  const LinearCall linear(call);
+  const Dispatch dispatch = linear.dispatch();
+  const Operator op = dispatch.best();
+  if (const int64_t needed = dispatch.workspace_bytes(op); needed > bytes_in(linear.options.workspace)) return needed;
+  dispatch.run(op, linear.options.workspace, current_stream(linear.device));
   return 0;
 }
 
-// The name and predicted microseconds of each plan, the usual one first.
+// The Hopper plan or the other GPU operator that runs, or None on the CPU.
+FALCHION_FFI(linear_kernel, "linear") {
+  const LinearCall linear(call);
+  if (const std::vector<cuda::GemmPlan> plans = linear.plans(); !plans.empty()) return plans.front().name();
+  const Operator op = linear.dispatch().ranked({}).at(0);
+  return op.family ? Any(op.name()) : Any();
+}
+
+// The name and predicted microseconds of each Hopper plan, the usual one first.
 FALCHION_FFI(linear_plans, "linear") {
   Array<Any> plans;
-  for (const cuda::GemmPlan& plan : LinearArguments(call).checked().plans()) {
+  for (const cuda::GemmPlan& plan : LinearCall(call).plans())
     plans.push_back(Array<Any>{plan.name(), plan.microseconds});
-  }
   return plans;
 }
 
 // Runs the plan at an index of linear_plans().
 FALCHION_FFI(linear_with_plan, "linear") {
-  const LinearArguments a(call);
-  const LinearCall checked = a.checked();
-  const std::vector<cuda::GemmPlan> plans = checked.plans();
+  const LinearCall linear(call);
+  const std::vector<cuda::GemmPlan> plans = linear.plans();
   const auto index = call.value<size_t>("plan", "an int");
   call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
-  checked.run(current_stream(a.x.device), &plans[index]);
+  call.check().value(cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0) == 0, "a plan takes no workspace");
+  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index]);
   return {};
 }
 

@@ -2,19 +2,12 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
 namespace falchion::detail::cuda {
 namespace {
-
-// As one H100's driver reports it.
-constexpr GemmMachine kH100{132,
-                            233472,
-                            {{{132, 66, 39, 30, 22, 17, 15, 15},
-                              {264, 132, 79, 62, 47, 39, 32, 30},
-                              {396, 198, 124, 92, 69, 62, 47, 45},
-                              {528, 264, 163, 124, 94, 79, 69, 62}}}};
 
 GemmShape shape_of(int64_t m, int64_t n, int64_t k, Format format = Format::kNvfp4) {
   return {m, n, k, format, DType::kBFloat16, DType::kBFloat16, n % 8 == 0};
@@ -26,7 +19,9 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
   for (int trial = 0; trial < 3000; ++trial) {
     const GemmShape shape = shape_of(size(20), size(20), 32 * size(12), kFormats[trial % 3]);
     const std::vector<GemmPlan> plans = rank_plans(shape, kH100);
-    ASSERT_FALSE(plans.empty());
+    for (const GemmTile& tile : gemm_tiles()) {
+      ASSERT_TRUE(std::ranges::any_of(plans, [&](const GemmPlan& plan) { return plan.config.tile == tile; }));
+    }
     for (const GemmPlan& plan : plans) {
       const GemmTile& tile = plan.config.tile;
       const int64_t tiles = ceil_div(shape.m, tile.tokens) * ceil_div(shape.n, tile.rows());

@@ -8,9 +8,9 @@ import sys
 import pytest
 from falchion._native import native
 
-SMALL_KERNEL = "falchion_copy_bfloat16_to_bfloat16"
-KERNELS = [("sm_90a", name) for name in dict.fromkeys(native.kernel_names("sm_90a"))]
-KERNELS += [("sm_80", name) for name in native.kernel_names("sm_80") if "bfloat16" in name or "pack" in name]
+SMALL_KERNEL = "falchion_copy_bfloat16"
+KERNELS = [(90, name) for name in dict.fromkeys(native.kernel_names(90))]
+KERNELS += [(80, name) for name in native.kernel_names(80) if "bfloat16" in name or "pack" in name]
 
 
 @pytest.mark.parametrize(("target", "name"), KERNELS)
@@ -26,7 +26,7 @@ def race(folder, processes, **environment):
     """What each of several processes gets for one kernel."""
     program = (
         "import sys, hashlib; sys.modules['torch'] = None; from falchion._native import native;"
-        f"print(hashlib.sha256(native.compile_kernel('sm_90a', '{SMALL_KERNEL}')[0]).hexdigest())"
+        f"print(hashlib.sha256(native.compile_kernel(90, '{SMALL_KERNEL}')[0]).hexdigest())"
     )
     environment = {**os.environ, "FALCHION_CACHE_DIR": str(folder), **environment}
     children = [
@@ -55,12 +55,12 @@ def test_processes_race_on_a_cold_a_damaged_and_an_unwritable_cache(tmp_path):
 
 def test_a_hit_compiles_nothing_and_each_target_has_its_own_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
-    first = tuple(native.compile_kernel("sm_90a", SMALL_KERNEL))
+    first = tuple(native.compile_kernel(90, SMALL_KERNEL))
     [entry] = tmp_path.iterdir()
     inode = entry.stat().st_ino
-    assert tuple(native.compile_kernel("sm_90a", SMALL_KERNEL)) == first
+    assert tuple(native.compile_kernel(90, SMALL_KERNEL)) == first
     assert entry.stat().st_ino == inode
-    assert native.compile_kernel("sm_80", SMALL_KERNEL)[0] != first[0]
+    assert native.compile_kernel(80, SMALL_KERNEL)[0] != first[0]
     assert len(list(tmp_path.iterdir())) == 2
 
 

@@ -18,13 +18,17 @@
 namespace falchion {
 
 #ifdef __CUDACC_RTC__
+using int8_t = signed char;
+using int32_t = int;
 using uint8_t = unsigned char;
 using uint16_t = unsigned short;
 using uint32_t = unsigned;
 using uint64_t = unsigned long long;
 using int64_t = long long;
 #else
+using std::int32_t;
 using std::int64_t;
+using std::int8_t;
 using std::uint16_t;
 using std::uint32_t;
 using std::uint64_t;
@@ -44,6 +48,14 @@ struct Identity {
 /// Leaves the deduction of T to the other arguments.
 template <class T>
 using Like = Identity<T>::Type;
+
+template <bool First, class A, class B>
+struct Choice : Identity<B> {};
+template <class A, class B>
+struct Choice<true, A, B> : Identity<A> {};
+
+template <bool First, class A, class B>
+using Either = Choice<First, A, B>::Type;
 
 template <int Bytes>
 struct UnsignedOfSize;

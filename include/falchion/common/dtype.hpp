@@ -14,11 +14,14 @@ enum class DType : uint8_t {
   kFloat8E8M0FNU,
   kFloat4E2M1FNx2,  ///< two codes in a byte, the first in its low half; shapes and strides count bytes
   kUint8,
+  kInt8,
+  kInt32,
 };
 
 FALCHION_HOST_DEVICE constexpr int bytes_of(DType dtype) {
   switch (dtype) {
-    case DType::kFloat32: return 4;
+    case DType::kFloat32:
+    case DType::kInt32: return 4;
     case DType::kFloat16:
     case DType::kBFloat16: return 2;
     default: return 1;
@@ -26,6 +29,19 @@ FALCHION_HOST_DEVICE constexpr int bytes_of(DType dtype) {
 }
 
 namespace detail {
+
+inline constexpr DType kDTypes[] = {
+    DType::kFloat32,       DType::kFloat16,        DType::kBFloat16, DType::kFloat8E4M3FN, DType::kFloat8E5M2,
+    DType::kFloat8E8M0FNU, DType::kFloat4E2M1FNx2, DType::kUint8,    DType::kInt8,         DType::kInt32};
+
+/// The types of dense activations, weights and results.
+FALCHION_HOST_DEVICE constexpr bool is_floating(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+FALCHION_HOST_DEVICE constexpr bool is_integer(DType dtype) {
+  return dtype == DType::kUint8 || dtype == DType::kInt8 || dtype == DType::kInt32;
+}
 
 template <DType D>
 FALCHION_HOST_DEVICE constexpr auto zero_of() {
@@ -37,6 +53,8 @@ FALCHION_HOST_DEVICE constexpr auto zero_of() {
   if constexpr (D == DType::kFloat8E8M0FNU) return Float8E8M0FNU{};
   if constexpr (D == DType::kFloat4E2M1FNx2) return Float4E2M1FN{};
   if constexpr (D == DType::kUint8) return uint8_t{};
+  if constexpr (D == DType::kInt8) return int8_t{};
+  if constexpr (D == DType::kInt32) return int32_t{};
 }
 
 /// The C++ type of one value of a DType.

@@ -11,6 +11,8 @@ struct NormParams {
   Rows out;
   float eps;
   float weight_offset;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE bool is_empty() const { return x.count * x.width == 0; }
 };
 
 /// A row is cut into chunks of 16 bytes, which are dealt out to `threads * cluster` threads in turn.

@@ -73,6 +73,11 @@ struct LaneCodes {
     for (int i = 0; i < kPlanes; ++i) reinterpret_cast<Words4*>(unit)[i * kGroupLanes + lane] = plane[i];
   }
 
+  /// Where word(index) lies in a unit.
+  FALCHION_HOST_DEVICE static constexpr int offset(int lane, int index) {
+    return (index / 4 * kGroupLanes + lane) * int{sizeof(Words4)} + index % 4 * 4;
+  }
+
   /// A slice is one word of 4-bit codes, or two words of 8-bit codes in register order.
   FALCHION_HOST_DEVICE uint32_t& word(int index) { return plane[index / 4].word[index % 4]; }
   [[nodiscard]] FALCHION_HOST_DEVICE uint32_t word(int index) const { return plane[index / 4].word[index % 4]; }
@@ -86,6 +91,9 @@ struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
   /// E4M3 scales are stored rotated to where BF16 wants their exponent and mantissa, which saves the GEMM a shift.
   static constexpr int kRotation = FormatTraits<F>::kMx ? 0 : 4;
 
+  /// The bits of a scale that count. See sign_flips().
+  static constexpr uint8_t kMagnitude = FormatTraits<F>::kMx ? 0xFF : 0x7F;
+
   uint32_t word[kWords];
 
   FALCHION_HOST_DEVICE static constexpr int offset(int lane) {
@@ -98,14 +106,18 @@ struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
     *reinterpret_cast<LaneScales*>(unit + offset(lane)) = *this;
   }
 
+  /// Which word holds a scale, and how it comes out of that word.
+  FALCHION_HOST_DEVICE static constexpr int word_of(int row, int block) { return (row * kPerRow + block) / 4; }
+  FALCHION_HOST_DEVICE static constexpr int turn_of(int row, int block) {
+    return kRotation + (row * kPerRow + block) % 4 * 8;
+  }
+
   [[nodiscard]] FALCHION_HOST_DEVICE uint8_t get(int row, int block) const {
-    const int index = row * kPerRow + block;
-    return uint8_t(rotate_right(word[index / 4], kRotation + index % 4 * 8));
+    return uint8_t(rotate_right(word[word_of(row, block)], turn_of(row, block)));
   }
   /// The place must still hold zero.
   FALCHION_HOST_DEVICE void set(int row, int block, uint8_t code) {
-    const int index = row * kPerRow + block;
-    word[index / 4] |= rotate_right(code, -kRotation - index % 4 * 8);
+    word[word_of(row, block)] |= rotate_right(code, -turn_of(row, block));
   }
 
   /// The GEMM ignores the sign of an E4M3 scale: packing moves it into the block's codes, by this exclusive-or.

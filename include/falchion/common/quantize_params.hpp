@@ -25,13 +25,6 @@ struct CopyParams {
   Rows to;
 };
 
-struct CopyConfig {
-  DType from;
-  DType to;
-
-  bool operator==(const CopyConfig&) const = default;
-};
-
 /// The CTA size of all these kernels.
 inline constexpr int kPlainThreads = 256;
 

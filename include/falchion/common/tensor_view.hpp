@@ -10,11 +10,6 @@ namespace detail {
 template <class T>
 inline constexpr bool kIsNibble = kSame<const T, const Float4E2M1FN>;
 
-template <class T, class Otherwise, bool Condition>
-struct Select : Identity<Otherwise> {};
-template <class T, class Otherwise>
-struct Select<T, Otherwise, true> : Identity<T> {};
-
 }  // namespace detail
 
 /// Half of a byte. Writing it rewrites the whole byte, so two threads must not write neighbours at once.
@@ -54,7 +49,7 @@ class TensorRef {
   using Element = T;
   using Layout = LayoutType;
   using TensorCoord = Layout::TensorCoord;
-  using Reference = detail::Select<SubbyteReference<T>, T&, detail::kIsNibble<T>>::Type;
+  using Reference = detail::Either<detail::kIsNibble<T>, SubbyteReference<T>, T&>;
   static constexpr int kRank = Layout::kRank;
 
   constexpr TensorRef() = default;

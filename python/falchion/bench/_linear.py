@@ -8,6 +8,7 @@ import torch
 
 import falchion as fc
 from falchion import _linear
+from falchion._native import native
 from falchion._tensors import Tensor
 from falchion.bench._measurement import Measurement, check
 from falchion.bench._timing import input_sets, race
@@ -45,7 +46,7 @@ def plans(
     device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
 ) -> Iterator[Measurement]:
     """The cost model's choice against the fastest plan of those that it does not expect to take twice as long."""
-    if device != "cuda":
+    if device != "cuda" or native.sm_of(0) != 90:
         raise ValueError("bench: plans needs a Hopper GPU")
     for case in _cases(device, format, layers, tokens):
         by_weight = [_linear.plans(case.x, w, None, case.out) for w in case.packed]

@@ -72,5 +72,5 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print one JSON object for each measurement")
 
     for command in (demo, bench):
-        command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a Hopper GPU if there is one)")
+        command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
     return parser

@@ -27,8 +27,8 @@ def choose_device(wanted: str | None) -> tuple[str, str]:
 
 def _usable_gpu() -> str:
     gpu = native.gpus()[0]
-    if gpu["sm"] != 90:
-        raise RuntimeError(f"the {gpu['name']} is sm_{gpu['sm']}, not Hopper")
+    if gpu["sm"] < 80:
+        raise RuntimeError(f"the {gpu['name']} is sm_{gpu['sm']}, and Falchion needs sm_80 or later")
     if importlib.util.find_spec("torch") is None or not importlib.import_module("torch").cuda.is_available():
         raise RuntimeError("GPU tensors need PyTorch with CUDA")
     return f"{gpu['name']} (sm_{gpu['sm']}, {gpu['multiprocessors']} SMs)"

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         q = fc.quantize(dense, format)
         copies = [fc.pack(q) for _ in range(input_sets(q.nbytes) if device == "cuda" else 1)]
         y = fc.linear(normed, copies[0])
-        kernels[format] = next((plan.name for plan in _linear.plans(normed, copies[0], None, y)), None)
+        kernels[format] = _linear.kernel_name(normed, copies[0], y)
         exact = _download(normed) @ _download(fc.dequantize(q)).T
         errors = _error(y, unquantized), _error(y, exact)
         times = race(

@@ -37,6 +37,14 @@ struct GemmMachine {
   [[nodiscard]] int shared_bytes(int resident) const { return shared_bytes_per_sm / resident / 1024 * 1024 - 1024; }
 };
 
+/// As one H100's driver reports it. It stands in where operators are ranked with no GPU at hand.
+inline constexpr GemmMachine kH100{132,
+                                   233472,
+                                   {{{132, 66, 39, 30, 22, 17, 15, 15},
+                                     {264, 132, 79, 62, 47, 39, 32, 30},
+                                     {396, 198, 124, 92, 69, 62, 47, 45},
+                                     {528, 264, 163, 124, 94, 79, 69, 62}}}};
+
 struct GemmPlan {
   GemmConfig config;
   int split;

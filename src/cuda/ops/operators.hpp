@@ -3,31 +3,35 @@
 
 #include <vector>
 
+#include "core/gemm.hpp"
 #include "core/problems.hpp"
+#include "cuda/ops/family.hpp"
 #include "cuda/ops/gemm_plan.hpp"
-#include "cuda/runtime/kernel.hpp"
 
 namespace falchion::detail::cuda {
 
-void rms_norm(const Queue& queue, const NormParams& params);
-std::string rms_norm_kernel_name(const Queue& queue, const NormParams& params);
+const Family<NormParams>& rms_norm_family();
+const Family<QuantizeProblem>& quantize_family();
+const Family<GemmProblem>& hopper_gemm_family();
+const Family<GemmProblem>& portable_gemm_family();
 
-void quantize(const Queue& queue, const QuantizeProblem& problem);
 void dequantize(const Queue& queue, const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);
 void unpack(const Queue& queue, const PackParams& params);
-/// Between floating-point rows of the same count and width. An absent source reads as zeros.
-void copy(const Queue& queue, const CopyParams& params);
+KernelSource pack_kernel(Format format);
 
-int64_t linear_workspace_bytes(const LinearProblem& problem);
-/// Every way to run the problem, the cost model's choice first.
-std::vector<GemmPlan> linear_plans(const Queue& queue, const LinearProblem& problem);
-/// `plan` is one of linear_plans(), or null for the first of them.
-void linear(const Queue& queue, const LinearProblem& problem, void* workspace, const GemmPlan* plan = nullptr);
+/// Between rows of the same count, width and type.
+void copy(const Queue& queue, const CopyParams& params);
+KernelSource copy_kernel(DType dtype);
+
+/// Every way in which the Hopper family can run a problem that it takes, the cost model's choice first.
+std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem);
+/// For a problem that needs no workspace.
+void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan);
 
 // Kernels that between them cover each family's variants, for checks that need no GPU.
-std::vector<KernelSource> rms_norm_catalog(bool clusters);
+std::vector<KernelSource> rms_norm_catalog(int sm);
 std::vector<KernelSource> quantize_catalog();
-std::vector<KernelSource> gemm_catalog();
+std::vector<KernelSource> hopper_gemm_catalog();
 
 }  // namespace falchion::detail::cuda

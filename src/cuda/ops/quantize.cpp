@@ -34,10 +34,10 @@ KernelSource pack_source(const Call<Format>& call) {
           .threads = kPlainThreads};
 }
 
-KernelSource copy_source(const CopyConfig& c) {
-  return {.name = concat("falchion_copy_", c.from, "_to_", c.to),
+KernelSource copy_source(const DType& dtype) {
+  return {.name = concat("falchion_copy_", dtype),
           .header = "copy.cuh",
-          .function = concat("copy<CopyConfig{.from = ", literal(c.from), ", .to = ", literal(c.to), "}>"),
+          .function = concat("copy<", literal(dtype), ">"),
           .params = "CopyParams",
           .threads = kPlainThreads};
 }
@@ -59,20 +59,42 @@ QuantizeConfig config_for(const QuantizeParams& params) {
 
 int64_t blocks_in(const QuantizeParams& params) { return params.dense.count * params.quantized.blocks; }
 
+class Quantize final : public Family<QuantizeProblem> {
+ public:
+  Quantize() : Family({.name = "cuda_quantize"}) {}
+
+  [[nodiscard]] std::vector<KernelSource> kernels(const QuantizeProblem& problem, int /*tile*/,
+                                                  int /*sm*/) const override {
+    const QuantizeConfig config = config_for(problem.params);
+    if (!problem.find_global_scale) return {quantize_source({"quantize", config})};
+    return {quantize_source({"find_peak", config}), quantize_source({"peak_to_global_scale", config}),
+            quantize_source({"quantize", config})};
+  }
+
+  void run(const Queue& queue, const QuantizeProblem& problem, int /*tile*/, void* /*workspace*/) const override {
+    const QuantizeParams& params = problem.params;
+    const QuantizeConfig config = config_for(params);
+    queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
+    if (problem.find_global_scale) {
+      const int few_ctas = 8 * queue.gpu().multiprocessors;  // each ends with an atomic on one address
+      queue.clear(params.quantized.global_scale.data, sizeof(float));
+      launch(queue, quantize_source, {"find_peak", config}, blocks_in(params), params, few_ctas);
+      launch(queue, quantize_source, {"peak_to_global_scale", config}, 1, params);
+    }
+    launch(queue, quantize_source, {"quantize", config}, blocks_in(params), params);
+  }
+};
+
 }  // namespace
 
-void quantize(const Queue& queue, const QuantizeProblem& problem) {
-  const QuantizeParams& params = problem.params;
-  const QuantizeConfig config = config_for(params);
-  queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
-  if (problem.find_global_scale) {
-    const int few_ctas = 8 * queue.gpu().multiprocessors;  // each ends with an atomic on one address
-    queue.clear(params.quantized.global_scale.data, sizeof(float));
-    launch(queue, quantize_source, {"find_peak", config}, blocks_in(params), params, few_ctas);
-    launch(queue, quantize_source, {"peak_to_global_scale", config}, 1, params);
-  }
-  launch(queue, quantize_source, {"quantize", config}, blocks_in(params), params);
+const Family<QuantizeProblem>& quantize_family() {
+  static const Quantize family;
+  return family;
 }
+
+KernelSource pack_kernel(Format format) { return pack_source({"pack", format}); }
+
+KernelSource copy_kernel(DType dtype) { return copy_source(dtype); }
 
 void dequantize(const Queue& queue, const QuantizeParams& params) {
   launch(queue, quantize_source, {"dequantize", config_for(params)}, blocks_in(params), params);
@@ -89,13 +111,11 @@ void unpack(const Queue& queue, const PackParams& params) {
 }
 
 void copy(const Queue& queue, const CopyParams& params) {
-  const CopyConfig config{params.from.data ? params.from.dtype : params.to.dtype, params.to.dtype};
-  launch(queue, copy_source, config, params.to.count * params.to.width, params);
+  launch(queue, copy_source, params.to.dtype, params.to.count * params.to.width, params);
 }
 
 std::vector<KernelSource> quantize_catalog() {
-  std::vector<KernelSource> sources = {copy_source({DType::kBFloat16, DType::kBFloat16}),
-                                       copy_source({DType::kFloat32, DType::kFloat16})};
+  std::vector<KernelSource> sources = {copy_source(DType::kBFloat16), copy_source(DType::kFloat32)};
   for (const Format format : kFormats) {
     sources.push_back(pack_source({"pack", format}));
     sources.push_back(pack_source({"unpack", format}));

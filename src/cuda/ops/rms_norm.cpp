@@ -24,13 +24,13 @@ KernelSource norm_source(const NormConfig& c) {
 }
 
 /// Fills in how a row is spread over threads. The batch has no say, so that it cannot change a row's bits.
-NormConfig spread(NormConfig config, int64_t width, bool clusters) {
+NormConfig spread(NormConfig config, int64_t width, int sm) {
   constexpr int kFewestChunks = 2;
   constexpr int kMostChunks = 8;
   constexpr int kUsualThreads = 256;
   constexpr int kMostThreads = 512;
   constexpr int kSmallestCta = 128;
-  const int most_ctas = clusters ? 8 : 1;
+  const int most_ctas = has_clusters(sm) ? 8 : 1;
 
   // As rows grow they get more threads, then more chunks a thread, then more CTAs, and only then larger CTAs: an SM
   // needs several, so that some load while others wait for their sums.
@@ -47,7 +47,7 @@ NormConfig spread(NormConfig config, int64_t width, bool clusters) {
   return config;
 }
 
-NormConfig config_for(const Gpu& gpu, const NormParams& params) {
+NormConfig config_for(const NormParams& params, int sm) {
   const bool has_weight = params.weight.data != nullptr;
   const bool aligned = params.x.width * bytes_of(params.x.dtype) % kChunkBytes == 0 &&
                        has_aligned_rows(params.x, kChunkBytes) && has_aligned_rows(params.out, kChunkBytes) &&
@@ -58,23 +58,32 @@ NormConfig config_for(const Gpu& gpu, const NormParams& params) {
   config.weight_dtype = has_weight ? params.weight.dtype : params.x.dtype;
   config.has_weight = has_weight;
   config.aligned = aligned;
-  return spread(config, greater(params.x.width, 1), gpu.has_clusters());
+  return spread(config, greater(params.x.width, 1), sm);
 }
+
+class RmsNorm final : public Family<NormParams> {
+ public:
+  RmsNorm() : Family({.name = "cuda_rms_norm"}) {}
+
+  [[nodiscard]] std::vector<KernelSource> kernels(const NormParams& params, int /*tile*/, int sm) const override {
+    return {norm_source(config_for(params, sm))};
+  }
+
+  void run(const Queue& queue, const NormParams& params, int /*tile*/, void* /*workspace*/) const override {
+    const NormConfig config = config_for(params, queue.gpu().sm);
+    const Grid grid{ceil_div(params.x.count, config.rows) * config.cluster, config.cluster};
+    kernel_for(queue, config, norm_source).launch(queue, grid, params);
+  }
+};
 
 }  // namespace
 
-void rms_norm(const Queue& queue, const NormParams& params) {
-  if (params.x.count * params.x.width == 0) return;
-  const NormConfig config = config_for(queue.gpu(), params);
-  const Grid grid{ceil_div(params.x.count, config.rows) * config.cluster, config.cluster};
-  kernel_for(queue, config, norm_source).launch(queue, grid, params);
+const Family<NormParams>& rms_norm_family() {
+  static const RmsNorm family;
+  return family;
 }
 
-std::string rms_norm_kernel_name(const Queue& queue, const NormParams& params) {
-  return norm_source(config_for(queue.gpu(), params)).name;
-}
-
-std::vector<KernelSource> rms_norm_catalog(bool clusters) {
+std::vector<KernelSource> rms_norm_catalog(int sm) {
   constexpr NormConfig kKinds[] = {
       {.dtype = DType::kBFloat16, .weight_dtype = DType::kBFloat16, .has_weight = true, .aligned = true},
       {.dtype = DType::kFloat16, .weight_dtype = DType::kFloat32, .has_weight = true, .aligned = false},
@@ -83,7 +92,7 @@ std::vector<KernelSource> rms_norm_catalog(bool clusters) {
   std::vector<KernelSource> sources;
   for (const NormConfig& kind : kKinds) {
     for (const int64_t width : {128, 576, 4096, 32768, 262144, 1 << 24}) {
-      sources.push_back(norm_source(spread(kind, width, clusters)));
+      sources.push_back(norm_source(spread(kind, width, sm)));
     }
   }
   return sources;

@@ -72,6 +72,14 @@ const Gpu& gpu(int index) {
   return found;
 }
 
+std::optional<int> find_sm(int index) {
+  try {
+    return size_t(index) < gpus().size() ? std::optional(gpus()[index].sm) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 Queue::Queue(int device_index, Stream stream) : gpu_(cuda::gpu(device_index)), stream_(stream) {
   const Context wanted = primary_context(device_index);
   Context current = nullptr;

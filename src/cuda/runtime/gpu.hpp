@@ -1,6 +1,7 @@
 // The GPUs of this machine, and the queues on which work goes to them.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,15 +17,16 @@ struct Gpu {
   int shared_bytes_per_sm;
   int shared_bytes_per_cta;
   int64_t memory_bytes;
-
-  [[nodiscard]] bool has_clusters() const { return sm >= 90; }
-  /// NVRTC's name for it. Hopper's tensor-core instructions need the "a".
-  [[nodiscard]] std::string target() const { return "sm_" + std::to_string(sm) + (sm == 90 ? "a" : ""); }
 };
+
+constexpr bool has_clusters(int sm) { return sm >= 90; }
 
 /// Throws if there is no driver or no GPU.
 const std::vector<Gpu>& gpus();
 const Gpu& gpu(int index);
+
+/// The compute capability of a GPU, or nothing if there is no such GPU or no driver.
+std::optional<int> find_sm(int index);
 
 /// A stream of a GPU. That GPU's primary context, which CUDA's runtime and the frameworks use, is current while the
 /// queue lives, whatever the thread's own device is.

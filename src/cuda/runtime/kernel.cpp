@@ -1,6 +1,7 @@
 #include "cuda/runtime/kernel.hpp"
 
 #include <limits>
+#include <map>
 
 #include "core/check.hpp"
 #include "cuda/runtime/disk_cache.hpp"
@@ -43,14 +44,40 @@ LaunchConfig config_of(const Queue& queue, const Grid& grid, int threads, std::s
           .attribute_count = unsigned(attributes.size())};
 }
 
+std::string text_of(const KernelSource& source) {
+  return concat("#include \"", source.header, "\"\nnamespace falchion::detail {\nextern \"C\" __global__ void ",
+                "__launch_bounds__(", source.threads, ", ", source.resident, ") ", source.name,
+                "(const __grid_constant__ ", source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
+}
+
+struct Precompiled {
+  std::mutex mutex;
+  std::map<std::pair<int, std::string>, Cubin> cubins;
+};
+
+Precompiled& precompiled() {
+  static Precompiled instance;
+  return instance;
+}
+
 }  // namespace
 
-Cubin compile(const KernelSource& source, const std::string& target) {
-  const std::string text =
-      concat("#include \"", source.header, "\"\nnamespace falchion::detail {\nextern \"C\" __global__ void ",
-             "__launch_bounds__(", source.threads, ", ", source.resident, ") ", source.name,
-             "(const __grid_constant__ ", source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
-  const std::string options[] = {"-arch=" + target, "-std=c++20", "-default-device", "--ptxas-options=-v"};
+void precompile(const KernelSource& source, int sm) {
+  Cubin cubin = compile(source, sm);
+  const std::scoped_lock lock(precompiled().mutex);
+  precompiled().cubins.try_emplace({sm, text_of(source)}, std::move(cubin));
+}
+
+Cubin compile(const KernelSource& source, int sm) {
+  const std::string text = text_of(source);
+  {
+    const std::scoped_lock lock(precompiled().mutex);
+    if (const auto found = precompiled().cubins.find({sm, text}); found != precompiled().cubins.end())
+      return found->second;
+  }
+  // Hopper's tensor-core instructions need the "a".
+  const std::string options[] = {concat("-arch=sm_", sm, sm == 90 ? "a" : ""), "-std=c++20", "-default-device",
+                                 "--ptxas-options=-v"};
 
   Digest digest = embedded_digest();
   digest.add(compiler().identity).add(text);
@@ -88,7 +115,7 @@ int Kernel::max_active_clusters(const Queue& queue, int cluster, int shared_byte
 
 void Kernel::launch_raw(const Queue& queue, const Grid& grid, const void* params) const {
   LaunchAttribute attributes[] = {{LaunchAttribute::kProgrammaticStreamSerialization, {1}}, cluster_of(grid.cluster)};
-  const size_t used = size_t{queue.gpu().has_clusters()} + size_t{grid.cluster > 1};
+  const size_t used = size_t{has_clusters(queue.gpu().sm)} + size_t{grid.cluster > 1};
   const LaunchConfig config = config_of(queue, grid, threads_, std::span(attributes, used));
   void* arguments[] = {const_cast<void*>(params)};
   driver().launch(&config, function_, arguments, nullptr);

@@ -22,8 +22,11 @@ struct KernelSource {
   int resident = 1;  ///< CTAs that must fit in an SM's registers
 };
 
-/// Compiles for a target such as "sm_90a", or finds the result in the disk cache.
-Cubin compile(const KernelSource& source, const std::string& target);
+/// Compiles for a compute capability such as 90, unless a cache has the result.
+Cubin compile(const KernelSource& source, int sm);
+
+/// As compile(), and holds on to the result, so that this process needs no compiler and no disk for it again.
+void precompile(const KernelSource& source, int sm);
 
 struct Grid {
   int64_t ctas;
@@ -72,7 +75,7 @@ const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource 
   if (const std::shared_lock lock(mutex); const Kernel* kernel = find()) return *kernel;
   // Compiling holds no lock, so it never stalls another thread's warm calls.
   const KernelSource source = source_of(config);
-  const Cubin cubin = compile(source, queue.gpu().target());
+  const Cubin cubin = compile(source, queue.gpu().sm);
   const std::unique_lock lock(mutex);
   if (const Kernel* kernel = find()) return *kernel;
   loaded.push_back({queue.gpu().index, config, source_of, Kernel(queue, source, cubin)});

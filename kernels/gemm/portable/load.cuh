@@ -1,0 +1,121 @@
+// Brings one factor's part of a tile into shared memory, a step of K at a time, with zeros past the end of K.
+//
+// A loader's begin() asks global memory for a step, and its finish() makes sure that the step is in shared memory or
+// committed to arrive there. The kernel multiplies an earlier step between the two.
+#pragma once
+
+#include "gemm/portable/run.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/warp_mma.cuh"
+
+namespace falchion::detail::gemm {
+
+/// Copies lines of memory as they are. They are the factor's rows, or else its columns, which lie in panels of 64 rows
+/// for ldmatrix to transpose.
+template <PortableConfig C, FactorConfig F, int TileRows>
+class AsyncLoader {
+  static constexpr int kPerChunk = 16 / C.element_bytes();
+  static constexpr int kLines = F.along_k ? TileRows : C.step_columns();
+  static constexpr int kLineElements = F.along_k ? C.step_columns() : TileRows;
+  static constexpr int kChunks = kLineElements / kPerChunk;
+  static constexpr int kLinesAtOnce = C.tile.threads() / kChunks;
+
+ public:
+  FALCHION_DEVICE AsyncLoader(const FactorMatrix& matrix, int first_row)
+      : stride_(F.along_k ? matrix.factor().data.level[0].stride : matrix.factor().data.column_stride),
+        rows_left_(int(matrix.factor().rows) - first_row),
+        columns_(int(matrix.factor().columns)),
+        from_(matrix.data(first_row) + line() * stride_ + chunk() * 16) {}
+
+  FALCHION_DEVICE void begin(int step, uint8_t* tile) const {
+    const int column = step * C.step_columns();
+    const int lines_left = F.along_k ? rows_left_ : columns_ - column;
+    const int elements_left = F.along_k ? columns_ - column : rows_left_;
+    const uint8_t* const from = from_ + column * (F.along_k ? C.element_bytes() : stride_);
+    const uint32_t to = ptx::shared_address(tile) + chunk() / 8 * kLines * PortableConfig::kRowBytes +
+                        ptx::swizzled(line(), chunk() % 8 * 16);
+
+    // A copy whose size is known only at run time costs several instructions more, so only the edges use it.
+    if (lines_left >= kLines && elements_left >= kLineElements) {
+      FALCHION_UNROLL
+      for (int i = 0; i < kLines; i += kLinesAtOnce)
+        ptx::copy_async(to + i * PortableConfig::kRowBytes, from + i * stride_);
+    } else {
+      const int bytes = lesser(greater(elements_left - chunk() * kPerChunk, 0), kPerChunk) * C.element_bytes();
+      for (int i = 0; i < kLines; i += kLinesAtOnce) {
+        ptx::copy_async(to + i * PortableConfig::kRowBytes, from + i * stride_, line() + i < lines_left ? bytes : 0);
+      }
+    }
+  }
+
+  FALCHION_DEVICE void finish(int /*step*/, uint8_t* /*tile*/) const {}
+
+ private:
+  FALCHION_DEVICE static int line() { return int(threadIdx.x / kChunks); }
+  FALCHION_DEVICE static int chunk() { return int(threadIdx.x % kChunks); }
+
+  int64_t stride_;
+  int rows_left_;
+  int columns_;
+  const uint8_t* from_;
+};
+
+/// Takes runs of elements through registers, where they are widened and scaled. The tile always runs along K.
+template <PortableConfig C, FactorConfig F, int TileRows>
+class WideningLoader {
+  static constexpr int kRunsInRow = C.step_columns() / kRun;
+  static constexpr int kRunsInTile = TileRows * kRunsInRow;
+  static constexpr int kRuns = ceil_div(kRunsInTile, C.tile.threads());
+
+ public:
+  /// Rows past the end repeat the last one. Their results are dropped.
+  FALCHION_DEVICE WideningLoader(const FactorMatrix& matrix, int first_row) : matrix_(matrix) {
+    FALCHION_UNROLL
+    for (int i = 0; i < kRuns; ++i) {
+      runs_[i].aim(matrix, lesser(first_row + row(i), int(matrix.factor().rows) - 1));
+    }
+  }
+
+  FALCHION_DEVICE void begin(int step, uint8_t* /*tile*/) {
+    FALCHION_UNROLL
+    for (int i = 0; i < kRuns; ++i) runs_[i].load(matrix_, step * C.step_columns() + column(i));
+  }
+
+  FALCHION_DEVICE void finish(int step, uint8_t* tile) const {
+    if (threadIdx.x >= kRunsInTile) return;
+    FALCHION_UNROLL
+    for (int i = 0; i < kRuns; ++i) {
+      const auto place = [&](int byte) { return tile + ptx::swizzled(row(i), column(i) * C.element_bytes() + byte); };
+      if constexpr (C.route == Route::kInt8) {
+        *reinterpret_cast<uint64_t*>(place(0)) = runs_[i].bytes();
+      } else {
+        using T = Either<C.element_bytes() == 4, float, Either<C.route == Route::kFloat16, Float16, BFloat16>>;
+        using Piece = Chunk<T, 16 / sizeof(T)>;
+        float values[kRun];
+        runs_[i].widen(matrix_, step * C.step_columns() + column(i), values);
+        FALCHION_UNROLL
+        for (int first = 0; first < kRun; first += 16 / sizeof(T)) {
+          *reinterpret_cast<Piece*>(place(first * sizeof(T))) = Piece::from([&](int j) { return values[first + j]; });
+        }
+      }
+    }
+  }
+
+ private:
+  // Neighbouring threads read neighbouring memory.
+  FALCHION_DEVICE static int row(int i) {
+    return int(F.along_k ? threadIdx.x / kRunsInRow + i * (C.tile.threads() / kRunsInRow) : threadIdx.x % TileRows);
+  }
+  FALCHION_DEVICE static int column(int i) {
+    return kRun *
+           int(F.along_k ? threadIdx.x % kRunsInRow : threadIdx.x / TileRows + i * (C.tile.threads() / TileRows));
+  }
+
+  const FactorMatrix& matrix_;
+  Either<F.access == Access::kPacked, PackedRun<F.format>, PlainRun<F>> runs_[kRuns];
+};
+
+template <PortableConfig C, FactorConfig F, int TileRows>
+using Loader = Either<F.access == Access::kAsync, AsyncLoader<C, F, TileRows>, WideningLoader<C, F, TileRows>>;
+
+}  // namespace falchion::detail::gemm

@@ -1,0 +1,152 @@
+// Runs: eight consecutive elements of a factor's row, with their scale.
+//
+// load() keeps what it reads as raw bits, so that no instruction waits for memory until widen() is called.
+#pragma once
+
+#include "chunk.cuh"
+#include "falchion/common/portable_params.hpp"
+
+namespace falchion::detail::gemm {
+
+inline constexpr int kRun = PortableConfig::kRunElements;
+
+/// The value of the code in the low bits. The other bits may be anything.
+template <class T>
+FALCHION_DEVICE float value_of(uint32_t code) {
+  if constexpr (kSame<T, float>) {
+    return float_of(code);
+  } else if constexpr (kIsInteger<T>) {
+    return float(T(code));
+  } else if constexpr (kSame<T, Float8E8M0FNU>) {
+    return float(T::from_bits(uint8_t(code)));
+  } else if constexpr (kSame<T, Float8E5M2>) {
+    return ptx::widen<Float16>(code << 8).x;
+  } else if constexpr (T::kWidth == 16) {
+    return ptx::widen<T>(code).x;
+  } else {
+    // At the bottom of FP32's exponent the code is its value times a power of two, subnormals included.
+    constexpr int kMagnitudeBits = T::kWidth - 1;
+    constexpr uint32_t kKept = 0x80000000 | ((1U << kMagnitudeBits) - 1) << (23 - T::kMantissaBits);
+    const int placed = int(code << (32 - T::kWidth)) >> (8 - kMagnitudeBits + T::kMantissaBits);
+    const float value = float_of(placed & kKept) * power_of_two(127 - T::kBias);
+    return kSame<T, Float8E4M3FN> && fabsf(value) > float(T::largest()) ? float_of(kNanBits) : value;
+  }
+}
+
+template <class T>
+FALCHION_DEVICE uint32_t bits_at(const uint8_t* address) {
+  return *reinterpret_cast<const Unsigned<sizeof(T)>*>(address);
+}
+
+template <FactorConfig F>
+class PlainRun {
+  using Element = TypeOf<F.element>;
+  static constexpr bool kNibbles = F.element == DType::kFloat4E2M1FNx2;
+  static constexpr int kBits = kNibbles ? 4 : 8 * sizeof(Element);
+  static constexpr int kPerWord = F.access == Access::kVector ? 32 / kBits : 1;
+  using Words = Chunk<uint32_t, kRun / kPerWord>;
+
+ public:
+  FALCHION_DEVICE void aim(const FactorMatrix& matrix, int row) {
+    data_ = matrix.data(row);
+    odd_row_ = row % 2;
+    if constexpr (F.scaled) scales_ = matrix.scales(row);
+  }
+
+  FALCHION_DEVICE void load(const FactorMatrix& matrix, int column) {
+    const Factor& factor = matrix.factor();
+    const int left = int(factor.columns) - column;
+    if constexpr (F.scaled) scale_ = left > 0 ? bits_at<TypeOf<F.scale>>(scales_ + matrix.scale_offset(column)) : 0;
+    if constexpr (F.access == Access::kVector) {
+      words_ = left > 0 ? reinterpret_cast<const Words*>(data_)[column / kRun] : Words{};
+    } else {
+      const int halve = kNibbles && !factor.pairs_down ? 1 : 0;
+      const uint8_t* const first = data_ + (column >> halve) * factor.data.column_stride;
+      FALCHION_UNROLL
+      for (int i = 0; i < kRun; ++i) {
+        words_.word[i] = i < left ? bits_at<Element>(first + (i >> halve) * factor.data.column_stride) : 0;
+      }
+    }
+  }
+
+  FALCHION_DEVICE void widen(const FactorMatrix& matrix, int /*column*/, float (&values)[kRun]) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < kRun; ++i) {
+      const bool whole_byte = kNibbles && F.access == Access::kScalar;
+      const int half = !whole_byte ? 0 : matrix.factor().pairs_down ? odd_row_ : i % 2;
+      values[i] = value_of<Element>(code(i) >> 4 * half);
+      if constexpr (F.scaled) values[i] *= value_of<TypeOf<F.scale>>(scale_);
+    }
+  }
+
+  /// A run of 8-bit integers, as it is.
+  [[nodiscard]] FALCHION_DEVICE uint64_t bytes() const {
+    uint64_t all = 0;
+    FALCHION_UNROLL
+    for (int i = 0; i < kRun; i += kPerWord) all |= uint64_t{code(i)} << 8 * i;
+    return all;
+  }
+
+ private:
+  [[nodiscard]] FALCHION_DEVICE uint32_t code(int i) const { return words_.word[i / kPerWord] >> i % kPerWord * kBits; }
+
+  const uint8_t* data_;
+  const uint8_t* scales_;
+  int odd_row_;
+  Words words_;
+  uint32_t scale_;
+};
+
+/// In the packed layout a run is one register of each of four neighbouring lanes. Its padding covers any step of K.
+template <Format F>
+class PackedRun {
+  using Traits = FormatTraits<F>;
+  using Scales = LaneScales<F>;
+  static constexpr bool kNibbles = Traits::kPerByte == 2;
+
+ public:
+  FALCHION_DEVICE void aim(const FactorMatrix& matrix, int row) {
+    units_ = matrix.units(row);
+    row_ = row % kGroupRows;
+  }
+
+  FALCHION_DEVICE void load(const FactorMatrix& /*matrix*/, int column) {
+    const uint8_t* const unit = units_ + int64_t{column / kStepColumns} * PackedLayout::unit_bytes(F);
+    const int lane = row_ / 2 * 4;
+    const int octet = column % kStepColumns / kRun;
+    FALCHION_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words_[i] = bits_at<uint32_t>(unit + LaneCodes<F>::offset(lane + i, octet / Traits::kPerByte));
+    }
+    scales_ = bits_at<uint32_t>(unit + Scales::offset(lane) + 4 * Scales::word_of(row_ % 2, block_of(column)));
+  }
+
+  FALCHION_DEVICE void widen(const FactorMatrix& /*matrix*/, int column, float (&values)[kRun]) const {
+    const uint32_t code = rotate_right(scales_, Scales::turn_of(row_ % 2, block_of(column)));
+    const float scale = value_of<typename Traits::Scale>(code & Scales::kMagnitude);
+    FALCHION_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      float2 pair;
+      if constexpr (kNibbles) {
+        constexpr float kUndo = power_of_two(BFloat16::kBias - Traits::Element::kBias);
+        pair = ptx::widen<BFloat16>(ScatteredFp4::pair(words_[i], column / kRun % 2 * 2 + row_ % 2));
+        pair = {pair.x * kUndo, pair.y * kUndo};
+      } else {
+        const uint32_t codes = words_[i] >> row_ % 2 * 16;
+        pair = {value_of<typename Traits::Element>(codes), value_of<typename Traits::Element>(codes >> 8)};
+      }
+      values[2 * i] = pair.x * scale;
+      values[2 * i + 1] = pair.y * scale;
+    }
+  }
+
+ private:
+  FALCHION_DEVICE static int block_of(int column) { return column % kStepColumns / Traits::kBlock; }
+
+  const uint8_t* units_;
+  int row_;
+  uint32_t words_[4];
+  uint32_t scales_;
+};
+
+}  // namespace falchion::detail::gemm

@@ -1,0 +1,125 @@
+"""Calls, described. Making arguments checks them, and copies no tensor."""
+
+import contextlib
+from typing import ClassVar, NamedTuple
+
+from falchion._native import native
+from falchion._numeric import numeric_of
+from falchion._quantized import QuantizedTensor
+from falchion._tensors import DType, Tensor
+from falchion.operators._epilogue import EpilogueArguments
+from falchion.operators._operands import DenseTensor, Exporter, ScaledOperand, operand_of, wrapper_of
+from falchion.operators.utils.tensor import TensorWrapper
+
+
+class RuntimeArguments:
+    """The base of all arguments. Derive from it to describe an operation of your own."""
+
+    epilogue: EpilogueArguments | None = None
+
+    _anchor: TensorWrapper | None = None
+    """A tensor whose device and framework stand for those of the call."""
+
+
+class NativeArguments(RuntimeArguments):
+    _OPERATION: ClassVar[str]
+    _anchor: TensorWrapper
+
+    def _export(self, exporter: Exporter) -> tuple[object, ...]:
+        raise NotImplementedError
+
+    def _flat(self) -> tuple[object, ...]:
+        return self._OPERATION, *self._export(Exporter(self._OPERATION))
+
+    def _check(self) -> None:
+        # A type that Falchion cannot take is no mistake: someone else's operator may. Ours give it as their reason.
+        with contextlib.suppress(TypeError):
+            native.check_arguments(*self._flat())
+
+
+class GemmProblemSize(NamedTuple):
+    M: int
+    N: int
+    K: int
+    L: int
+
+
+class GemmArguments(NativeArguments):
+    """`out = A @ B`, for A (L, M, K), B (L, K, N) and out (L, M, N), or all three without L, at any strides.
+
+    A and B are tensors, ScaledOperands, QuantizedTensors or packed weights. The last two always have K last, so as B
+    they are (N, K), as in `linear`. With an epilogue, that writes the results, and `out` gives only their shape.
+    """
+
+    _OPERATION = "gemm"
+
+    def __init__(
+        self, A: Tensor, B: Tensor, out: Tensor, accumulator_type: DType, epilogue: EpilogueArguments | None = None
+    ) -> None:
+        if not isinstance(epilogue, (EpilogueArguments, type(None))):
+            raise TypeError(f"gemm: epilogue must be an EpilogueArguments, but is {type(epilogue).__name__}")
+        self.A = operand_of("gemm", "A", A)
+        self.B = operand_of("gemm", "B", B)
+        self._anchor = wrapper_of("gemm", "out", out)
+        self.out = DenseTensor(self._anchor)
+        self.accumulator_type = numeric_of("gemm", "accumulator_type", accumulator_type)
+        self.epilogue = epilogue
+        self._check()
+
+    @property
+    def problem_size(self) -> GemmProblemSize:
+        *batches, m, n = self.out.shape
+        return GemmProblemSize(m, n, self.A.shape[-1], batches[0] if batches else 1)
+
+    def _export(self, exporter: Exporter) -> tuple[object, ...]:
+        return (
+            *exporter.operand("A", self.A),
+            *exporter.operand("B", self.B),
+            exporter.tensor("out", self.out, self.epilogue is None),
+            self.accumulator_type._name,
+            *(self.epilogue._export(exporter) if self.epilogue else [None]),
+        )
+
+
+class RmsNormArguments(NativeArguments):
+    """What `falchion.rms_norm` computes, into `out`."""
+
+    _OPERATION = "rms_norm"
+
+    def __init__(
+        self, x: Tensor, out: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
+    ) -> None:
+        self._anchor = wrapper_of("rms_norm", "x", x)
+        self.x = DenseTensor(self._anchor)
+        self.out = DenseTensor(wrapper_of("rms_norm", "out", out))
+        self.weight = None if weight is None else DenseTensor(wrapper_of("rms_norm", "weight", weight))
+        self.eps, self.weight_offset = float(eps), float(weight_offset)
+        self._check()
+
+    def _export(self, exporter: Exporter) -> tuple[object, ...]:
+        x, out = exporter.tensor("x", self.x), exporter.tensor("out", self.out, True)
+        return x, out, exporter.tensor("weight", self.weight), self.eps, self.weight_offset
+
+
+class QuantizeArguments(NativeArguments):
+    """What `falchion.quantize` computes, into a QuantizedTensor or into a ScaledOperand that is of some format.
+
+    Where `out` has a global scale it is written too, from the largest magnitude in `x`, unless `global_scale_given`.
+    """
+
+    _OPERATION = "quantize"
+
+    def __init__(
+        self, x: Tensor, out: QuantizedTensor | ScaledOperand, *, rounding: str = "up", global_scale_given: bool = False
+    ) -> None:
+        if not isinstance(out, (QuantizedTensor, ScaledOperand)):
+            raise TypeError(f"quantize: out must be a QuantizedTensor or a ScaledOperand, but is {type(out).__name__}")
+        self._anchor = wrapper_of("quantize", "x", x)
+        self.x = DenseTensor(self._anchor)
+        self.out = out
+        self.rounding, self.global_scale_given = str(rounding), bool(global_scale_given)
+        self._check()
+
+    def _export(self, exporter: Exporter) -> tuple[object, ...]:
+        out = exporter.operand("out", self.out, True)
+        return exporter.tensor("x", self.x), *out, self.rounding, self.global_scale_given

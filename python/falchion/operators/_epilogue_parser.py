@@ -1,0 +1,186 @@
+"""Flattens an epilogue's syntax tree. The text is parsed and never run; C++ checks and types what comes out."""
+
+import ast
+import inspect
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+MOST_CHARACTERS = 16384
+MOST_NESTING = 100
+
+_SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+
+
+class Node(NamedTuple):
+    """C++'s EpilogueSource::Node."""
+
+    op: str
+    line: int
+    inputs: tuple[int, ...] = ()
+    operand: int = 0
+    axes: tuple[int, ...] | None = None
+
+
+def refuse(line: int, cause: str, kind: type[Exception] = ValueError) -> NoReturn:
+    raise kind(f"EpilogueArguments: line {line} of the epilogue: {cause}") from None
+
+
+class ParsedEpilogue:
+    """Lines are counted in the text, or for a function in its file."""
+
+    def __init__(self, fn: Callable[..., object] | str) -> None:
+        self.nodes: list[Node] = []
+        self.operands: list[str | float] = []
+        """What the nodes read and write: a keyword's name, or a number from the text."""
+        self.inputs: dict[str, int] = {}
+        self.outputs: dict[str, int] = {}
+        """The keywords that are needed, each with the line that asks for it."""
+        self._assigned: dict[str, int] = {}
+        self._read: dict[str, int] = {}
+
+        function = _function_of(fn)
+        self.line = function.lineno
+        self._signature(function)
+        *assignments, last = function.body[bool(ast.get_docstring(function) is not None and function.body[1:]) :]
+        for statement in assignments:
+            self._assignment(statement)
+        self._return(last)
+
+    def _signature(self, function: ast.FunctionDef) -> None:
+        given = function.args
+        if function.decorator_list:
+            refuse(function.decorator_list[0].lineno, "a decorator would never run")
+        if given.vararg or given.kwarg or given.defaults or any(given.kw_defaults):
+            refuse(self.line, "parameters are plain names, with no defaults and no * or **")
+        parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs]
+        if not parameters or parameters[0].arg != "accum":
+            refuse(self.line, "the first parameter must be accum")
+        self._assigned["accum"] = self._add(Node("<accum>", self.line))
+        for parameter in parameters[1:]:
+            if parameter.arg in (*self.inputs, "accum"):
+                refuse(parameter.lineno, f"there are two parameters named {parameter.arg}")
+            self.inputs[parameter.arg] = parameter.lineno
+
+    def _assignment(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                if name in self._assigned:
+                    refuse(statement.lineno, f"{name} already has a value, and each name is assigned once")
+                self._assigned[name] = self._value(value, 0)
+            case _:
+                refuse(statement.lineno, "every statement but the last must be `name = expression`")
+
+    def _return(self, statement: ast.stmt) -> None:
+        if not isinstance(statement, ast.Return) or statement.value is None:
+            refuse(statement.lineno, "the last statement must return D, and perhaps other names")
+        for result in statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]:
+            if not isinstance(result, ast.Name):
+                refuse(result.lineno, "only names can be returned, since each names the tensor that it goes into")
+            if result.id in self.outputs:
+                refuse(result.lineno, f"{result.id} is returned twice")
+            self.outputs[result.id] = result.lineno
+            self._add(Node("<write>", result.lineno, (self._value(result, 0),), self._operand(result.id)))
+        if "D" not in self.outputs:
+            refuse(statement.lineno, "D must be among the names returned")
+
+    def _value(self, expression: ast.expr, depth: int) -> int:
+        line = expression.lineno
+        if depth > MOST_NESTING:
+            refuse(line, f"expressions may nest {MOST_NESTING} deep, and this one goes deeper")
+
+        def operation(op: str, inputs: list[ast.expr], axes: tuple[int, ...] | None = None) -> int:
+            return self._add(Node(op, line, tuple(self._value(each, depth + 1) for each in inputs), 0, axes))
+
+        if (number := _number(expression)) is not None:
+            return self._add(Node("<read>", line, (), self._operand(number)))
+        match expression:
+            case ast.Name(id=name):
+                return self._named(name, line)
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return operation("unary -", [operand])
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
+                return operation(_SYMBOLS[type(op)], [left, right])
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
+                return operation(name, arguments)
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[ast.keyword(arg="dim", value=dim)]):
+                return operation(name, arguments, _axes(dim))
+            case ast.Call():
+                refuse(line, "functions are called by their bare names, as in relu(x), and the only keyword is dim")
+        kind = type(expression.op if isinstance(expression, (ast.BinOp, ast.UnaryOp)) else expression).__name__
+        refuse(line, f"an expression is made of names, numbers, + - * / and calls, but this one has {kind}")
+
+    def _named(self, name: str, line: int) -> int:
+        if name in self._assigned:
+            return self._assigned[name]
+        if name not in self.inputs:
+            refuse(line, f"{name} is neither a parameter nor assigned above")
+        if name not in self._read:
+            self._read[name] = self._add(Node("<read>", line, (), self._operand(name)))
+        return self._read[name]
+
+    def _operand(self, operand: str | float) -> int:
+        self.operands.append(operand)
+        return len(self.operands) - 1
+
+    def _add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+
+def _number(expression: ast.expr) -> float | None:
+    match expression:
+        case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+            return value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant() as constant):
+            magnitude = _number(constant)
+            return None if magnitude is None else -magnitude
+    return None
+
+
+def _axes(dim: ast.expr) -> tuple[int, ...]:
+    axes = [_number(each) for each in (dim.elts if isinstance(dim, (ast.List, ast.Tuple)) else [dim])]
+    if not (1 <= len(axes) <= 3 and all(isinstance(axis, int) and -3 <= axis < 3 for axis in axes)):
+        refuse(dim.lineno, "dim must be an axis or a list of axes, written as numbers from -3 to 2")
+    return tuple(int(axis or 0) for axis in axes)
+
+
+def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:
+    text, first_line = (fn.removeprefix("\ufeff"), 1) if isinstance(fn, str) else _source_of(fn)
+    if len(text) > MOST_CHARACTERS:
+        line = first_line + text.count("\n", 0, MOST_CHARACTERS)
+        refuse(line, f"the source may have {MOST_CHARACTERS} characters, and this one has {len(text)}")
+
+    # Under a header of its own an indented function parses as it stands, whatever its comments and docstring do.
+    code = (line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#"))
+    header = "if 1:\n" if next(code, "")[:1].isspace() else ""
+    shift = first_line - 1 - header.count("\n")
+    try:
+        module = ast.increment_lineno(ast.parse(header + text), shift)
+    except SyntaxError as error:
+        refuse(error.lineno + shift if error.lineno else first_line, f"this is not valid Python: {error.msg}")
+    except (RecursionError, MemoryError):
+        refuse(first_line, f"expressions may nest {MOST_NESTING} deep, and one goes far deeper")
+    except ValueError as error:
+        refuse(first_line, f"this is not valid Python: {error}")
+
+    statements = module.body
+    if header and isinstance(statements[0], ast.If):
+        statements = [*statements[0].body, *statements[0].orelse, *statements[1:]]
+    match statements:
+        case [ast.FunctionDef() as function]:
+            return function
+        case [ast.FunctionDef(), other, *_] | [other, *_]:
+            first_line = other.lineno
+    refuse(first_line, "the source must be one function, made with def, and nothing else")
+
+
+def _source_of(fn: Callable[..., object]) -> tuple[str, int]:
+    if not inspect.isfunction(fn):
+        raise TypeError(f"EpilogueArguments: fn must be a function or its source, but is {type(fn).__name__}")
+    if fn.__code__.co_name == "<lambda>":
+        refuse(fn.__code__.co_firstlineno, "a lambda cannot name its results; use def")
+    try:
+        lines, first_line = inspect.getsourcelines(fn)
+    except OSError:
+        raise ValueError(f"EpilogueArguments: Python has kept no source for {fn.__name__}; pass it as a str") from None
+    return "".join(lines), first_line

@@ -1,0 +1,150 @@
+"""What a GEMM's A, B and out can be."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from falchion._native import OperandKind, native
+from falchion._numeric import Numeric
+from falchion._packed import PackedWeight
+from falchion._quantized import QuantizedTensor
+from falchion._tensors import Tensor
+from falchion.operators.utils.tensor import TensorWrapper
+
+
+class ScaleMode(tuple[int, int, int], enum.Enum):
+    """The block under one scale, as (batches, rows, elements along K). Any other tuple serves as well."""
+
+    Blockwise1x16 = (1, 1, 16)
+    Blockwise1x32 = (1, 1, 32)
+    Blockwise1x128 = (1, 1, 128)
+    Blockwise128x128 = (1, 128, 128)
+
+    @staticmethod
+    def compare(mode1: Sequence[int], mode2: Sequence[int]) -> bool:
+        """Whether two modes are the same, once leading ones are filled in."""
+        return full_mode(mode1) == full_mode(mode2)
+
+    @staticmethod
+    def numel(mode: Sequence[int]) -> int:
+        return math.prod(mode)
+
+
+class ScaleSwizzleMode(enum.Enum):
+    SwizzleNone = enum.auto()
+    Swizzle32x4x4 = enum.auto()
+    """Tiles of 128 rows by 4 scales, as `quantize(swizzled=True)` writes them."""
+
+
+def full_mode(mode: Sequence[int]) -> tuple[int, ...]:
+    return (1,) * (3 - len(mode)) + tuple(mode)
+
+
+def _is_swizzled(operation: str, swizzle: ScaleSwizzleMode) -> bool:
+    if not isinstance(swizzle, ScaleSwizzleMode):
+        raise ValueError(f"{operation}: swizzle must be a ScaleSwizzleMode, but is {swizzle!r}")
+    return swizzle is ScaleSwizzleMode.Swizzle32x4x4
+
+
+def _integers(operation: str, name: str, values: Sequence[int]) -> tuple[int, ...]:
+    if not (isinstance(values, Sequence) and all(hasattr(value, "__index__") for value in values)):
+        raise TypeError(f"{operation}: {name} must be a tuple of ints, but is {values!r}")
+    return tuple(map(int, values))
+
+
+class Operand:
+    """`shape`, `stride` and `dtype` are those of its elements, as TensorWrapper reports them."""
+
+    _elements: TensorWrapper
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._elements.shape
+
+    @property
+    def stride(self) -> tuple[int, ...]:
+        return self._elements.stride
+
+    @property
+    def dtype(self) -> type[Numeric]:
+        return self._elements.dtype
+
+
+class DenseTensor(Operand):
+    """A tensor whose elements are its values. A bare tensor means the same."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._elements = wrapper_of("DenseTensor", "tensor", tensor)
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._elements.runtime_tensor
+
+
+class ScaledOperand(Operand):
+    """Elements of any type, each times the scale of its block.
+
+    `quantized` has the operand's own shape. On both sides of a GEMM `scale` runs over batches, then M or N, then K.
+    It is contiguous with any shape, or strided with just that one.
+    """
+
+    def __init__(
+        self,
+        quantized: Tensor,
+        scale: Tensor,
+        mode: Sequence[int],
+        swizzle: ScaleSwizzleMode = ScaleSwizzleMode.SwizzleNone,
+    ) -> None:
+        self.quantized = DenseTensor(wrapper_of("ScaledOperand", "quantized", quantized))
+        self.scale = DenseTensor(wrapper_of("ScaledOperand", "scale", scale))
+        self.mode, self.swizzle = mode, swizzle
+        self._elements = self.quantized._elements
+        self._layout()
+
+    @staticmethod
+    def numel_scale(quantized_shape: Sequence[int], mode: Sequence[int], swizzle: ScaleSwizzleMode) -> int:
+        """How many scales, padding included, an operand of shape (L, M or N, K) or (M or N, K) takes."""
+        shape, block = _integers("numel_scale", "the shape", quantized_shape), _integers("numel_scale", "mode", mode)
+        return int(native.scale_count(shape, block, _is_swizzled("numel_scale", swizzle)))
+
+    def _layout(self) -> tuple[tuple[int, ...], bool]:
+        return _integers("ScaledOperand", "mode", self.mode), _is_swizzled("ScaledOperand", self.swizzle)
+
+
+AnyOperand: TypeAlias = DenseTensor | ScaledOperand | QuantizedTensor | PackedWeight
+
+
+def wrapper_of(operation: str, name: str, tensor: Tensor) -> TensorWrapper:
+    return tensor._elements if isinstance(tensor, DenseTensor) else TensorWrapper._of(operation, name, tensor)
+
+
+def operand_of(operation: str, name: str, value: Tensor) -> AnyOperand:
+    if isinstance(value, (DenseTensor, ScaledOperand, QuantizedTensor, PackedWeight)):
+        return value
+    return DenseTensor(wrapper_of(operation, name, value))
+
+
+class Exporter:
+    """Lays out one call's tensors for the native functions, and notes whether any is fake."""
+
+    def __init__(self, operation: str) -> None:
+        self._operation = operation
+        self.saw_fake = False
+
+    def tensor(self, name: str, tensor: Tensor | None, written: bool = False) -> object:
+        if tensor is None:
+            return None
+        wrapper = tensor if isinstance(tensor, TensorWrapper) else wrapper_of(self._operation, name, tensor)
+        self.saw_fake |= wrapper._is_fake
+        return wrapper._export(self._operation, name, written)
+
+    def operand(self, name: str, operand: AnyOperand, written: bool = False) -> tuple[object, ...]:
+        if isinstance(operand, DenseTensor):
+            return OperandKind.DENSE, self.tensor(name, operand, written)
+        if isinstance(operand, ScaledOperand):
+            parts = self.tensor(name, operand.quantized, written), self.tensor("a scale", operand.scale, written)
+            return OperandKind.SCALED, *parts, *operand._layout()
+        return operand._KIND, *operand._export(
+            self._operation, lambda _, part, tensor: self.tensor(part, tensor, written)
+        )

@@ -1,0 +1,132 @@
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from falchion._tensors import Tensor
+from falchion.operators._arch import TargetSm
+from falchion.operators._arguments import RuntimeArguments
+from falchion.operators._epilogue import EpilogueArguments
+from falchion.operators._status import Status
+from falchion.operators.metadata import OperatorMetadata
+from falchion.operators.workspace import AllocationRequirement, Workspace
+
+if TYPE_CHECKING:
+    from falchion.operators._discovery import Provider
+
+MetadataFilter: TypeAlias = Callable[[OperatorMetadata], bool]
+
+
+@dataclass
+class CompiledArtifact:
+    compiled_obj: Any
+    """For Falchion's own operators, the names of the kernels that the process now holds."""
+
+    operator_obj: "Operator"
+    compiled_for: TargetSm | None
+    """None on the CPU."""
+
+
+class Operator(ABC):
+    """One way to run an operation.
+
+    To add your own, set `supported_args_type`, write `_generate_operators`, `_compile` and `_run`, and register the
+    class with a Provider. `_supports`, `_get_workspace_size` and `_initialize_workspace` are optional.
+    """
+
+    supported_args_type: ClassVar[type[RuntimeArguments]]
+    designed_for_min_cc: ClassVar[int] = 0
+    _provider: ClassVar["type[Provider] | None"] = None
+
+    def __init__(self, metadata: OperatorMetadata) -> None:
+        self._metadata = metadata
+
+    @property
+    def metadata(self) -> OperatorMetadata:
+        return self._metadata
+
+    def __repr__(self) -> str:
+        return f"<Operator {self.metadata.operator_name}>"
+
+    def supports(self, args: RuntimeArguments, target_sm: TargetSm | str | None = None) -> Status:
+        """With a `target_sm` the tensors' device does not count."""
+        target = TargetSm.ensure(target_sm)
+        return self.metadata.supports(args, target_sm=target) and self._supports(args, target)
+
+    def compile(self, args: RuntimeArguments, target_sm: TargetSm | str | None = None) -> CompiledArtifact:
+        """The tensors may be fake, and the result serves other sizes."""
+        return self._compile(args, TargetSm.ensure(target_sm))
+
+    def run(
+        self,
+        args: RuntimeArguments,
+        compiled_artifact: CompiledArtifact | None = None,
+        stream: Any = None,
+        workspace: Workspace | Tensor | None = None,
+        assume_supported_args: bool = False,
+    ) -> None:
+        """Queues the work on `stream`, which for PyTorch's tensors is the current one unless told."""
+        if not assume_supported_args:
+            self._require_support(args, None)
+        if compiled_artifact is None:
+            compiled_artifact = self._artifact_for(args)
+        elif (maker := compiled_artifact.operator_obj.metadata.operator_name) != self.metadata.operator_name:
+            raise ValueError(f"run: this is {self.metadata.operator_name}, but the artifact is of {maker}")
+        anchor = args._anchor
+        if stream is None and anchor and anchor._is_torch and anchor._gpu is not None and not anchor._is_fake:
+            stream = sys.modules["torch"].cuda.current_stream(anchor._gpu)
+        if not (workspace is None or isinstance(workspace, Workspace)):
+            workspace = Workspace(workspace)
+        self._run(args, compiled_artifact, stream, workspace)
+
+    def get_workspace_size(self, args: RuntimeArguments) -> AllocationRequirement:
+        return self._get_workspace_size(args)
+
+    def initialize_workspace(self, args: RuntimeArguments, workspace: Workspace | Tensor) -> None:
+        self._initialize_workspace(args, workspace if isinstance(workspace, Workspace) else Workspace(workspace))
+
+    @classmethod
+    def generate_operators(
+        cls,
+        metadata_filter: MetadataFilter,
+        epilogue_args: EpilogueArguments | None = None,
+        target_sm: TargetSm | str | None = None,
+        args: RuntimeArguments | None = None,
+    ) -> Sequence["Operator"]:
+        return cls._generate_operators(metadata_filter, epilogue_args, TargetSm.ensure(target_sm), args)
+
+    def _require_support(self, args: RuntimeArguments, target_sm: TargetSm | None) -> None:
+        if not (status := self.supports(args, target_sm)):
+            raise ValueError(f"{self.metadata.operator_name} does not support these arguments: {status.error}")
+
+    def _artifact_for(self, args: RuntimeArguments) -> CompiledArtifact:
+        return self.compile(args)
+
+    @classmethod
+    @abstractmethod
+    def _generate_operators(
+        cls,
+        metadata_filter: MetadataFilter,
+        epilogue_args: EpilogueArguments | None = None,
+        target_sm: TargetSm | None = None,
+        args: RuntimeArguments | None = None,
+    ) -> Sequence["Operator"]:
+        """The class's operators, the fastest first. Those that fail the filter or the arguments may be left in."""
+
+    @abstractmethod
+    def _compile(self, args: Any, target_sm: TargetSm | None = None) -> CompiledArtifact: ...
+
+    @abstractmethod
+    def _run(
+        self, args: Any, compiled_artifact: CompiledArtifact, stream: Any, workspace: Workspace | None
+    ) -> None: ...
+
+    def _supports(self, args: Any, target_sm: TargetSm | None = None) -> Status:
+        return Status.success()
+
+    def _get_workspace_size(self, args: Any) -> AllocationRequirement:
+        return AllocationRequirement.empty()
+
+    def _initialize_workspace(self, args: Any, workspace: Workspace) -> None:  # noqa: B027
+        """Nothing, unless the operator needs its workspace to start in some state."""

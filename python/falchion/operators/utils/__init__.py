@@ -1,0 +1,3 @@
+from falchion.operators.utils import tensor
+
+__all__ = ["tensor"]

@@ -1,0 +1,58 @@
+// The rules for epilogues, which turn what a user wrote into a typed program.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/check.hpp"
+#include "falchion/common/epilogue.hpp"
+
+namespace falchion::detail {
+
+/// An epilogue in the user's terms, flattened. Its text serves error messages and goes no further.
+struct EpilogueSource {
+  struct Node {
+    /// A function's name or an operator's symbol; or "<accum>", "<read>" or "<write>", which no function can be called.
+    std::string op;
+    int line;
+    std::vector<int> inputs;   ///< earlier nodes
+    int operand;               ///< that is read or written
+    std::optional<Dims> axes;  ///< that a reduction says it folds
+  };
+
+  struct Operand {
+    std::string name;
+    std::variant<TensorSpan, double, int64_t> value;
+  };
+
+  std::vector<Node> nodes;
+  std::vector<Operand> operands;
+};
+
+/// Every load comes before every write, so a result may replace an input in place.
+struct Epilogue {
+  std::vector<Instruction> program;
+  EpilogueOperands operands{};
+};
+
+/// Checks all that does not depend on the GEMM.
+void check_structure(const Check& check, const EpilogueSource& source);
+
+struct CheckedEpilogue {
+  Epilogue epilogue;
+  std::vector<Argument> written;  ///< refer into the source
+};
+
+/// For sums of type `accumulator` in the shape of `out`, on its device.
+CheckedEpilogue checked_epilogue(const Check& check, const EpilogueSource& source, DType accumulator, Argument out);
+
+/// out = accum + bias, where the bias is one row or absent.
+Epilogue plain_epilogue(DType accumulator, const Rows& bias, const Rows& out);
+
+/// Whether an epilogue can load and store tensors of this type.
+bool is_epilogue_type(DType dtype);
+
+}  // namespace falchion::detail

@@ -1,0 +1,194 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/strides.hpp"
+#include "cuda/ops/literal.hpp"
+#include "cuda/ops/operators.hpp"
+#include "cuda/ops/route.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+// {rows, columns, warps down, warps across}
+constexpr PortableTile kTiles[] = {{128, 128, 2, 4}, {64, 64, 2, 2}, {16, 64, 1, 4}, {128, 128, 2, 2}};
+
+struct PortableKernel {
+  PortableConfig config;
+  std::vector<Instruction> program;
+
+  bool operator==(const PortableKernel&) const = default;
+};
+
+std::string literal(const FactorConfig& f) {
+  return concat("{.access = Access(", int(f.access), "), .along_k = ", cuda::literal(f.along_k),
+                ", .element = ", cuda::literal(f.element), ", .scaled = ", cuda::literal(f.scaled),
+                ", .scale = ", cuda::literal(f.scale), ", .format = ", cuda::literal(f.format), "}");
+}
+
+/// Only numbers: this is all that an epilogue adds to a kernel's source.
+std::string literal(const Instruction& i) {
+  return concat("Instruction{Op(", int(i.op), "), ", cuda::literal(i.type), ", ", i.a, ", ", i.b, ", ", i.operand, "}");
+}
+
+KernelSource portable_source(const PortableKernel& kernel) {
+  constexpr const char* kRoutes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
+  const auto& [route, a, b, tile] = kernel.config;
+  std::string program;
+  for (const Instruction& instruction : kernel.program) program += concat(",\n    ", literal(instruction));
+  return {.name = concat("falchion_portable_gemm_", a.element, '_', b.element, "_in_", kRoutes[int(route)], '_',
+                         tile.rows, 'x', tile.columns),
+          .header = "gemm/portable/portable.cuh",
+          .function =
+              concat("gemm::portable<PortableConfig{.route = Route(", int(route), "), .a = ", literal(a),
+                     ", .b = ", literal(b), ", .tile = {.rows = ", tile.rows, ", .columns = ", tile.columns,
+                     ", .warps_down = ", tile.warps_down, ", .warps_across = ", tile.warps_across, "}}", program, ">"),
+          .params = "PortableParams",
+          .threads = tile.threads()};
+}
+
+KernelSource fold_source(const Instruction& reduction) {
+  return {.name = concat("falchion_fold_", reduction.op == Op::kSum ? "sum_" : "max_", reduction.type),
+          .header = "gemm/portable/patch.cuh",
+          .function = concat("gemm::fold<", literal(reduction), ">"),
+          .params = "FoldParams",
+          .threads = kPlainThreads};
+}
+
+FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows) {
+  const Rows& data = factor.data;
+  FactorConfig result{Access::kScalar, true, data.dtype, factor.scaled, factor.scale.dtype, {}};
+  if (factor.is_packed) {
+    result.access = Access::kPacked;
+    result.format = factor.format;
+    return result;
+  }
+  const int64_t row_stride = data.level[0].stride;
+  result.along_k = factor.rows == 1 || row_stride == 0 || std::abs(data.column_stride) <= std::abs(row_stride);
+
+  const bool as_it_is = !factor.scaled && is_stored_type(config.route, data.dtype);
+  if (result.along_k) {
+    const int run_bytes =
+        bytes_of(data.dtype) * PortableConfig::kRunElements / (data.dtype == DType::kFloat4E2M1FNx2 ? 2 : 1);
+    const bool whole_runs = factor.columns % PortableConfig::kRunElements == 0 && !factor.pairs_down;
+    if (whole_runs && has_aligned_rows(data, lesser(run_bytes, 16))) result.access = Access::kVector;
+    if (as_it_is && has_aligned_rows(data, 16)) result.access = Access::kAsync;
+  } else if (as_it_is && config.element_bytes() == 2 && tile_rows >= 64 && row_stride == 2) {
+    // ldmatrix transposes only 16-bit elements. The columns are the lines that must be aligned.
+    Rows columns = data;
+    std::swap(columns.column_stride, columns.level[0].stride);
+    const bool matrices_aligned = data.level[0].size == factor.rows || factor.rows % 8 == 0;
+    if (matrices_aligned && has_aligned_rows(columns, 16)) result.access = Access::kAsync;
+  }
+  return result;
+}
+
+PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
+  PortableConfig config{route_for(p), {}, {}, tile};
+  config.a = factor_config(p.a, config, tile.rows);
+  config.b = factor_config(p.b, config, tile.columns);
+  return config;
+}
+
+int64_t tiles_in(const GemmProblem& p, const PortableTile& tile) {
+  return p.batches * ceil_div(p.m(), tile.rows) * ceil_div(p.n(), tile.columns);
+}
+
+/// A step costs an SM in proportion to the rows that it loads, until the products take over, and never less than one
+/// trip to memory, which the CTAs on an SM make together.
+float cost_of(const GemmProblem& p, const PortableTile& tile, int multiprocessors) {
+  constexpr float kTripInRows = 200;
+  const auto load = float(ceil_div(tiles_in(p, tile), multiprocessors));
+  return std::hypot(kTripInRows, load * float(tile.rows + tile.columns), load * float(tile.rows * tile.columns) / 64);
+}
+
+/// Each reduction's second kernel, with its partial results placed in the workspace.
+std::vector<std::pair<Instruction, FoldParams>> folds_of(const GemmProblem& p, const Epilogue& epilogue,
+                                                         const PortableTile& tile, WorkspaceParts& workspace) {
+  std::vector<std::pair<Instruction, FoldParams>> folds;
+  for (const Instruction& instruction : epilogue.program) {
+    if (!instruction.reduces()) continue;
+    const Fold fold = epilogue.operands.fold[instruction.operand];
+    const Coord<3> extent(p.batches, ceil_div(p.m(), fold.rows ? tile.patch_rows() : 1),
+                          ceil_div(p.n(), fold.columns ? PortableTile::kPatchColumns : 1));
+    const auto* const partials = reinterpret_cast<Word*>(workspace.take(extent.product() * int{sizeof(Word)}));
+    folds.emplace_back(instruction,
+                       FoldParams{partials, extent, fold, epilogue.operands.tensor[instruction.operand], p.m()});
+  }
+  return folds;
+}
+
+std::vector<TileShape> tile_shapes() {
+  std::vector<TileShape> shapes;
+  for (const PortableTile& tile : kTiles) shapes.push_back({tile.rows, tile.columns});
+  return shapes;
+}
+
+class PortableGemm final : public Family<GemmProblem> {
+ public:
+  PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
+
+  [[nodiscard]] const char* obstacle(const GemmProblem& p) const override {
+    for (const Factor* factor : {&p.a, &p.b}) {
+      if (factor->scaled && factor->block.columns < p.k() &&
+          factor->block.columns % PortableConfig::kRunElements != 0) {
+        return "on a GPU a scale must cover a multiple of 8 along K, or all of K";
+      }
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
+    const int multiprocessors = queue ? queue->gpu().multiprocessors : kH100.multiprocessors;
+    std::vector<int> order(std::size(kTiles));
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int tile) { return cost_of(p, kTiles[tile], multiprocessors); });
+    return order;
+  }
+
+  [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int tile) const override {
+    if (!p.user_epilogue) return 0;
+    WorkspaceParts workspace(nullptr);
+    const PortableTile& finest = *std::ranges::min_element(kTiles, {}, &PortableTile::patch_rows);
+    folds_of(p, *p.user_epilogue, tile == kBestTile ? finest : kTiles[tile], workspace);
+    return workspace.bytes_needed();
+  }
+
+  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
+    const std::vector<Instruction> program = p.epilogue().program;
+    std::vector<KernelSource> sources = {portable_source({config_for(p, kTiles[tile]), program})};
+    for (const Instruction& instruction : program) {
+      if (instruction.reduces()) sources.push_back(fold_source({instruction.op, instruction.type}));
+    }
+    return sources;
+  }
+
+  void run(const Queue& queue, const GemmProblem& p, int index, void* workspace) const override {
+    const PortableTile& tile = kTiles[index == kBestTile ? rank(p, &queue).front() : index];
+    Epilogue epilogue = p.epilogue();
+    WorkspaceParts parts(workspace);
+    const auto folds = folds_of(p, epilogue, tile, parts);
+    PortableParams params{p.a, p.b, epilogue.operands};
+    for (const auto& [reduction, fold] : folds) {
+      params.epilogue.tensor[reduction.operand] =
+          rows_of(TensorSpan::contiguous(fold.partials, DType::kInt32, {fold.extent[2]}));
+    }
+
+    const PortableKernel kernel{config_for(p, tile), std::move(epilogue.program)};
+    kernel_for(queue, kernel, portable_source)
+        .launch(queue, {tiles_in(p, tile), 1, kernel.config.shared_bytes()}, params);
+    for (const auto& [reduction, fold] : folds) {
+      kernel_for(queue, Instruction{reduction.op, reduction.type}, fold_source)
+          .launch(queue, {ceil_div(32 * fold.elements(), kPlainThreads)}, fold);
+    }
+  }
+};
+
+}  // namespace
+
+const Family<GemmProblem>& portable_gemm_family() {
+  static const PortableGemm family;
+  return family;
+}
+
+}  // namespace falchion::detail::cuda
