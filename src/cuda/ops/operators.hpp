@@ -33,5 +33,6 @@ void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmP
 std::vector<KernelSource> rms_norm_catalog(int sm);
 std::vector<KernelSource> quantize_catalog();
 std::vector<KernelSource> hopper_gemm_catalog();
+std::vector<KernelSource> portable_gemm_catalog();
 
 }  // namespace falchion::detail::cuda

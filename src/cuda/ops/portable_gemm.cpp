@@ -3,57 +3,12 @@
 #include <numeric>
 
 #include "core/strides.hpp"
-#include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/portable_kernel.hpp"
 #include "cuda/ops/route.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
-
-// {rows, columns, warps down, warps across}
-constexpr PortableTile kTiles[] = {{128, 128, 2, 4}, {64, 64, 2, 2}, {16, 64, 1, 4}, {128, 128, 2, 2}};
-
-struct PortableKernel {
-  PortableConfig config;
-  std::vector<Instruction> program;
-
-  bool operator==(const PortableKernel&) const = default;
-};
-
-std::string literal(const FactorConfig& f) {
-  return concat("{.access = Access(", int(f.access), "), .along_k = ", cuda::literal(f.along_k),
-                ", .element = ", cuda::literal(f.element), ", .scaled = ", cuda::literal(f.scaled),
-                ", .scale = ", cuda::literal(f.scale), ", .format = ", cuda::literal(f.format), "}");
-}
-
-/// Only numbers: this is all that an epilogue adds to a kernel's source.
-std::string literal(const Instruction& i) {
-  return concat("Instruction{Op(", int(i.op), "), ", cuda::literal(i.type), ", ", i.a, ", ", i.b, ", ", i.operand, "}");
-}
-
-KernelSource portable_source(const PortableKernel& kernel) {
-  constexpr const char* kRoutes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
-  const auto& [route, a, b, tile] = kernel.config;
-  std::string program;
-  for (const Instruction& instruction : kernel.program) program += concat(",\n    ", literal(instruction));
-  return {.name = concat("falchion_portable_gemm_", a.element, '_', b.element, "_in_", kRoutes[int(route)], '_',
-                         tile.rows, 'x', tile.columns),
-          .header = "gemm/portable/portable.cuh",
-          .function =
-              concat("gemm::portable<PortableConfig{.route = Route(", int(route), "), .a = ", literal(a),
-                     ", .b = ", literal(b), ", .tile = {.rows = ", tile.rows, ", .columns = ", tile.columns,
-                     ", .warps_down = ", tile.warps_down, ", .warps_across = ", tile.warps_across, "}}", program, ">"),
-          .params = "PortableParams",
-          .threads = tile.threads()};
-}
-
-KernelSource fold_source(const Instruction& reduction) {
-  return {.name = concat("falchion_fold_", reduction.op == Op::kSum ? "sum_" : "max_", reduction.type),
-          .header = "gemm/portable/patch.cuh",
-          .function = concat("gemm::fold<", literal(reduction), ">"),
-          .params = "FoldParams",
-          .threads = kPlainThreads};
-}
 
 FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows) {
   const Rows& data = factor.data;
@@ -87,7 +42,7 @@ PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
   PortableConfig config{route_for(p), {}, {}, tile};
   config.a = factor_config(p.a, config, tile.rows);
   config.b = factor_config(p.b, config, tile.columns);
-  return config;
+  return with_fewest_warps(config);
 }
 
 int64_t tiles_in(const GemmProblem& p, const PortableTile& tile) {
@@ -120,7 +75,7 @@ std::vector<std::pair<Instruction, FoldParams>> folds_of(const GemmProblem& p, c
 
 std::vector<TileShape> tile_shapes() {
   std::vector<TileShape> shapes;
-  for (const PortableTile& tile : kTiles) shapes.push_back({tile.rows, tile.columns});
+  for (const PortableTile& tile : kPortableTiles) shapes.push_back({tile.rows, tile.columns});
   return shapes;
 }
 
@@ -140,43 +95,44 @@ class PortableGemm final : public Family<GemmProblem> {
 
   [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
     const int multiprocessors = queue ? queue->gpu().multiprocessors : kH100.multiprocessors;
-    std::vector<int> order(std::size(kTiles));
+    std::vector<int> order(std::size(kPortableTiles));
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](int tile) { return cost_of(p, kTiles[tile], multiprocessors); });
+    std::ranges::stable_sort(order, {}, [&](int tile) { return cost_of(p, kPortableTiles[tile], multiprocessors); });
     return order;
   }
 
+  /// Counts the listed tile's patches. With fewer warps there are fewer.
   [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int tile) const override {
     if (!p.user_epilogue) return 0;
     WorkspaceParts workspace(nullptr);
-    const PortableTile& finest = *std::ranges::min_element(kTiles, {}, &PortableTile::patch_rows);
-    folds_of(p, *p.user_epilogue, tile == kBestTile ? finest : kTiles[tile], workspace);
+    const PortableTile& finest = *std::ranges::min_element(kPortableTiles, {}, &PortableTile::patch_rows);
+    folds_of(p, *p.user_epilogue, tile == kBestTile ? finest : kPortableTiles[tile], workspace);
     return workspace.bytes_needed();
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
     const std::vector<Instruction> program = p.epilogue().program;
-    std::vector<KernelSource> sources = {portable_source({config_for(p, kTiles[tile]), program})};
+    std::vector<KernelSource> sources = {portable_source({config_for(p, kPortableTiles[tile]), program})};
     for (const Instruction& instruction : program) {
-      if (instruction.reduces()) sources.push_back(fold_source({instruction.op, instruction.type}));
+      if (instruction.reduces()) sources.push_back(fold_source(instruction));
     }
     return sources;
   }
 
   void run(const Queue& queue, const GemmProblem& p, int index, void* workspace) const override {
-    const PortableTile& tile = kTiles[index == kBestTile ? rank(p, &queue).front() : index];
+    const PortableConfig config = config_for(p, kPortableTiles[index == kBestTile ? rank(p, &queue).front() : index]);
     Epilogue epilogue = p.epilogue();
     WorkspaceParts parts(workspace);
-    const auto folds = folds_of(p, epilogue, tile, parts);
+    const auto folds = folds_of(p, epilogue, config.tile, parts);
     PortableParams params{p.a, p.b, epilogue.operands};
     for (const auto& [reduction, fold] : folds) {
       params.epilogue.tensor[reduction.operand] =
           rows_of(TensorSpan::contiguous(fold.partials, DType::kInt32, {fold.extent[2]}));
     }
 
-    const PortableKernel kernel{config_for(p, tile), std::move(epilogue.program)};
+    const PortableKernel kernel{config, std::move(epilogue.program)};
     kernel_for(queue, kernel, portable_source)
-        .launch(queue, {tiles_in(p, tile), 1, kernel.config.shared_bytes()}, params);
+        .launch(queue, {tiles_in(p, config.tile), 1, config.shared_bytes()}, params);
     for (const auto& [reduction, fold] : folds) {
       kernel_for(queue, Instruction{reduction.op, reduction.type}, fold_source)
           .launch(queue, {ceil_div(32 * fold.elements(), kPlainThreads)}, fold);
