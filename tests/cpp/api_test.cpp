@@ -4,6 +4,7 @@
 #include <falchion/falchion.hpp>
 #include <vector>
 
+#include "api/registry.hpp"
 #include "error_of.hpp"
 
 namespace falchion {
@@ -75,8 +76,11 @@ TEST_F(Layer, RefusesAMisalignedPackedBuffer) {
 
 TEST_F(Layer, AGpuCallWithTooLittleWorkspaceSaysHowMuchItNeeds) {
   x.device = out.device = q.data.device = q.scale.device = Device::cuda();
-  EXPECT_EQ(linear_workspace_bytes(x, q, out), 4864);
-  EXPECT_EQ(error_of([&] { linear(x, q, out); }),
+  const detail::GemmProblem problem = detail::linear_problem(x, q, out, {});
+  const detail::Dispatch dispatch(detail::Check("linear"), problem, out.device);
+  const auto hopper = dispatch.ranked(90).front();
+  EXPECT_EQ(dispatch.workspace_bytes(hopper), 4864);
+  EXPECT_EQ(error_of([&] { dispatch.run(hopper, {}, nullptr); }),
             "linear: these arguments need a workspace of 4864 bytes, but it has 0");
 }
 

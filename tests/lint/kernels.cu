@@ -3,6 +3,7 @@
 
 #include "copy.cuh"
 #include "gemm/hopper.cuh"
+#include "gemm/portable/portable.cuh"
 #include "norm/rms_norm.cuh"
 #include "quantize/pack.cuh"
 #include "quantize/quantize.cuh"
@@ -26,7 +27,22 @@ __device__ void every_family(const GemmParams& product, const NormParams& rows, 
   quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, true}>(values);
   quantize::pack<Format::kNvfp4>(layouts);
   quantize::unpack<Format::kMxfp8>(layouts);
-  copy<CopyConfig{kFp32, kBf16}>(views);
+  copy<kBf16>(views);
+}
+
+__device__ void portable_family(const PortableParams& product, const FoldParams& partials) {
+  constexpr FactorConfig kAsync{Access::kAsync, false, kBf16, false, {}, {}};
+  constexpr FactorConfig kVector{Access::kVector, true, DType::kFloat8E4M3FN, true, kFp32, {}};
+  constexpr FactorConfig kScalar{Access::kScalar, true, DType::kInt8, false, {}, {}};
+  constexpr FactorConfig kPacked{Access::kPacked, true, DType::kFloat4E2M1FNx2, true, {}, Format::kMxfp4};
+  constexpr Instruction kAccum{Op::kAccum, kFp32};
+  constexpr Instruction kSum{Op::kSum, kFp32};
+  constexpr PortableTile kTile{64, 64, 2, 2};
+  gemm::portable<PortableConfig{Route::kBFloat16, kAsync, kPacked, kTile}, kAccum, kSum>(product);
+  gemm::portable<PortableConfig{Route::kFloat32, kVector, kScalar, kTile}, kAccum, Instruction{Op::kLoad, kFp16},
+                 Instruction{Op::kGelu, kFp32}, Instruction{Op::kStore, kBf16}>(product);
+  gemm::portable<PortableConfig{Route::kInt8, kScalar, kScalar, kTile}, kAccum>(product);
+  gemm::fold<kSum>(partials);
 }
 
 }  // namespace falchion::detail

@@ -122,3 +122,4 @@ def test_bench(run, device):
         ("linear", [2, 128, 256], ["falchion", "BF16"]),
     ]
     assert "Geometric mean" in run("bench", "linear", *small)
+    assert json.loads(run("bench", "portable", *small, "--json"))["shape"] == [2, 128, 256]

@@ -11,6 +11,7 @@ from falchion._native import native
 SMALL_KERNEL = "falchion_copy_bfloat16"
 KERNELS = [(90, name) for name in dict.fromkeys(native.kernel_names(90))]
 KERNELS += [(80, name) for name in native.kernel_names(80) if "bfloat16" in name or "pack" in name]
+KERNELS += [(target, name) for target in (89, 100, 120) for name in native.kernel_names(target) if "128x128" in name]
 
 
 @pytest.mark.parametrize(("target", "name"), KERNELS)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 import falchion as fc
+import falchion.operators as ops
 from falchion import _linear
 from falchion._native import native
 from falchion._tensors import Tensor
@@ -58,6 +59,22 @@ def plans(
         }
         times = race(entrants, True, rounds=5)
         yield Measurement(case.shape, {"falchion": times[choice.name], "best plan": min(times.values())})
+
+
+def portable(
+    device: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
+) -> Iterator[Measurement]:
+    """BF16 by BF16 through the Operator API. On a GPU that is the kernel for sm_80 and later."""
+    for case in _cases(device, "mxfp8", layers or _LAYERS[device][:1], tokens):
+        calls = [ops.GemmArguments(case.x, w.T, case.out, fc.Float32) for w in case.dense]
+        operator = ops.get_operators(calls[0], target_sm="80" if device == "cuda" else None)[0]
+        operator.run(calls[0])
+        check("portable", case.out, case.x.float() @ case.dense[0].float().T, 4e-3)
+        entrants = {
+            "falchion": [partial(operator.run, args, assume_supported_args=True) for args in calls],
+            "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
+        }
+        yield Measurement(case.shape, race(entrants, device == "cuda"))
 
 
 def _cases(

@@ -61,11 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=["linear", "rms_norm", "quantize", "plans"],
-        help="plans compares linear's choice of kernel with the alternatives (default: all but plans)",
+        choices=["linear", "rms_norm", "quantize", "plans", "portable"],
+        help="plans compares linear's choice of kernel with the alternatives, and portable times the GEMM for sm_80 "
+        "and later (default: the first three)",
     )
     bench.add_argument("--format", choices=formats, default="nvfp4", help="(default: nvfp4)")
-    bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for linear and plans")
+    bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"
     )

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
             for each in measurements:
                 print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}))
         else:
-            _print(suite if suite == "rms_norm" else f"{suite}, {arguments.format}", measurements)
+            _print(suite if suite in ("rms_norm", "portable") else f"{suite}, {arguments.format}", measurements)
 
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:
@@ -34,6 +34,8 @@ def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator
         return _memory_bound.rms_norm(device, arguments.shapes)
     if suite == "quantize":
         return _memory_bound.quantize(device, arguments.format, arguments.shapes)
+    if suite == "portable":
+        return _linear.portable(device, arguments.shapes, arguments.tokens)
     measure = _linear.linear if suite == "linear" else _linear.plans
     return measure(device, arguments.format, arguments.shapes, arguments.tokens)
 

@@ -1,0 +1,89 @@
+"""GEMM operands of any type and order, each with the FP64 values that it stands for."""
+
+import falchion.operators as ops
+import torch
+from reference import E2M1, assert_rounded
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+INT8, UINT8, INT32 = torch.int8, torch.uint8, torch.int32
+ELEMENT_TYPES = [BF16, FP16, FP32, E4M3, E5M2, FP4, INT8, UINT8]
+
+
+def type_name(value):
+    return str(value).removeprefix("torch.")
+
+
+def matrix(dtype, shape, device, by_columns=False, pad=0, offset=0):
+    """Lines of memory are `pad` items apart, and the first starts `offset` items into its buffer."""
+    if by_columns:
+        tensor, values = matrix(dtype, (*shape[:-2], shape[-1], shape[-2]), device, False, pad, offset)
+        return tensor.mT, values.mT
+    if dtype == FP4:
+        codes = torch.randint(16, shape, dtype=UINT8)
+        items, values = codes[..., ::2] | codes[..., 1::2] << 4, E2M1[codes.long()]
+    else:
+        integers = torch.randint(256, shape, dtype=UINT8)
+        items = torch.randn(shape).to(dtype) if dtype.is_floating_point else integers.view(dtype)
+        values = items.double()
+
+    # All ones is NaN in most types, so a read of the padding shows.
+    padded = torch.Size((*items.shape[:-1], items.shape[-1] + pad))
+    bits = {1: UINT8, 2: torch.int16, 4: INT32}[dtype.itemsize]
+    buffer = ~torch.zeros(padded.numel() + offset, dtype=bits, device=device)
+    view = buffer[offset:].view(padded)[..., : items.shape[-1]].copy_(items.view(bits))
+    return view.view(dtype), values.to(device)
+
+
+def swizzle(scale):
+    """(L, rows, blocks) to tiles of 128 rows by 4 blocks, with NaN in the padding."""
+    bits = scale.view({1: UINT8, 2: torch.int16, 4: INT32}[scale.itemsize])
+    count, rows, blocks = scale.shape
+    padded = ~bits.new_zeros(count, rows + -rows % 128, blocks + -blocks % 4)
+    padded[:, :rows, :blocks] = bits
+    return padded.view(count, -1, 4, 32, padded.shape[2] // 4, 4).permute(0, 1, 4, 3, 2, 5).flatten().view(scale.dtype)
+
+
+def scaled(dtype, scale_type, mode, shape, device, as_b=False, swizzled=False, **layout):
+    """For `shape` (L, rows, K). As B, the operand and its values are transposed."""
+    tensor, values = matrix(dtype, shape, device, **layout)
+    grid = [-(-size // block) for size, block in zip(shape, mode, strict=True)]
+    scale = (torch.rand(grid) * 4 - 2).exp2().to(scale_type)
+    factors = scale.double()
+    for axis, block in enumerate(mode):
+        factors = factors.repeat_interleave(min(block, shape[axis]), axis).narrow(axis, 0, shape[axis])
+    values = values * factors.to(device)
+    operand = ops.ScaledOperand(
+        tensor.mT if as_b else tensor,
+        (swizzle(scale) if swizzled else scale.flatten()).to(device),
+        mode,
+        ops.ScaleSwizzleMode.Swizzle32x4x4 if swizzled else ops.ScaleSwizzleMode.SwizzleNone,
+    )
+    return operand, values.mT if as_b else values
+
+
+def each_operator(args):
+    """Runs every operator that takes the arguments, and yields after each."""
+    operators = ops.get_operators(args)
+    assert operators, ops.explain(args)
+    for operator in operators:
+        operator.run(args)
+        yield operator
+
+
+def each_product(a, b, shape, device, dtype=FP32, accumulator=FP32):
+    """Every operator's result, once the border around it is seen to be intact."""
+    whole = torch.full((*shape[:-2], shape[-2] + 2, shape[-1] + 16), 77, dtype=dtype, device=device)
+    out = whole[..., 1:-1, 8:-8]
+    for _ in each_operator(ops.GemmArguments(a, b, out, accumulator)):
+        result = out.clone()
+        out.fill_(77)
+        assert (whole == 77).all(), "something was written outside the result"
+        yield result
+
+
+def assert_products(a, b, dtype=FP32):
+    """Each side is an operand with its values. The slack is for FP32 sums, in proportion to their terms."""
+    expected, terms = a[1] @ b[1], a[1].abs() @ b[1].abs()
+    for result in each_product(a[0], b[0], expected.shape, expected.device, dtype):
+        assert_rounded(result, expected, 4e-6 * terms)
