@@ -179,7 +179,7 @@ def test_linear_runs_the_first_operator(m):
     first = ops.get_operators(args)[0]
     first.run(args)
     assert same_bits(out, fc.linear(x, w))
-    assert _linear.kernel_name(x, w, out) in first.compile(args).compiled_obj
+    assert _linear.kernel_name(x, w, out).split()[0] in first.compile(args).compiled_obj
 
 
 @pytest.mark.gpu

@@ -1,7 +1,7 @@
 // Brings one factor's part of a tile into shared memory, a step of K at a time, with zeros past the end of K.
 //
-// A loader's begin() asks global memory for a step, and its finish() makes sure that the step is in shared memory or
-// committed to arrive there. The kernel multiplies an earlier step between the two.
+// After advance(step) that step has been asked of global memory, and the one before it is in shared memory or on its
+// way there. advance<true>() has no branch, and serves steps from 1 up to inner_steps().
 #pragma once
 
 #include "gemm/portable/run.cuh"
@@ -9,6 +9,16 @@
 #include "ptx/warp_mma.cuh"
 
 namespace falchion::detail::gemm {
+
+/// Where one factor's tile lies at each step.
+template <PortableConfig C>
+struct Stages {
+  uint8_t* first;
+
+  FALCHION_DEVICE uint8_t* operator[](int step) const {
+    return first + uint32_t(step) % PortableConfig::kStages * C.stage_bytes();
+  }
+};
 
 /// Copies lines of memory as they are. They are the factor's rows, or else its columns, which lie in panels of 64 rows
 /// for ldmatrix to transpose.
@@ -27,28 +37,30 @@ class AsyncLoader {
         columns_(int(matrix.factor().columns)),
         from_(matrix.data(first_row) + line() * stride_ + chunk() * 16) {}
 
-  FALCHION_DEVICE void begin(int step, uint8_t* tile) const {
+  [[nodiscard]] FALCHION_DEVICE int inner_steps() const {
+    return rows_left_ >= TileRows ? columns_ / C.step_columns() : 0;
+  }
+
+  template <bool Inner>
+  FALCHION_DEVICE void advance(int step, Stages<C> stages) const {
     const int column = step * C.step_columns();
+    if (!Inner && column >= columns_) return;
     const int lines_left = F.along_k ? rows_left_ : columns_ - column;
     const int elements_left = F.along_k ? columns_ - column : rows_left_;
-    const uint8_t* const from = from_ + column * (F.along_k ? C.element_bytes() : stride_);
-    const uint32_t to = ptx::shared_address(tile) + chunk() / 8 * kLines * PortableConfig::kRowBytes +
+    const int bytes = lesser(greater(elements_left - chunk() * kPerChunk, 0), kPerChunk) * C.element_bytes();
+    const uint8_t* from = from_ + column * (F.along_k ? C.element_bytes() : stride_);
+    const uint32_t to = ptx::shared_address(stages[step]) + chunk() / 8 * kLines * PortableConfig::kRowBytes +
                         ptx::swizzled(line(), chunk() % 8 * 16);
-
-    // A copy whose size is known only at run time costs several instructions more, so only the edges use it.
-    if (lines_left >= kLines && elements_left >= kLineElements) {
-      FALCHION_UNROLL
-      for (int i = 0; i < kLines; i += kLinesAtOnce)
-        ptx::copy_async(to + i * PortableConfig::kRowBytes, from + i * stride_);
-    } else {
-      const int bytes = lesser(greater(elements_left - chunk() * kPerChunk, 0), kPerChunk) * C.element_bytes();
-      for (int i = 0; i < kLines; i += kLinesAtOnce) {
-        ptx::copy_async(to + i * PortableConfig::kRowBytes, from + i * stride_, line() + i < lines_left ? bytes : 0);
+    FALCHION_UNROLL
+    for (int i = 0; i < kLines; i += kLinesAtOnce, from += kLinesAtOnce * stride_) {
+      // A copy whose size is known only at run time costs several instructions more.
+      if constexpr (Inner) {
+        ptx::copy_async(to + i * PortableConfig::kRowBytes, from);
+      } else {
+        ptx::copy_async(to + i * PortableConfig::kRowBytes, from, line() + i < lines_left ? bytes : 0);
       }
     }
   }
-
-  FALCHION_DEVICE void finish(int /*step*/, uint8_t* /*tile*/) const {}
 
  private:
   FALCHION_DEVICE static int line() { return int(threadIdx.x / kChunks); }
@@ -76,13 +88,21 @@ class WideningLoader {
     }
   }
 
-  FALCHION_DEVICE void begin(int step, uint8_t* /*tile*/) {
+  [[nodiscard]] FALCHION_DEVICE int inner_steps() const { return int(matrix_.factor().columns) / C.step_columns(); }
+
+  /// Registers hold a step from one call to the next, which is the time that memory has to answer.
+  template <bool Inner>
+  FALCHION_DEVICE void advance(int step, Stages<C> stages) {
+    const int steps = ceil_div(int(matrix_.factor().columns), C.step_columns());
+    if (Inner || (step >= 1 && step <= steps)) store(step - 1, stages[step - 1]);
+    if (!Inner && step >= steps) return;
     FALCHION_UNROLL
     for (int i = 0; i < kRuns; ++i) runs_[i].load(matrix_, step * C.step_columns() + column(i));
   }
 
-  FALCHION_DEVICE void finish(int step, uint8_t* tile) const {
-    if (threadIdx.x >= kRunsInTile) return;
+ private:
+  FALCHION_DEVICE void store(int step, uint8_t* tile) const {
+    if (kRunsInTile < C.tile.threads() && threadIdx.x >= kRunsInTile) return;
     FALCHION_UNROLL
     for (int i = 0; i < kRuns; ++i) {
       const auto place = [&](int byte) { return tile + ptx::swizzled(row(i), column(i) * C.element_bytes() + byte); };
@@ -101,7 +121,6 @@ class WideningLoader {
     }
   }
 
- private:
   // Neighbouring threads read neighbouring memory.
   FALCHION_DEVICE static int row(int i) {
     return int(F.along_k ? threadIdx.x / kRunsInRow + i * (C.tile.threads() / kRunsInRow) : threadIdx.x % TileRows);

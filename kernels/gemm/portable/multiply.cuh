@@ -18,13 +18,14 @@ class WarpProduct {
   using Sum = Either<C.route == Route::kInt8, int32_t, float>;
 
  public:
-  FALCHION_DEVICE void add(const uint8_t* a, const uint8_t* b) {
+  static constexpr int kSlices = PortableConfig::kRowBytes / kSliceBytes;
+
+  FALCHION_DEVICE void add(const uint8_t* a, const uint8_t* b, int slice) {
     if constexpr (C.route == Route::kFloat32) {
-#pragma unroll 2
-      for (int byte = 0; byte < PortableConfig::kRowBytes; byte += 16) add_in_fp32(a, b, byte);
+#pragma unroll 1
+      for (int byte = 0; byte < kSliceBytes; byte += 16) add_in_fp32(a, b, slice * kSliceBytes + byte);
     } else {
-      FALCHION_UNROLL
-      for (int slice = 0; slice < PortableConfig::kRowBytes / kSliceBytes; ++slice) add_slice(a, b, slice);
+      add_on_tensor_cores(a, b, slice);
     }
   }
 
@@ -61,7 +62,7 @@ class WarpProduct {
     }
   }
 
-  FALCHION_DEVICE void add_slice(const uint8_t* a_tile, const uint8_t* b_tile, int slice) {
+  FALCHION_DEVICE void add_on_tensor_cores(const uint8_t* a_tile, const uint8_t* b_tile, int slice) {
     uint32_t a[kRows / 16][4];
     FALCHION_UNROLL
     for (int i = 0; i < kRows / 16; ++i) load<C.a>(a[i], a_tile, first_row_ + 16 * i, slice, lane_ / 8 % 2, lane_ / 16);

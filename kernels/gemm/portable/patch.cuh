@@ -7,8 +7,22 @@
 #include "falchion/common/portable_params.hpp"
 #include "falchion/common/tensor_view.hpp"
 #include "grid.cuh"
+#include "ptx/pair.cuh"
 
 namespace falchion::detail::gemm {
+
+// For 16-bit floats one instruction gives the bits of the common codecs.
+template <class T>
+FALCHION_DEVICE T element_of(Word word) {
+  if constexpr (sizeof(T) == 2) return T::from_bits(uint16_t(ptx::narrow<T>(float_of(word), 0)));
+  return narrow_from_word<T>(word);
+}
+
+template <class T>
+FALCHION_DEVICE Word word_of(T element) {
+  if constexpr (sizeof(T) == 2) return bits_of(ptx::widen<T>(element.bits()).x);
+  return widen_to_word(element);
+}
 
 template <Op O, DType D>
 FALCHION_DEVICE Word combine_across_warp(Word value) {
@@ -21,7 +35,7 @@ FALCHION_DEVICE Word combine_across_warp(Word value) {
 
 template <int PatchRows, Instruction... Program>
 class Patch {
-  static constexpr int kCells = 8;
+  static constexpr int kCells = lesser(PatchRows, sizeof...(Program) <= 16 ? 16 : 8);
 
  public:
   /// `corner` is the patch's first element. The patch may reach past `extent`, which is that of one matrix.
@@ -51,7 +65,7 @@ class Patch {
   FALCHION_DEVICE void prepare() {
     if constexpr (I.op == Op::kLoad || I.op == Op::kStore) {
       const Rows& tensor = operands_.tensor[I.operand];
-      top_[I.operand] = tensor.row(int64_t{batch_} * m_ + first_row_) + column_ * tensor.column_stride;
+      next_[I.operand] = tensor.row(int64_t{batch_} * m_ + first_row_) + column_ * tensor.column_stride;
     }
     if constexpr (I.reduces()) total_[I.operand] = Reducer<I.op, I.type>::kIdentity;
   }
@@ -62,23 +76,33 @@ class Patch {
     for (int cell = 0; cell < kCells; ++cell) {
       const int row = first + cell;
       const bool inside = has_column_ && row < rows_;
-      const auto element = [&] {
-        return reinterpret_cast<TypeOf<I.type>*>(top_[I.operand] + row * operands_.tensor[I.operand].level[0].stride);
-      };
       if constexpr (I.op == Op::kAccum) {
         result[cell] = inside ? accum(row) : 0;
       } else if constexpr (I.op == Op::kNumber) {
         result[cell] = operands_.number[I.operand];
       } else if constexpr (I.op == Op::kLoad) {
-        result[cell] = widen_to_word(inside ? *element() : TypeOf<I.type>{});
+        const auto* const element = take<I>();
+        result[cell] = word_of(inside ? *element : TypeOf<I.type>{});
       } else if constexpr (I.op == Op::kStore) {
-        if (inside) *element() = narrow_from_word<TypeOf<I.type>>(values_[I.a][cell]);
+        auto* const element = take<I>();
+        const auto value = element_of<TypeOf<I.type>>(values_[I.a][cell]);
+        if (inside) *element = value;
+      } else if constexpr (I.op == Op::kRound) {
+        result[cell] = word_of(element_of<TypeOf<I.type>>(values_[I.a][cell]));
       } else if constexpr (I.reduces()) {
         reduce<I>(row, inside ? values_[I.a][cell] : Reducer<I.op, I.type>::kIdentity);
       } else {
         result[cell] = evaluate<I.op, I.type>(values_[I.a][cell], values_[I.b][cell]);
       }
     }
+  }
+
+  /// Addresses step down the rows outside any condition, so that an access is predicated and not branched around.
+  template <Instruction I>
+  FALCHION_DEVICE auto* take() {
+    uint8_t* const element = next_[I.operand];
+    next_[I.operand] += operands_.tensor[I.operand].level[0].stride;
+    return reinterpret_cast<TypeOf<I.type>*>(element);
   }
 
   template <Instruction I>
@@ -118,7 +142,7 @@ class Patch {
   int column_;
   int rows_;
   bool has_column_;
-  uint8_t* top_[kMaxEpilogueTensors];  // of this lane's column, in each tensor
+  uint8_t* next_[kMaxEpilogueTensors];  // in this lane's column, of each tensor
   Word total_[kMaxEpilogueTensors];
   Word values_[sizeof...(Program)][kCells];
 };

@@ -34,29 +34,39 @@ template <PortableConfig C>
 FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b, TilePlace place, uint8_t* shared,
                                    WarpProduct<C>& product) {
   constexpr int kAhead = PortableConfig::kStages - 1;
-  const auto a_tile = [&](int step) { return shared + uint32_t(step) % PortableConfig::kStages * C.stage_bytes(); };
-  const auto b_tile = [&](int step) { return a_tile(step) + C.tile.rows * PortableConfig::kRowBytes; };
-  const int steps = ceil_div(int(a.factor().columns), C.step_columns());
+  const Stages<C> a_stages{shared};
+  const Stages<C> b_stages{shared + C.tile.rows * PortableConfig::kRowBytes};
   Loader<C, C.a, C.tile.rows> a_loader(a, place.row);
   Loader<C, C.b, C.tile.columns> b_loader(b, place.column);
 
 #pragma unroll 1
-  for (int step = -kAhead; step < steps; ++step) {
-    // Past this barrier `step` has arrived for all, and nobody reads the stage before it, which is filled next.
-    ptx::wait_for_copies<kAhead - 1>();
-    __syncthreads();
-    const int next = step + kAhead;
-    if (next < steps) {
-      a_loader.begin(next, a_tile(next));
-      b_loader.begin(next, b_tile(next));
-    }
+  for (int step = 0; step < kAhead; ++step) {
+    a_loader.template advance<false>(step, a_stages);
+    b_loader.template advance<false>(step, b_stages);
     ptx::commit_copies();
-    if (step >= 0) product.add(a_tile(step), b_tile(step));
-    if (next < steps) {
-      a_loader.finish(next, a_tile(next));
-      b_loader.finish(next, b_tile(next));
-    }
   }
+
+  int step = 0;
+  const auto multiply_until = [&]<bool Inner>(int end) {
+#pragma unroll 1
+    for (; step < end; ++step) {
+      // Past this barrier `step` has arrived for all, and nobody reads the other stages.
+      ptx::wait_for_copies<kAhead - 1>();
+      __syncthreads();
+      FALCHION_UNROLL
+      for (int slice = 0; slice < WarpProduct<C>::kSlices; ++slice) {
+        product.add(a_stages[step], b_stages[step], slice);
+        if (slice == 0) a_loader.template advance<Inner>(step + kAhead, a_stages);
+        if (slice == 1) b_loader.template advance<Inner>(step + kAhead, b_stages);
+      }
+      ptx::commit_copies();
+    }
+  };
+  // With no edge to branch on, the loop's loads fill the gaps between its products. Scalar loads lack the registers.
+  if constexpr (C.a.access != Access::kScalar && C.b.access != Access::kScalar) {
+    multiply_until.template operator()<true>(lesser(a_loader.inner_steps(), b_loader.inner_steps()) - kAhead);
+  }
+  multiply_until.template operator()<false>(ceil_div(int(a.factor().columns), C.step_columns()));
 }
 
 template <PortableConfig C, Instruction... Program>

@@ -92,7 +92,8 @@ std::vector<KernelSource> portable_gemm_catalog() {
     for (PortableConfig config : configs) {
       config.tile = tile;
       const DType sums = config.route == Route::kInt8 ? kInt32 : kFloat32;
-      sources.push_back(portable_source({with_fewest_warps(config), plain_epilogue(sums, {}, {.dtype = sums}).program}));
+      sources.push_back(
+          portable_source({with_fewest_warps(config), plain_epilogue(sums, {}, {.dtype = sums}).program}));
     }
     const FactorConfig plain = dense(kBFloat16, kAsync);
     sources.push_back(portable_source({with_fewest_warps({Route::kBFloat16, plain, plain, tile}), busy_program()}));
