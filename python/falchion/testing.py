@@ -136,7 +136,7 @@ def _convert(reference: _Array, kind: type[Numeric], clamp: ClampMode) -> _Array
     with np.errstate(all="ignore"):
         values = reference.astype(np.float64)
         if clamp is ClampMode.Clamp or (clamp is ClampMode.ClampOnRestrictedDtypes and kind.width <= 8):
-            largest = float(ml_dtypes.finfo(dtype).max)
+            largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call, unused-ignore]
             values = np.asarray(np.clip(values, -largest, largest))
         if kind.width >= 32:
             return values.astype(dtype)

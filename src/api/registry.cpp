@@ -129,10 +129,12 @@ void Dispatch<Problem>::run(Operator<Problem> op, const std::optional<TensorSpan
   op.family->run(cuda::Queue(device_.index, stream), problem_, op.tile, workspace ? workspace->data : nullptr);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
 #define FALCHION_REGISTER(Problem)   \
   template struct Operator<Problem>; \
   template class Dispatch<Problem>;  \
   template std::span<const Operator<Problem>> registered_operators()
+// NOLINTEND(bugprone-macro-parentheses)
 
 FALCHION_REGISTER(NormParams);
 FALCHION_REGISTER(QuantizeProblem);

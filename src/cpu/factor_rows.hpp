@@ -58,7 +58,7 @@ void decode_elements(const FactorMatrix& matrix, int row, Value* values) {
       if constexpr (kSame<Value, float>) {
         values[i] = float(element);
       } else {
-        values[i] = element;
+        values[i] = widen_to_word(element);
       }
     });
   } else if (factor.pairs_down) {

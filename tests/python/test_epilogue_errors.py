@@ -1,6 +1,8 @@
 """What an epilogue may not be. Each refusal gives the line, and nothing of the text is ever run."""
 
 import falchion.operators as ops
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -109,6 +111,16 @@ def test_a_result_that_partly_overlaps_an_input():
     buffer = torch.zeros(5, 6)
     with pytest.raises(ValueError, match="D is written to, but overlaps x"):
         result_of(PLAIN, x=buffer[:4], D=buffer[1:])
+
+
+@pytest.mark.parametrize("kind", [int, float, np.int64, np.float32, ml_dtypes.bfloat16])
+def test_any_kind_of_number(kind):
+    assert (result_of(PLAIN, x=kind(2)) == 10).all()
+
+
+def test_a_change_of_operand_is_refused_rather_than_ignored():
+    with pytest.raises(TypeError):
+        ops.EpilogueArguments(PLAIN, x=1, D=torch.zeros(4, 6)).tensors["x"] = 2
 
 
 def test_too_many_tensors():

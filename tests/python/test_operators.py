@@ -107,6 +107,28 @@ def test_an_operator_refuses_what_it_was_not_found_for(device):
     assert not other.out.tensor.any()
 
 
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"args": torch.ones(2)}, "args must be RuntimeArguments"),
+        ({"metadata_filter": "90a"}, "metadata_filter must be a function"),
+        ({"target_sm": 90}, "a target must be a TargetSm or a str"),
+        ({"providers": ["falchion"]}, "providers must be a list of Provider classes"),
+        ({"providers": ops.FalchionProvider}, "providers must be a list of Provider classes"),
+    ],
+)
+def test_a_search_with_the_wrong_kind_of_argument(wrong, message):
+    with pytest.raises(TypeError, match=message):
+        ops.get_operators(**wrong)
+
+
+@pytest.mark.parametrize("name", ["compiled_artifact", "stream", "workspace"])
+def test_a_run_with_the_wrong_kind_of_argument(name):
+    args = ones(4, 4, 4, "cpu")
+    with pytest.raises(TypeError, match=f"{name} must .* but is str"):
+        ops.get_operators(args)[0].run(args, **{name: "text"})
+
+
 def test_a_gpu_operator_never_runs_on_cpu_tensors():
     args = ones(4, 4, 4, "cpu")
     with pytest.raises(ValueError, match="it runs on a GPU, but the tensors are on the CPU"):

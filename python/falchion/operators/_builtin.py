@@ -58,7 +58,7 @@ class _NativeOperator(Operator):
                 supported_targets=[] if sm is None else [TargetSm(str(sm)) if later_too else TargetSm(cc=sm)],
                 operands=operands,
                 design=DesignMetadata(tuple(tile), instruction or None),
-                epilogue=args.epilogue and EpilogueMetadata.from_args(args.epilogue),
+                epilogue=EpilogueMetadata.from_args(args.epilogue) if args.epilogue else None,
             )
         )
         self._index = index

@@ -1,6 +1,6 @@
 """Providers hold classes of operators, and a search asks each of them in turn."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import ClassVar, TypeVar
 
 from falchion.operators._arch import TargetSm
@@ -54,13 +54,17 @@ class Provider:
 available_providers: dict[str, type[Provider]] = {}
 
 
+def _is_provider(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Provider)
+
+
 def register_provider(name: str) -> Callable[[_ProviderClass], _ProviderClass]:
     """A class decorator that adds a Provider to every search, after those already there or in place of its namesake."""
     if not isinstance(name, str):
         raise TypeError(f"register_provider: it takes a name, as in @register_provider('mine'), not {name!r}")
 
     def register(provider: _ProviderClass) -> _ProviderClass:
-        if not (isinstance(provider, type) and issubclass(provider, Provider)):
+        if not _is_provider(provider):
             raise TypeError(f"register_provider: only a subclass of Provider can be registered, not {provider!r}")
         available_providers[name] = provider
         return provider
@@ -127,6 +131,10 @@ def _search(
         raise TypeError(
             f"get_operators: args must be RuntimeArguments such as GemmArguments, not {type(args).__name__}"
         )
+    if not (metadata_filter is None or callable(metadata_filter)):
+        raise TypeError(f"get_operators: metadata_filter must be a function, but is {metadata_filter!r}")
+    if not (providers is None or (isinstance(providers, Collection) and all(map(_is_provider, providers)))):
+        raise TypeError(f"get_operators: providers must be a list of Provider classes, but is {providers!r}")
     target = TargetSm.ensure(target_sm)
     names: set[str] = set()
     for provider in dict.fromkeys(available_providers.values() if providers is None else providers):

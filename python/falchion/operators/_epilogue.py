@@ -1,11 +1,14 @@
 import enum
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
+import numpy as np
 import tvm_ffi
 
 from falchion._native import native
+from falchion._numeric import find_numeric
 from falchion._tensors import Tensor
 from falchion.operators._epilogue_parser import ParsedEpilogue, refuse
 from falchion.operators._operands import Exporter, wrapper_of
@@ -58,18 +61,22 @@ class EpilogueArguments:
         for name, line in lines.items():
             if name not in operands:
                 refuse(line, f"{name} needs a keyword, as in EpilogueArguments(fn, {name}=...)")
-        self.tensors = {name: _without_hint(parsed, name, line, operands[name]) for name, line in lines.items()}
-        """Each keyword's tensor or number."""
+        self._tensors = {name: _without_hint(parsed, name, line, operands[name]) for name, line in lines.items()}
 
         self._nodes = tvm_ffi.convert(parsed.nodes)
         self._operands: list[tuple[str, TensorWrapper | float, bool]] = []
         for node in parsed.nodes:
             if node.op in ("<read>", "<write>"):
                 key = parsed.operands[node.operand]
-                name, value = (key, self.tensors[key]) if isinstance(key, str) else ("a number", key)
+                name, value = (key, self._tensors[key]) if isinstance(key, str) else ("a number", key)
                 self._operands.append((name, _operand(node.line, name, value), node.op == "<write>"))
         self._names = tvm_ffi.convert([name for name, _, _ in self._operands])
         native.check_epilogue(*self._export(Exporter("EpilogueArguments")))
+
+    @property
+    def tensors(self) -> Mapping[str, object]:
+        """Each keyword's tensor or number. To change one, make new arguments."""
+        return MappingProxyType(self._tensors)
 
     @property
     def parameter_names(self) -> list[str]:
@@ -92,6 +99,8 @@ def _without_hint(parsed: ParsedEpilogue, name: str, line: int, value: object) -
 
 
 def _operand(line: int, name: str, value: object) -> TensorWrapper | float:
+    if isinstance(value, np.generic) and find_numeric(value.dtype):
+        value = value.item()  # the scalars of ml_dtypes are not numbers to Python
     if isinstance(value, numbers.Integral):
         if int(value).bit_length() > 63:
             refuse(line, f"{name} is an integer that does not fit in 32 bits; write it as a float")

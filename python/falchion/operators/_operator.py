@@ -71,6 +71,8 @@ class Operator(ABC):
             self._require_support(args, None)
         if compiled_artifact is None:
             compiled_artifact = self._artifact_for(args)
+        elif not isinstance(compiled_artifact, CompiledArtifact):
+            raise TypeError(f"run: compiled_artifact must come from compile, but is {type(compiled_artifact).__name__}")
         elif (maker := compiled_artifact.operator_obj.metadata.operator_name) != self.metadata.operator_name:
             raise ValueError(f"run: this is {self.metadata.operator_name}, but the artifact is of {maker}")
         anchor = args._anchor

@@ -97,7 +97,8 @@ class PortableGemm final : public Family<GemmProblem> {
     const int multiprocessors = queue ? queue->gpu().multiprocessors : kH100.multiprocessors;
     std::vector<int> order(std::size(kPortableTiles));
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, [&](int tile) { return cost_of(p, kPortableTiles[tile], multiprocessors); });
+    std::ranges::sort(order, {},
+                      [&](int tile) { return std::pair(cost_of(p, kPortableTiles[tile], multiprocessors), tile); });
     return order;
   }
 
