@@ -120,6 +120,6 @@ def _download(model: str, name: str | None) -> Path:
         shards: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _EMBEDDING.search(key))]
         return Path(hf_hub_download(model, shards[wanted[0]] if wanted else min(shards.values())))
-    except (errors.EntryNotFoundError, OSError, ValueError) as error:
+    except (errors.EntryNotFoundError, KeyError, OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ValueError(f"{model} is no file or folder, and the hub gave no safetensors for it: {reason}") from error
