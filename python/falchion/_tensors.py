@@ -83,13 +83,17 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 _frameworks: dict[type, Framework] = {}
 
 
+def is_torch(tensor: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(tensor, torch.Tensor)
+
+
 def framework_of(operation: str, name: str, tensor: object) -> Framework:
     kind = type(tensor)
     if kind not in _frameworks:
-        torch = sys.modules.get("torch")
         if issubclass(kind, np.ndarray):
             _frameworks[kind] = _NumPy()
-        elif torch is not None and issubclass(kind, torch.Tensor):
+        elif is_torch(tensor):
             _frameworks[kind] = _Torch()
         else:
             raise TypeError(f"{operation}: {name} must be a PyTorch tensor or a NumPy array, but is {kind.__name__}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from falchion._native import native
 from falchion._numeric import Boolean, Float4E2M1FN, Float8E8M0FNU, Numeric, find_numeric
-from falchion._tensors import DType, Tensor
+from falchion._tensors import DType, Tensor, is_torch
 
 __all__ = ["ClampMode", "assert_close_with_reference_conversion"]
 
@@ -55,7 +55,7 @@ def assert_close_with_reference_conversion(
     ):
         kind = _output_type(result, reference, dtype)
         actual, expected = _to_numpy(result), _convert(_to_numpy(reference), kind, ClampMode(clamp))
-        rounded.append(_to_torch(expected) if _is_torch(result) else expected)
+        rounded.append(_to_torch(expected) if is_torch(result) else expected)
         if not skip_check and (report := _report(actual, expected, kind, rtol, atol, equal_nan)):
             raise AssertionError(f"{f'{msg}: ' if msg else ''}{f'result {index}: ' if results[1:] else ''}{report}")
     return rounded if isinstance(result_tensors, (list, tuple)) else rounded[0]
@@ -74,19 +74,14 @@ def _tolerances(name: str, given: float | Sequence[float] | None, count: int) ->
     return values if len(values) == count else values * count
 
 
-def _is_torch(tensor: Tensor) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(tensor, torch.Tensor)
-
-
 def _output_type(result: Tensor, reference: Tensor, dtype: DType) -> type[Numeric]:
     for tensor in (result, reference):
         if not hasattr(tensor, "dtype"):
             raise TypeError(f"Results and references must be tensors, but one is {type(tensor).__name__}")
-    if _is_torch(result) != _is_torch(reference):
+    if is_torch(result) != is_torch(reference):
         names = "a numpy or jax array", "a torch tensor"
         raise ValueError(
-            f"The reference is {names[_is_torch(reference)]} and result tensor is {names[_is_torch(result)]}"
+            f"The reference is {names[is_torch(reference)]} and result tensor is {names[is_torch(result)]}"
         )
     kind = find_numeric(dtype)
     if kind is None:
@@ -98,7 +93,7 @@ def _output_type(result: Tensor, reference: Tensor, dtype: DType) -> type[Numeri
 
 def _to_numpy(tensor: Tensor) -> _Array:
     """Packed FP4 comes out with one code in each element, in its logical shape."""
-    if not _is_torch(tensor):
+    if not is_torch(tensor):
         return np.asarray(tensor)
     torch, kind = sys.modules["torch"], find_numeric(tensor.dtype)
     tensor = tensor.detach().resolve_neg()

@@ -194,8 +194,6 @@ class Lowering {
 
 }  // namespace
 
-bool is_epilogue_type(DType dtype) { return dtype != DType::kFloat8E8M0FNU && dtype != DType::kFloat4E2M1FNx2; }
-
 void check_structure(const Check& check, const EpilogueSource& source) {
   int tensors = 0;
   for (int index = 0; const Node& node : source.nodes) {

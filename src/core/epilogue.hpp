@@ -2,7 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -53,6 +52,8 @@ CheckedEpilogue checked_epilogue(const Check& check, const EpilogueSource& sourc
 Epilogue plain_epilogue(DType accumulator, const Rows& bias, const Rows& out);
 
 /// Whether an epilogue can load and store tensors of this type.
-bool is_epilogue_type(DType dtype);
+constexpr bool is_epilogue_type(DType dtype) {
+  return dtype != DType::kFloat8E8M0FNU && dtype != DType::kFloat4E2M1FNx2;
+}
 
 }  // namespace falchion::detail

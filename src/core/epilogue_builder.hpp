@@ -1,8 +1,6 @@
 // Builds a typed program from values, under PyTorch's rules for promotion and rounding.
 #pragma once
 
-#include <span>
-
 #include "core/epilogue.hpp"
 
 namespace falchion::detail {

@@ -36,7 +36,7 @@ void merge_batches(GemmProblem& p) {
   const Factor& a = p.a;
   if (a.is_packed || a.swizzled || a.data.levels * a.scale.levels * a.global_scale.levels * p.out.levels > 1) return;
   p.a.rows *= p.a.matrices;
-  p.batches = p.a.matrices = 1;
+  p.a.matrices = 1;
 }
 
 void check_accumulator(const Check& check, DType accumulator, const Factor& a, const Factor& b) {
@@ -69,7 +69,7 @@ GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorS
   check.shape(output, with_width(left.shape, right.factor.rows));
   check_accumulator(check, accumulator, left.factor, right.factor);
 
-  GemmProblem problem{left.factor.matrices, left.factor, right.factor, rows_of(out), {}, accumulator, nullptr};
+  GemmProblem problem{left.factor, right.factor, rows_of(out), {}, accumulator, nullptr};
   check_size(check, problem);
   if (workspace) check_workspace(check, {"workspace", *workspace}, {"A", a}, {"B", b}, output);
   if (!epilogue) {
@@ -111,7 +111,7 @@ GemmProblem linear_problem(const AnyOperand& x, const AnyOperand& w, const Tenso
     if (options.bias) check.disjoint({"workspace", *options.workspace}, {"bias", *options.bias});
   }
 
-  GemmProblem problem{input.factor.matrices, input.factor, weight.factor, rows_of(out), bias, DType::kFloat32, nullptr};
+  GemmProblem problem{input.factor, weight.factor, rows_of(out), bias, DType::kFloat32, nullptr};
   check_size(check, problem);
   merge_batches(problem);
   return problem;

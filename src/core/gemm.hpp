@@ -11,7 +11,6 @@ namespace falchion::detail {
 
 /// For each batch, a @ b.T into `out` or through the epilogue.
 struct GemmProblem {
-  int64_t batches;
   Factor a;
   Factor b;
   Rows out;
@@ -20,6 +19,7 @@ struct GemmProblem {
   DType accumulator;
   std::shared_ptr<const Epilogue> user_epilogue;  ///< if there is one, it does all the writing
 
+  [[nodiscard]] int64_t batches() const { return a.matrices; }
   [[nodiscard]] int64_t m() const { return a.rows; }
   [[nodiscard]] int64_t n() const { return b.rows; }
   [[nodiscard]] int64_t k() const { return a.columns; }

@@ -13,7 +13,7 @@ constexpr int kStretch = 256;
 
 /// The pairs that EpilogueBuilder emits.
 constexpr bool exists(Op op, DType type) {
-  if (type == DType::kFloat8E8M0FNU || type == DType::kFloat4E2M1FNx2) return false;
+  if (!is_epilogue_type(type)) return false;
   if (op == Op::kLoad || op == Op::kStore) return true;
   if (op == Op::kRound) return bytes_of(type) == 2 || is_integer(type);
   if (op == Op::kSum || op == Op::kMax) return is_floating(type) || type == DType::kInt32;
@@ -53,7 +53,7 @@ struct EpilogueInterpreter::Stretch {
 };
 
 EpilogueInterpreter::EpilogueInterpreter(const GemmProblem& problem)
-    : epilogue_(problem.epilogue()), extent_(problem.batches, problem.m(), problem.n()) {
+    : epilogue_(problem.epilogue()), extent_(problem.batches(), problem.m(), problem.n()) {
   for (const Instruction& instruction : epilogue_.program) {
     if (!instruction.reduces()) continue;
     totals_[instruction.operand].assign(kept(instruction.operand).product(),

@@ -95,7 +95,7 @@ void gemm_in(const GemmProblem& problem) {
   Matrix<T> slab(most_rows, problem.a.packed_layout().steps() * kStepColumns);
   Matrix<Word> sums(most_rows, round_up(problem.n(), kPanelRows));
   EpilogueInterpreter epilogue(problem);
-  for (int64_t batch = 0; batch < problem.batches; ++batch) {
+  for (int64_t batch = 0; batch < problem.batches(); ++batch) {
     const FactorMatrix a(problem.a, batch);
     const FactorMatrix b(problem.b, batch);
     for (int first = 0; first < problem.m(); first += kSlabRows) {

@@ -15,7 +15,7 @@ Any with_arguments_type(const std::string& operation, const Visit& visit) {
   return visit.template operator()<GemmArguments>();
 }
 
-/// Reads an operation's name and its arguments, checks them, and calls visit(dispatch, operators, arguments).
+/// Reads an operation's name and its arguments, checks them, and calls visit(dispatch, operators, device).
 template <class Visit>
 Any with_dispatch(Call& call, const std::optional<TensorSpan>& workspace, const Visit& visit) {
   return with_arguments_type(call.text("the operation"), [&]<class Arguments>() -> Any {

@@ -8,7 +8,7 @@ from falchion._numeric import numeric_of
 from falchion._quantized import QuantizedTensor
 from falchion._tensors import DType, Tensor
 from falchion.operators._epilogue import EpilogueArguments
-from falchion.operators._operands import DenseTensor, Exporter, ScaledOperand, operand_of, wrapper_of
+from falchion.operators._operands import DenseTensor, Exporter, ScaledOperand, operand_of
 from falchion.operators.utils.tensor import TensorWrapper
 
 
@@ -60,8 +60,8 @@ class GemmArguments(NativeArguments):
             raise TypeError(f"gemm: epilogue must be an EpilogueArguments, but is {type(epilogue).__name__}")
         self.A = operand_of("gemm", "A", A)
         self.B = operand_of("gemm", "B", B)
-        self._anchor = wrapper_of("gemm", "out", out)
-        self.out = DenseTensor(self._anchor)
+        self.out = DenseTensor._of("gemm", "out", out)
+        self._anchor = self.out._elements
         self.accumulator_type = numeric_of("gemm", "accumulator_type", accumulator_type)
         self.epilogue = epilogue
         self._check()
@@ -89,10 +89,10 @@ class RmsNormArguments(NativeArguments):
     def __init__(
         self, x: Tensor, out: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
     ) -> None:
-        self._anchor = wrapper_of("rms_norm", "x", x)
-        self.x = DenseTensor(self._anchor)
-        self.out = DenseTensor(wrapper_of("rms_norm", "out", out))
-        self.weight = None if weight is None else DenseTensor(wrapper_of("rms_norm", "weight", weight))
+        self.x = DenseTensor._of("rms_norm", "x", x)
+        self._anchor = self.x._elements
+        self.out = DenseTensor._of("rms_norm", "out", out)
+        self.weight = None if weight is None else DenseTensor._of("rms_norm", "weight", weight)
         self.eps, self.weight_offset = float(eps), float(weight_offset)
         self._check()
 
@@ -114,8 +114,8 @@ class QuantizeArguments(NativeArguments):
     ) -> None:
         if not isinstance(out, (QuantizedTensor, ScaledOperand)):
             raise TypeError(f"quantize: out must be a QuantizedTensor or a ScaledOperand, but is {type(out).__name__}")
-        self._anchor = wrapper_of("quantize", "x", x)
-        self.x = DenseTensor(self._anchor)
+        self.x = DenseTensor._of("quantize", "x", x)
+        self._anchor = self.x._elements
         self.out = out
         self.rounding, self.global_scale_given = str(rounding), bool(global_scale_given)
         self._check()

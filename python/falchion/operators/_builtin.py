@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -48,9 +48,15 @@ class _NativeOperator(Operator):
     supported_args_type: ClassVar[type[NativeArguments]]
     _OPERANDS: ClassVar[type[_TypedOperands]]
 
-    def __init__(self, index: int, entry: Any, args: NativeArguments, found_for: TargetSm | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        entry: Any,
+        operands: _TypedOperands,
+        epilogue: EpilogueMetadata | None,
+        found_for: TargetSm | None,
+    ) -> None:
         name, sm, later_too, instruction, tile = entry
-        operands = self._OPERANDS.from_args(args)
         super().__init__(
             OperatorMetadata(
                 operator_name=f"{name}__{operands}",
@@ -58,7 +64,7 @@ class _NativeOperator(Operator):
                 supported_targets=[] if sm is None else [TargetSm(str(sm)) if later_too else TargetSm(cc=sm)],
                 operands=operands,
                 design=DesignMetadata(tuple(tile), instruction or None),
-                epilogue=EpilogueMetadata.from_args(args.epilogue) if args.epilogue else None,
+                epilogue=epilogue,
             )
         )
         self._index = index
@@ -78,19 +84,23 @@ class _NativeOperator(Operator):
         args: RuntimeArguments | None = None,
     ) -> list[Operator]:
         entries = list(native.operators(cls.supported_args_type._OPERATION))
+
+        def bound_to(call: NativeArguments, indices: Iterable[int]) -> list[Operator]:
+            operands = cls._OPERANDS.from_args(call)
+            epilogue = EpilogueMetadata.from_args(call.epilogue) if call.epilogue else None
+            return [cls(index, entries[index], operands, epilogue, target_sm) for index in indices]
+
         if isinstance(args, NativeArguments):
             ranked: list[int] = []
             with contextlib.suppress(TypeError):  # each of them will say why
                 ranked = list(native.rank_operators(target_sm and target_sm.cc, *args._flat()))
-            order = dict.fromkeys([*ranked, *range(len(entries))])
-            operators = [cls(index, entries[index], args, target_sm) for index in order]
+            operators = bound_to(args, dict.fromkeys([*ranked, *range(len(entries))]))
         else:
-            operators = [
-                cls(index, entry, sample, target_sm)
-                for sample in cls._samples()
-                for index, entry in enumerate(entries)
-                if native.operator_obstacle(index, entry[1], *sample._flat()) is None
-            ]
+            operators = []
+            for sample in cls._samples():
+                flat = sample._flat()
+                able = (i for i, entry in enumerate(entries) if native.operator_obstacle(i, entry[1], *flat) is None)
+                operators += bound_to(sample, able)
         return [operator for operator in operators if metadata_filter(operator.metadata)]
 
     def _supports(self, args: NativeArguments, target_sm: TargetSm | None = None) -> Status:
@@ -123,7 +133,8 @@ class _NativeOperator(Operator):
         given = exporter.tensor("workspace", workspace and workspace.data, True)
         if exporter.saw_fake:
             raise ValueError(f"{args._OPERATION}: fake tensors have no memory, so they can be compiled for but not run")
-        built, present = compiled_artifact.compiled_for, _target_of(args._anchor)
+        built = compiled_artifact.compiled_for
+        present = built and _target_of(args._anchor)
         if built and present and built.cc != present.cc and not built.is_portable_to(present):
             raise ValueError(f"{args._OPERATION}: the artifact is for {built}, but the GPU is {present}")
 

@@ -21,8 +21,8 @@ class Node(NamedTuple):
     axes: tuple[int, ...] | None = None
 
 
-def refuse(line: int, cause: str, kind: type[Exception] = ValueError) -> NoReturn:
-    raise kind(f"EpilogueArguments: line {line} of the epilogue: {cause}") from None
+def refuse(line: int, cause: str) -> NoReturn:
+    raise ValueError(f"EpilogueArguments: line {line} of the epilogue: {cause}") from None
 
 
 class ParsedEpilogue:

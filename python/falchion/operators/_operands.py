@@ -77,6 +77,13 @@ class DenseTensor(Operand):
     def __init__(self, tensor: Tensor) -> None:
         self._elements = wrapper_of("DenseTensor", "tensor", tensor)
 
+    @classmethod
+    def _of(cls, operation: str, name: str, tensor: Tensor) -> "DenseTensor":
+        """Describes the tensor as it is now, with errors in the caller's words."""
+        dense = cls.__new__(cls)
+        dense._elements = TensorWrapper._of(operation, name, tensor.tensor if isinstance(tensor, cls) else tensor)
+        return dense
+
     @property
     def tensor(self) -> Tensor:
         return self._elements.runtime_tensor
@@ -96,8 +103,8 @@ class ScaledOperand(Operand):
         mode: Sequence[int],
         swizzle: ScaleSwizzleMode = ScaleSwizzleMode.SwizzleNone,
     ) -> None:
-        self.quantized = DenseTensor(wrapper_of("ScaledOperand", "quantized", quantized))
-        self.scale = DenseTensor(wrapper_of("ScaledOperand", "scale", scale))
+        self.quantized = DenseTensor._of("ScaledOperand", "quantized", quantized)
+        self.scale = DenseTensor._of("ScaledOperand", "scale", scale)
         self.mode, self.swizzle = mode, swizzle
         self._elements = self.quantized._elements
         self._layout()
@@ -122,7 +129,7 @@ def wrapper_of(operation: str, name: str, tensor: Tensor) -> TensorWrapper:
 def operand_of(operation: str, name: str, value: Tensor) -> AnyOperand:
     if isinstance(value, (DenseTensor, ScaledOperand, QuantizedTensor, PackedWeight)):
         return value
-    return DenseTensor(wrapper_of(operation, name, value))
+    return DenseTensor._of(operation, name, value)
 
 
 class Exporter:

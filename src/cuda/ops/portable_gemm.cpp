@@ -46,7 +46,7 @@ PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
 }
 
 int64_t tiles_in(const GemmProblem& p, const PortableTile& tile) {
-  return p.batches * ceil_div(p.m(), tile.rows) * ceil_div(p.n(), tile.columns);
+  return p.batches() * ceil_div(p.m(), tile.rows) * ceil_div(p.n(), tile.columns);
 }
 
 /// A step costs an SM in proportion to the rows that it loads, until the products take over, and never less than one
@@ -64,7 +64,7 @@ std::vector<std::pair<Instruction, FoldParams>> folds_of(const GemmProblem& p, c
   for (const Instruction& instruction : epilogue.program) {
     if (!instruction.reduces()) continue;
     const Fold fold = epilogue.operands.fold[instruction.operand];
-    const Coord<3> extent(p.batches, ceil_div(p.m(), fold.rows ? tile.patch_rows() : 1),
+    const Coord<3> extent(p.batches(), ceil_div(p.m(), fold.rows ? tile.patch_rows() : 1),
                           ceil_div(p.n(), fold.columns ? PortableTile::kPatchColumns : 1));
     const auto* const partials = reinterpret_cast<Word*>(workspace.take(extent.product() * int{sizeof(Word)}));
     folds.emplace_back(instruction,

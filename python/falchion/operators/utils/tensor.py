@@ -9,7 +9,7 @@ import tvm_ffi
 
 from falchion._native import native
 from falchion._numeric import Float4E2M1FN, Numeric, numeric_of
-from falchion._tensors import Tensor, export
+from falchion._tensors import Tensor, export, is_torch
 from falchion.operators._options import GlobalOptions
 
 __all__ = ["TensorWrapper"]
@@ -57,8 +57,7 @@ class TensorWrapper:
 
     def _describe(self, operation: str, name: str, tensor: Tensor) -> None:
         self.runtime_tensor = tensor = tensor.runtime_tensor if isinstance(tensor, TensorWrapper) else tensor
-        torch = sys.modules.get("torch")
-        self._is_torch = torch is not None and isinstance(tensor, torch.Tensor)
+        self._is_torch = is_torch(tensor)
         self._is_fake = False
         self._gpu: int | None = None
         view: Any = tensor
