@@ -1,44 +1,55 @@
-// Runs of consecutive elements in registers, moved by vector accesses where the tensor allows.
+// Elements in registers: one, and runs of consecutive ones.
 #pragma once
 
-#include "falchion/common/rows.hpp"
+#include "falchion/common/dtype.hpp"
+#include "ptx/mma.cuh"
 #include "ptx/pair.cuh"
 
 namespace falchion::detail {
 
-/// N elements of T as they lie in memory. `Aligned` promises that all N exist, are adjacent and start on a multiple
-/// of the chunk's alignment. Otherwise they move one by one, and those past the row's end read as zero.
+/// The value of the code in the low bits. The other bits may be anything.
+template <class T>
+FALCHION_DEVICE float value_of(uint32_t code) {
+  if constexpr (kSame<T, float>) {
+    return float_of(code);
+  } else if constexpr (kIsInteger<T>) {
+    return float(T(code));
+  } else if constexpr (kSame<T, Float8E8M0FNU>) {
+    return float(T::from_bits(uint8_t(code)));
+  } else if constexpr (kSame<T, Float8E5M2>) {
+    return ptx::widen<Float16>(code << 8).x;
+  } else if constexpr (T::kWidth == 16) {
+    return ptx::widen<T>(code).x;
+  } else {
+    // At the bottom of FP32's exponent the code is its value times a power of two, subnormals included.
+    constexpr int kMagnitudeBits = T::kWidth - 1;
+    constexpr uint32_t kKept = 0x80000000 | ((1U << kMagnitudeBits) - 1) << (23 - T::kMantissaBits);
+    const int placed = int(code << (32 - T::kWidth)) >> (8 - kMagnitudeBits + T::kMantissaBits);
+    const float value = float_of(placed & kKept) * power_of_two(127 - T::kBias);
+    return kSame<T, Float8E4M3FN> && fabsf(value) > float(T::largest()) ? float_of(kNanBits) : value;
+  }
+}
+
+/// Moves the first half of `words`, and one more, down by `count`, which is less than twice `Step`. Registers cannot be
+/// indexed, so this is a barrel shifter.
+template <int Step, int N>
+FALCHION_DEVICE void drop_words(uint32_t (&words)[N], int count) {
+  if constexpr (Step > 0) {
+    FALCHION_UNROLL
+    for (int i = 0; i < N / 2 + Step; ++i)
+      words[i] = __byte_perm(words[i], words[i + Step], count & Step ? 0x7654 : 0x3210);
+    drop_words<Step / 2>(words, count);
+  }
+}
+
+/// N elements of T as they lie in memory, aligned so that they move as vectors.
 template <class T, int N>
 struct alignas(lesser(N* int{sizeof(T)}, 16)) Chunk {
-  static constexpr int kPerWord = 4 / sizeof(T);
+  static constexpr int kBytes = N * sizeof(T);
+  static constexpr int kWords = ceil_div(kBytes, 4);
+  static constexpr int kPerWord = N / kWords;
 
-  uint32_t word[N / kPerWord];
-
-  template <bool Aligned>
-  FALCHION_DEVICE static Chunk load(const Rows& rows, const uint8_t* row, int64_t column) {
-    if constexpr (Aligned) return *reinterpret_cast<const Chunk*>(row + column * int{sizeof(T)});
-    Chunk chunk{};
-    FALCHION_UNROLL
-    for (int i = 0; i < N; ++i) {
-      if (column + i >= rows.width) continue;
-      chunk.word[i / kPerWord] |= uint32_t{*reinterpret_cast<const Bits*>(row + (column + i) * rows.column_stride)}
-                                  << shift(i);
-    }
-    return chunk;
-  }
-
-  template <bool Aligned>
-  FALCHION_DEVICE void store(const Rows& rows, uint8_t* row, int64_t column) const {
-    if constexpr (Aligned) {
-      *reinterpret_cast<Chunk*>(row + column * int{sizeof(T)}) = *this;
-    } else {
-      FALCHION_UNROLL
-      for (int i = 0; i < N; ++i) {
-        if (column + i >= rows.width) continue;
-        *reinterpret_cast<Bits*>(row + (column + i) * rows.column_stride) = Bits(word[i / kPerWord] >> shift(i));
-      }
-    }
-  }
+  Unsigned<lesser(kBytes, 4)> word[kWords];
 
   /// Element i of a chunk of FP32, FP16 or BF16.
   FALCHION_DEVICE float operator[](int i) const {
@@ -55,7 +66,7 @@ struct alignas(lesser(N* int{sizeof(T)}, 16)) Chunk {
   FALCHION_DEVICE static Chunk from(Value value) {
     Chunk chunk;
     FALCHION_UNROLL
-    for (int i = 0; i < N / kPerWord; ++i) {
+    for (int i = 0; i < kWords; ++i) {
       if constexpr (kSame<T, float>) {
         chunk.word[i] = bits_of(value(i));
       } else {
@@ -65,10 +76,44 @@ struct alignas(lesser(N* int{sizeof(T)}, 16)) Chunk {
     return chunk;
   }
 
- private:
-  using Bits = Unsigned<sizeof(T)>;
+  /// The largest of the elements' magnitude_bits(), in a chunk of FP32, FP16 or BF16.
+  [[nodiscard]] FALCHION_DEVICE uint32_t peak_bits() const {
+    uint32_t peak = 0;
+    if constexpr (kSame<T, float>) {
+      FALCHION_UNROLL
+      for (int i = 0; i < N; ++i) peak = greater(peak, magnitude_bits(float_of(word[i])));
+      return peak;
+    } else {
+      peak = word[0];
+      FALCHION_UNROLL
+      for (int i = 1; i < kWords; ++i) peak = ptx::larger_magnitude<T>(peak, word[i]);
+      return bits_of(ptx::widen<T>(ptx::larger_magnitude<T>(peak, ptx::broadcast(peak, 1))).x);
+    }
+  }
 
-  FALCHION_DEVICE static constexpr int shift(int i) { return i % kPerWord * 8 * int{sizeof(T)}; }
+  /// The chunk that starts `bytes` into `low`, and runs on into `high`.
+  FALCHION_DEVICE static Chunk between(const Chunk& low, const Chunk& high, int bytes) {
+    uint32_t words[2 * kWords];
+    FALCHION_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      words[i] = low.word[i];
+      words[kWords + i] = high.word[i];
+    }
+    drop_words<kWords / 2>(words, bytes / 4);
+    Chunk chunk;
+    FALCHION_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      chunk.word[i] = sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+    }
+    return chunk;
+  }
 };
+
+/// Makes the compiler hold chunks as they are, where it would keep their widened values in twice the registers.
+template <class Values, int Chunks>
+FALCHION_DEVICE void pin(Values (&values)[Chunks]) {
+  FALCHION_UNROLL
+  for (int i = 0; i < Chunks; ++i) ptx::pin(values[i].word);
+}
 
 }  // namespace falchion::detail

@@ -13,11 +13,44 @@ namespace falchion {
 struct RmsNormOptions {
   std::optional<TensorSpan> weight = std::nullopt;  ///< FP32, FP16 or BF16, whatever x is
   float eps = 1e-6F;
-  float weight_offset = 0;  ///< added to the weight, in FP32
+  float weight_offset = 0;            ///< added to the weight, in FP32
+  Rounding rounding = Rounding::kUp;  ///< of an MX result
 };
 
 /// out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. `out` may be `x` itself.
 void rms_norm(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options = {}, Stream stream = nullptr);
+
+/// In one pass, the bytes that quantize() would make of that result. The format's scales must be local to a row, and a
+/// global scale is an input.
+void rms_norm(const TensorSpan& x, const QuantizedTensor& out, const RmsNormOptions& options = {},
+              Stream stream = nullptr);
+
+/// total = x + residual, rounded to the residual's type, and out = rms_norm(total), of x's type or quantized. A dense
+/// result may take the very place of either input.
+void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const TensorSpan& out, const TensorSpan& total,
+                  const RmsNormOptions& options = {}, Stream stream = nullptr);
+void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const QuantizedTensor& out, const TensorSpan& total,
+                  const RmsNormOptions& options = {}, Stream stream = nullptr);
+
+/// What the backward pass of a norm writes.
+struct NormGradients {
+  TensorSpan x;
+  std::optional<TensorSpan> residual = std::nullopt;  ///< the same values, in the residual's type
+  std::optional<TensorSpan> weight = std::nullopt;    ///< FP32, FP16 or BF16
+  /// For the weight's gradient: at least rms_norm_backward_workspace_bytes() contiguous bytes.
+  std::optional<TensorSpan> workspace = std::nullopt;
+};
+
+/// `input` is what was normalised: x, or the total. Zero on the CPU.
+int64_t rms_norm_backward_workspace_bytes(const TensorSpan& input);
+
+/// `d_out` is the gradient of the result, and `options` are those of the forward pass.
+void rms_norm_backward(const TensorSpan& x, const TensorSpan& d_out, const NormGradients& gradients,
+                       const RmsNormOptions& options = {}, Stream stream = nullptr);
+
+/// `d_total` is what reached the total by other paths than the norm, if anything.
+void add_rms_norm_backward(const TensorSpan& total, const TensorSpan& d_out, const std::optional<TensorSpan>& d_total,
+                           const NormGradients& gradients, const RmsNormOptions& options = {}, Stream stream = nullptr);
 
 struct QuantizeOptions {
   Rounding rounding = Rounding::kUp;

@@ -12,10 +12,11 @@ namespace falchion {
 /// The format of a name such as "nvfp4".
 Format parse_format(std::string_view name);
 
-/// Codes and scales as checkpoints store them. Both may be given as kUint8.
+/// Codes and scales as checkpoints store them. Those of one byte may be given as kUint8, and FP32 scales that are only
+/// read may be FP16 or BF16.
 struct QuantizedTensor {
   TensorSpan data;   ///< (..., K), or (..., K/2) for 4-bit elements
-  TensorSpan scale;  ///< (..., K/block); when swizzled, any contiguous shape of the right size
+  TensorSpan scale;  ///< as quantized_shapes() says; when swizzled, any contiguous shape of the right size
   Format format = Format::kNvfp4;
   /// FP32 multipliers: one, or one for each index of the first few axes. None means 1.
   std::optional<TensorSpan> global_scale = std::nullopt;

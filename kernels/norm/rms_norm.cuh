@@ -1,81 +1,92 @@
-// RMSNorm. A row is read once and waits in registers for its sum of squares: in part of a warp when it is short, in
-// a cluster of CTAs when it is long. Only a row that is too long even for that is read twice.
+// RMSNorm, with a residual added before it and quantizing after it if asked. A row is read once, and waits in a team's
+// registers for its sum of squares. Only a row that is too long even for a cluster is read twice.
 //
-// Which thread holds which element depends on the width and type alone, so a row has the same bits in any batch and
-// at any stride or alignment.
+// Which thread holds which element depends on the width and type alone. So a row has the same bits in any batch, at any
+// stride or alignment, and whatever is fused with it.
 #pragma once
 
-#include "chunk.cuh"
-#include "norm/row_sum.cuh"
+#include "falchion/common/norm_params.hpp"
+#include "quantize/encode.cuh"
 
 namespace falchion::detail::norm {
 
+template <class Values>
+FALCHION_DEVICE float sum_of_squares(const Values& values) {
+  float sum = 0;
+  FALCHION_UNROLL
+  for (int e = 0; e < Values::kWords * Values::kPerWord; ++e) sum = fmaf(values[e], values[e], sum);
+  return sum;
+}
+
+FALCHION_DEVICE float inverse_rms(float squares, int64_t width, float eps) {
+  return rsqrtf(squares / float(width) + eps);
+}
+
 template <NormConfig C>
 FALCHION_DEVICE void rms_norm(const NormParams& params) {
-  using T = TypeOf<C.dtype>;
-  constexpr int kLength = 16 / sizeof(T);
-  constexpr int kChunkStride = C.threads * C.cluster * kLength;
-  constexpr int kPassStride = C.chunks * kChunkStride;
-  using Values = Chunk<T, kLength>;
-  using Weights = Chunk<TypeOf<C.weight_dtype>, kLength>;
+  using T = TypeOf<C.types.x>;
+  using Total = TypeOf<C.types.total>;
+  using Weight = TypeOf<C.types.weight>;
+  static constexpr Spread kSpread = C.spread;
+  static constexpr Walk kWalk = kSpread.walk();
+  // Weights that are asked for with the row cost a small batch no second wait, but they cost registers.
+  constexpr bool kEarlyWeights = C.types.has_weight && !kSpread.streaming && (kSpread.tune & 1);
 
-  __shared__ typename RowSum<C>::Shared shared;
-  const RowSum<C> row_sum(shared);
-
-  // Threads past the last row take part in the sum, with a row of no width.
-  const int64_t row = int64_t{blockIdx.x / C.cluster} * C.rows + threadIdx.x / C.threads;
-  const int64_t width = row < params.x.count ? params.x.width : 0;
-  const int first_column = int(blockIdx.x % C.cluster * C.threads + threadIdx.x % C.threads) * kLength;
-  const uint8_t* const x = params.x.row(row);
-  uint8_t* const out = params.out.row(row);
-
-  const auto for_each_pass = [&](auto visit) {
-    if constexpr (C.streaming) {
-      for (int64_t start = first_column; start < width; start += kPassStride) visit(start);
-    } else {
-      visit(first_column);
-    }
-  };
-  Values held[C.chunks];
-  const auto load = [&](int64_t start) {
-    FALCHION_UNROLL
-    for (int i = 0; i < C.chunks; ++i) {
-      const int64_t column = start + i * kChunkStride;
-      held[i] = column < width ? Values::template load<C.aligned>(params.x, x, column) : Values{};
-    }
-  };
-
+  if constexpr (kSpread.tune & 2) ptx::let_next_kernel_start();
+  __shared__ typename Team<kSpread>::Shared shared;
+  Team<kSpread> team(shared);
+  const Place place = team.place(params.x);
+  const Cursor<T, kWalk> x(params.x, place);
+  const Cursor<Total, kWalk> residual(params.residual, place);
+  const Cursor<Total, kWalk> total(C.adds ? params.total : params.x, place);
+  const Cursor<Weight, kWalk> weight(params.weight, place.in_vector());
+  const Cursor<T, kWalk> out(params.out, place);
   ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  if constexpr (!(kSpread.tune & 2)) ptx::let_next_kernel_start();
 
+  Chunk<Total, kWalk.length> held[kWalk.chunks];
+  Chunk<Weight, kWalk.length> early_weights[kWalk.chunks];
   float squares = 0;
-  for_each_pass([&](int64_t start) {
-    load(start);
+  team.sweep(params.x.width, [&](int64_t column) {
+    const auto xs = x.at(column).request();
+    const auto residuals = residual.at(column).template request<C.adds>();
+    const auto weights = weight.template request<kEarlyWeights>();
     FALCHION_UNROLL
-    for (const Values& values : held) {
-      float sum = 0;
-      FALCHION_UNROLL
-      for (int e = 0; e < kLength; ++e) sum = fmaf(values[e], values[e], sum);
-      squares += sum;
+    for (int i = 0; i < kWalk.chunks; ++i) {
+      if constexpr (C.adds) {
+        const auto a = xs.take(i);
+        const auto b = residuals.take(i);
+        held[i] = Chunk<Total, kWalk.length>::from([&](int e) { return a[e] + b[e]; });
+        total.at(column).store(i, held[i]);
+      } else {
+        held[i] = xs.take(i);
+      }
+      if constexpr (kEarlyWeights) early_weights[i] = weights.take(i);
+      squares += sum_of_squares(held[i]);
     }
   });
-  const float scale = 1.0F / sqrtf(row_sum(squares) / float(params.x.width) + params.eps);
+  const float scale = inverse_rms(team.agree(squares, Sum()), params.x.width, params.eps);
 
-  for_each_pass([&](int64_t start) {
-    if constexpr (C.streaming) load(start);
+  const auto normalise = [&](int64_t column, auto emit) {
+    if constexpr (kSpread.streaming) total.at(column).load_all(held);
     FALCHION_UNROLL
-    for (int i = 0; i < C.chunks; ++i) {
-      const int64_t column = start + i * kChunkStride;
-      if (column >= width) continue;
-      Weights weights{};
-      if constexpr (C.has_weight)
-        weights = Weights::template load<C.aligned>(params.weight, params.weight.data, column);
-      const auto result = Values::from([&](int e) {
-        return C.has_weight ? held[i][e] * scale * (weights[e] + params.weight_offset) : held[i][e] * scale;
-      });
-      result.template store<C.aligned>(params.out, out, column);
+    for (int i = 0; i < kWalk.chunks; ++i) {
+      Chunk<Weight, kWalk.length> gain{};
+      if constexpr (C.types.has_weight) gain = kEarlyWeights ? early_weights[i] : weight.at(column).load(i);
+      emit(i, Chunk<T, kWalk.length>::from([&](int e) {
+             return C.types.has_weight ? held[i][e] * scale * (gain[e] + params.weight_offset) : held[i][e] * scale;
+           }));
     }
-  });
+  };
+  if constexpr (C.quantizes) {
+    quantize::store_row<C.format, T>(team, params.quantized, params.rounding, place, [&](int64_t column, auto& values) {
+      normalise(column, [&](int i, const auto& chunk) { values[i] = chunk; });
+    });
+  } else {
+    team.sweep(params.x.width, [&](int64_t column) {
+      normalise(column, [&](int i, const auto& chunk) { out.at(column).store(i, chunk); });
+    });
+  }
 }
 
 }  // namespace falchion::detail::norm

@@ -29,13 +29,13 @@ FALCHION_DEVICE bool any_thread(int id, int threads, bool vote) {
 /// Every kernel is launched so that it may start before the previous one ends. It must call this before it reads or
 /// writes global memory.
 FALCHION_DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if FALCHION_SM >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 FALCHION_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if FALCHION_SM >= 90
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }

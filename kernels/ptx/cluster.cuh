@@ -22,6 +22,14 @@ FALCHION_DEVICE void send(int rank, uint32_t address, Barrier barrier, float val
                : "memory");
 }
 
+FALCHION_DEVICE void send(int rank, uint32_t address, Barrier barrier, float2 values) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];"
+               :
+               : "r"(address_in_peer(address, rank)), "r"(address_in_peer(barrier.address, rank)), "f"(values.x),
+                 "f"(values.y)
+               : "memory");
+}
+
 FALCHION_DEVICE void send(int rank, uint32_t address, Barrier barrier, float4 values) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
                :

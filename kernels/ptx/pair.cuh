@@ -29,17 +29,33 @@ FALCHION_DEVICE uint32_t narrow(float first, float second) {
   return pair;
 }
 
-/// Two T::saturate() codes, side by side in the low bits.
+/// Whether saturate() has an instruction for T.
 template <class T>
-FALCHION_DEVICE uint32_t saturate(float first, float second) {
-#if __CUDA_ARCH__ >= 890
-  if constexpr (kSame<T, Float8E4M3FN>) {
-    uint16_t pair;
+inline constexpr bool kConverts = FALCHION_SM >= 89 && (kSame<T, Float8E4M3FN> || kSame<T, Float8E5M2>);
+
+/// Two T::saturate() codes of eight bits.
+template <class T>
+FALCHION_DEVICE uint16_t saturate(float first, float second) {
+  uint16_t pair;
+  if constexpr (!kConverts<T>) {
+    pair = T::saturate(first).bits() | T::saturate(second).bits() << 8;
+  } else if constexpr (kSame<T, Float8E4M3FN>) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
-    return pair;
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
   }
-#endif
-  return T::saturate(first).bits() | uint32_t{T::saturate(second).bits()} << T::kWidth;
+  return pair;
+}
+
+/// max(|a|, |b|) in each half, or NaN if either is.
+template <class T>
+FALCHION_DEVICE uint32_t larger_magnitude(uint32_t a, uint32_t b) {
+  if constexpr (kSame<T, BFloat16>) {
+    asm("{.reg .b32 t; abs.bf16x2 t, %1; abs.bf16x2 %0, %0; max.NaN.bf16x2 %0, %0, t;}" : "+r"(a) : "r"(b));
+  } else {
+    asm("{.reg .b32 t; abs.f16x2 t, %1; abs.f16x2 %0, %0; max.NaN.f16x2 %0, %0, t;}" : "+r"(a) : "r"(b));
+  }
+  return a;
 }
 
 /// Subnormals are kept, going in and coming out.

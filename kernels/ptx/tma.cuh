@@ -32,6 +32,9 @@ FALCHION_DEVICE bool elect_one() {
 
 FALCHION_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+/// Any GPU has this one, which asks for the bytes round one address.
+FALCHION_DEVICE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 /// The L2 is coherent, so this is safe even while another kernel writes the bytes.
 FALCHION_DEVICE void prefetch_to_l2(const void* from, int bytes, CachePolicy policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),

@@ -1,90 +1,136 @@
-// Between dense and block-scaled tensors. A thread takes a whole block, so no two threads need to talk.
+// Between dense and block-scaled tensors. The kernels differ in which threads must agree on a scale.
 #pragma once
 
-#include "chunk.cuh"
-#include "falchion/common/block_scale.hpp"
 #include "grid.cuh"
+#include "quantize/encode.cuh"
 
 namespace falchion::detail::quantize {
 
 template <QuantizeConfig C>
-struct Block : FormatTraits<C.format> {
-  using Values = Chunk<TypeOf<C.dense>, FormatTraits<C.format>::kBlock>;
-  using Codes = Chunk<uint8_t, FormatTraits<C.format>::kBlockBytes>;
+using Dense = Cursor<TypeOf<C.dense>, C.walk>;
 
-  FALCHION_DEVICE static Values load(const Rows& dense, int64_t row, int64_t block) {
-    return Values::template load<C.aligned>(dense, dense.row(row), block * Block::kBlock);
-  }
-
-  FALCHION_DEVICE static uint32_t peak_bits(const Values& values) {
-    uint32_t peak = 0;
-    FALCHION_UNROLL
-    for (int i = 0; i < Block::kBlock; ++i) peak = greater(peak, magnitude_bits(values[i]));
-    return peak;
-  }
-};
-
-/// Gathers the tensor's largest magnitude in the global scale's own four bytes, which must start as zero.
-template <QuantizeConfig C>
-FALCHION_DEVICE void find_peak(const QuantizeParams& params) {
-  __shared__ uint32_t cta_peak;
-  if (threadIdx.x == 0) cta_peak = 0;
-  __syncthreads();
-
-  uint32_t peak = 0;
-  for_each_cell(params.dense.count, params.quantized.blocks, [&](int64_t row, int64_t block) {
-    peak = greater(peak, Block<C>::peak_bits(Block<C>::load(params.dense, row, block)));
-  });
-  peak = __reduce_max_sync(ptx::kWholeWarp, peak);
-  if (threadIdx.x % 32 == 0) atomicMax(&cta_peak, peak);
-  __syncthreads();
-  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(params.quantized.global_scale.data), cta_peak);
+/// This thread's place in the strips of the `cta`th CTA. They run through the tensor row by row.
+template <Walk W>
+FALCHION_DEVICE Place place_in_strip(const Rows& dense, int64_t cta) {
+  const auto strips = uint64_t(ceil_div(dense.width, W.columns()));
+  const auto strip = uint64_t(cta * (kPlainThreads / W.lanes) + threadIdx.x / W.lanes);
+  return Place::in(dense, int64_t(strip / strips),
+                   int64_t(strip % strips * W.columns() + threadIdx.x % W.lanes * W.length));
 }
 
-/// Replaces what find_peak() left with the global scale.
-template <QuantizeConfig C>
-FALCHION_DEVICE void peak_to_global_scale(const QuantizeParams& params) {
-  for_each_item(1, [&](int64_t) {
-    auto& bits = *reinterpret_cast<uint32_t*>(params.quantized.global_scale.data);
-    bits = bits_of(default_global_scale<C.format>(bits));
-  });
-}
-
+/// For blocks that a strip holds whole, and for a tensor whose one scale is known.
 template <QuantizeConfig C>
 FALCHION_DEVICE void quantize(const QuantizeParams& params) {
-  using B = Block<C>;
+  const Place place = place_in_strip<C.walk>(params.dense, blockIdx.x);
+  const Dense<C> x(params.dense, place);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const auto request = x.request();
+  const QuantizedCursor<C.format, C.walk> out(params.quantized, place);
+  typename Dense<C>::Values values[C.walk.chunks];
+  request.take_all(values);
+  if constexpr (C.format == Format::kFp8Tensor) {
+    out.store(values, BlockScale<C.format>::dividing_by(*reinterpret_cast<const float*>(params.tensor_scale())));
+  } else {
+    out.store(values, params.rounding);
+  }
+}
+
+/// A CTA for each block of several rows, and a strip for each of those.
+template <QuantizeConfig C>
+FALCHION_DEVICE void quantize_squares(const QuantizeParams& params) {
+  constexpr int kRows = info_of(C.format).block_rows;
+  using Square = Team<Spread{.threads = kRows * C.walk.lanes, .rows = 1, .cluster = 1}>;
+  __shared__ typename Square::Shared shared;
+  Square square(shared);
+
   const QuantizedRows& q = params.quantized;
-  for_each_cell(params.dense.count, q.blocks, [&](int64_t row, int64_t block) {
-    const auto values = B::load(params.dense, row, block);
-    const BlockScale scale = choose_scale<C.format>(B::peak_bits(values), params.rounding, q.global_scale_at(row));
-    typename B::Codes codes{};
-    FALCHION_UNROLL
-    for (int i = 0; i < B::kBlock; i += 2) {
-      const int bit = i * B::Element::kWidth;
-      codes.word[bit / 32] |=
-          ptx::saturate<typename B::Element>(values[i] * scale.multiplier, values[i + 1] * scale.multiplier)
-          << bit % 32;
-    }
-    codes.template store<C.aligned>(q.data, q.data.row(row), block * B::kBlockBytes);
-    q.scale_at(row, block) = scale.code;
+  const uint32_t band = blockIdx.x / uint32_t(q.blocks);
+  const auto bands = uint32_t(ceil_div(q.matrix_rows, kRows));
+  const int64_t row = int64_t{band % bands} * kRows + threadIdx.x / C.walk.lanes;
+  const Place place = Place::in(
+      params.dense, row < q.matrix_rows ? band / bands * q.matrix_rows + row : params.dense.count,
+      int64_t{blockIdx.x % uint32_t(q.blocks)} * C.walk.columns() + threadIdx.x % C.walk.lanes * C.walk.length);
+  const Dense<C> x(params.dense, place);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const auto request = x.request();
+  const QuantizedCursor<C.format, C.walk> out(q, place);
+  typename Dense<C>::Values values[C.walk.chunks];
+  request.take_all(values);
+  const auto chosen = choose_scale<C.format>(bits_of(square.agree(peak_of(values), Peak())), params.rounding, 1);
+  if (threadIdx.x == 0) out.store_scale(0, chosen);
+  out.store(values, chosen);
+}
+
+/// A team for each row.
+template <Format F, DType D, Spread S>
+FALCHION_DEVICE void quantize_rows(const QuantizeParams& params) {
+  __shared__ typename Team<S>::Shared shared;
+  Team<S> team(shared);
+  const Place place = team.place(params.dense);
+  const Cursor<TypeOf<D>, S.walk()> x(params.dense, place);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  store_row<F, TypeOf<D>>(team, params.quantized, params.rounding, place,
+                          [&](int64_t column, auto& values) { x.at(column).load_all(values); });
+}
+
+/// Gathers the tensor's largest magnitude in tensor_scale()'s own four bytes, which must start as zero. It goes
+/// backwards, so that the L2 is left holding what quantize() reads first.
+template <QuantizeConfig C>
+FALCHION_DEVICE void find_peak(const QuantizeParams& params) {
+  using Cta = Team<Spread{.threads = kPlainThreads, .rows = 1, .cluster = 1}>;
+  __shared__ typename Cta::Shared shared;
+  Cta cta(shared);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const int64_t strips = params.dense.count * ceil_div(params.dense.width, C.walk.columns());
+  float peak = 0;
+  for (int64_t turn = ceil_div(strips * C.walk.lanes, kPlainThreads) - 1 - blockIdx.x; turn >= 0; turn -= gridDim.x) {
+    typename Dense<C>::Values values[C.walk.chunks];
+    Dense<C>(params.dense, place_in_strip<C.walk>(params.dense, turn)).load_all(values);
+    peak = peak_of(values, peak);
+  }
+  peak = cta.agree(peak, Peak());
+  if (threadIdx.x == 0) atomicMax(reinterpret_cast<uint32_t*>(params.tensor_scale()), bits_of(peak));
+}
+
+/// Replaces what find_peak() left with the scale.
+template <QuantizeConfig C>
+FALCHION_DEVICE void peak_to_scale(const QuantizeParams& params) {
+  for_each_item(1, [&](int64_t) {
+    auto& bits = *reinterpret_cast<uint32_t*>(params.tensor_scale());
+    bits = bits_of(tensor_scale<C.format>(bits));
   });
 }
 
 template <QuantizeConfig C>
 FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
-  using B = Block<C>;
-  const QuantizedRows& q = params.quantized;
-  for_each_cell(params.dense.count, q.blocks, [&](int64_t row, int64_t block) {
-    const auto codes = B::Codes::template load<C.aligned>(q.data, q.data.row(row), block * B::kBlockBytes);
-    const auto scale = float(B::Scale::from_bits(q.scale_at(row, block)));
-    const float global_scale = q.global_scale_at(row);
-    const auto values = B::Values::from([&](int i) {
-      constexpr int kWidth = B::Element::kWidth;
-      const auto code = uint8_t(codes.word[i * kWidth / 32] >> i * kWidth % 32 & ((1 << kWidth) - 1));
-      return float(B::Element::from_bits(code)) * scale * global_scale;
-    });
-    values.template store<C.aligned>(params.dense, params.dense.row(row), block * B::kBlock);
-  });
+  using Element = FormatTraits<C.format>::Element;
+  const Place place = place_in_strip<C.walk>(params.dense, blockIdx.x);
+  const Dense<C> out(params.dense, place);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const QuantizedCursor<C.format, C.walk> q(params.quantized, place);
+  const auto request = q.codes.request();
+  float scales[C.walk.chunks];
+  FALCHION_UNROLL
+  for (int i = 0; i < C.walk.chunks; ++i) {
+    scales[i] = q.codes.has(i) ? scale_value<C.format>(q.scale(i), params.quantized.scale.dtype) : 0;
+  }
+  FALCHION_UNROLL
+  for (int i = 0; i < C.walk.chunks; ++i) {
+    const auto codes = request.take(i);
+    out.store(i, Dense<C>::Values::from([&](int e) {
+                const int bit = e * Element::kWidth;
+                return value_of<Element>(codes.word[bit / 32] >> bit % 32) * scales[i] * q.global_scale();
+              }));
+  }
 }
 
 }  // namespace falchion::detail::quantize

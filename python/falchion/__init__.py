@@ -1,7 +1,7 @@
 """Block-scaled low-precision operations for PyTorch and NumPy tensors, on NVIDIA GPUs and on the CPU."""
 
 from falchion._linear import linear
-from falchion._norm import rms_norm
+from falchion._norm import add_rms_norm, rms_norm
 from falchion._numeric import (
     BFloat16,
     Boolean,
@@ -23,7 +23,7 @@ from falchion._numeric import (
     Uint64,
 )
 from falchion._packed import PackedWeight, pack, unpack
-from falchion._quantized import QuantizedTensor, dequantize, quantize
+from falchion._quantized import QuantizedTensor, Recipe, dequantize, quantize
 
 __all__ = [
     "BFloat16",
@@ -42,10 +42,12 @@ __all__ = [
     "Numeric",
     "PackedWeight",
     "QuantizedTensor",
+    "Recipe",
     "Uint8",
     "Uint16",
     "Uint32",
     "Uint64",
+    "add_rms_norm",
     "dequantize",
     "linear",
     "pack",

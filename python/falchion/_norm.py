@@ -1,25 +1,120 @@
-from falchion._native import native
-from falchion._tensors import Tensor, export, framework_of
+"""RMSNorm, alone or after a residual sum, with a dense or a quantized result."""
+
+import functools
+import importlib
+from typing import Any
+
+from falchion._native import OperandKind, native
+from falchion._quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._tensors import Tensor, export, framework_of, needs_gradient
 
 
 def rms_norm(
-    x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    quantize: str | Recipe | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x**2) + eps) * (weight + weight_offset)` along the last axis, in FP32 with one rounding.
 
     `x` and `weight` are each FP32, FP16 or BF16, and the result is of `x`'s type. `out` may be `x` itself.
+
+    With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
+    PyTorch's autograd follows a result that is neither quantized nor written to `out`.
     """
+    if quantize is not None:
+        return _into_quantized("rms_norm", x, weight, eps, weight_offset, None, None, quantize, out)
     if out is None:
-        out = framework_of("rms_norm", "x", x).empty(x, x.shape)
-    native.rms_norm(*_arguments(x, weight, out), eps, weight_offset)
+        if needs_gradient(x, weight):
+            return _autograd().RmsNorm.apply(x, weight, eps, weight_offset)
+        out = framework_of("rms_norm", "x", x).empty_like(x)
+    native.rms_norm(
+        export("rms_norm", "x", x),
+        export("rms_norm", "weight", weight),
+        eps,
+        weight_offset,
+        None,
+        None,
+        OperandKind.DENSE,
+        export("rms_norm", "out", out, True),
+    )
     return out
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    quantize: str | Recipe | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rms_norm(total)` in `x`'s type, and `total`, which is `x + residual` rounded to the residual's type."""
+    name = "add_rms_norm"
+    if needs_gradient(x, residual, weight):
+        results: tuple[Tensor, Tensor] = _autograd().AddRmsNorm.apply(x, residual, weight, eps, weight_offset, quantize)
+        return results
+    total = framework_of(name, "residual", residual).empty_like(residual)
+    if quantize is not None:
+        return _into_quantized(name, x, weight, eps, weight_offset, residual, total, quantize, None), total
+    out = framework_of(name, "x", x).empty_like(x)
+    inputs = _inputs(name, x, weight, eps, weight_offset, residual, total)
+    native.add_rms_norm(*inputs, OperandKind.DENSE, export(name, "out", out, True))
+    return out, total
 
 
 def kernel_name(x: Tensor, weight: Tensor | None, out: Tensor) -> str | None:
     """The GPU kernel that `rms_norm` runs on these tensors, or None on the CPU."""
-    name: str | None = native.rms_norm_kernel(*_arguments(x, weight, out), 0.0, 0.0)
+    inputs = _inputs("rms_norm", x, weight, 0.0, 0.0, None, None)
+    name: str | None = native.rms_norm_kernel(*inputs, OperandKind.DENSE, export("rms_norm", "out", out, True))
     return name
 
 
-def _arguments(x: Tensor, weight: Tensor | None, out: Tensor) -> tuple[object, ...]:
-    return export("rms_norm", "x", x), export("rms_norm", "out", out, True), export("rms_norm", "weight", weight)
+def _inputs(
+    operation: str,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    residual: Tensor | None,
+    total: Tensor | None,
+) -> tuple[object, ...]:
+    """What the native functions take before the result."""
+    return (
+        export(operation, "x", x),
+        export(operation, "weight", weight),
+        eps,
+        weight_offset,
+        export(operation, "residual", residual),
+        export(operation, "total", total, True),
+    )
+
+
+def _into_quantized(
+    operation: str,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    residual: Tensor | None,
+    total: Tensor | None,
+    quantize: str | Recipe,
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    recipe = recipe_of(operation, quantize)
+    q = recipe._result_for(operation, x, out)
+    inputs = _inputs(operation, x, weight, eps, weight_offset, residual, total)
+    getattr(native, operation)(*inputs, q._KIND, *q._export(operation, written=True), recipe.rounding)
+    if out is None:
+        return q
+    out.global_scale = q.global_scale
+    return out
+
+
+@functools.cache
+def _autograd() -> Any:
+    return importlib.import_module("falchion._norm_autograd")

@@ -52,10 +52,10 @@ class PackedWeight:
 
     def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
         return (
-            export(operation, "w", self._buffer),
+            export(operation, "w", self._buffer, False),
             self._shape,
             self._format,
-            export(operation, "global_scale", self._global_scale),
+            export(operation, "global_scale", self._global_scale, False),
             self._layout_version,
         )
 
@@ -79,6 +79,6 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     """The bytes that `w` was packed from."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
-    q = QuantizedTensor._empty(w._buffer, w.shape, w.format, w._swizzled, _copy_of(w._global_scale))
+    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, _copy_of(w._global_scale))
     native.unpack(*w._export("unpack"), *q._export("unpack"))
     return q

@@ -1,6 +1,8 @@
 """Block-scaled tensors in the layouts that checkpoints and other libraries use."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from falchion._tensors import DType, Export, Tensor, export, float_type_name, fr
 class QuantizedTensor:
     """Codes and scales. A value is its code, times its block's scale, times the global scale if there is one.
 
-    `data` is (..., K), or (..., K/2) for 4-bit codes, and `scale` is (..., K/block) unless `swizzled`. Both may be
-    uint8, and neither is copied. `global_scale` is a number, or an FP32 tensor with one for each row or group.
+    `data` is (..., K), or (..., K/2) for 4-bit codes, and `scale` has one for each block unless `swizzled`. Both may
+    be uint8 where their elements are bytes, and neither is copied. `global_scale` is a number, or an FP32 tensor
+    with one for each row or group.
     """
 
     _KIND = OperandKind.QUANTIZED
@@ -52,27 +55,73 @@ class QuantizedTensor:
     def _storage(self) -> Tensor:
         return self.data
 
-    def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
+    def _export(self, operation: str, export: Export = export, written: bool = False) -> tuple[object, ...]:
         return (
-            export(operation, "data", self.data),
-            export(operation, "scale", self.scale),
+            export(operation, "data", self.data, written),
+            export(operation, "scale", self.scale, written),
             self.format,
-            export(operation, "global_scale", self.global_scale),
+            export(operation, "global_scale", self.global_scale, False),
             self.swizzled,
         )
 
     @classmethod
     def _empty(
-        cls, like: Tensor, shape: Sequence[int], format: str, swizzled: bool, global_scale: Tensor | None
+        cls,
+        operation: str,
+        like: Tensor,
+        shape: Sequence[int],
+        format: str,
+        swizzled: bool,
+        global_scale: Tensor | None,
     ) -> "QuantizedTensor":
         """Unwritten codes and scales. The native function that fills them checks them."""
-        framework = framework_of("quantize", "x", like)
-        data_shape, data_type, scale_shape, scale_type = native.quantized_storage(tuple(shape), format, swizzled)
+        framework = framework_of(operation, "x", like)
+        data_shape, data_type, scale_shape, scale_type = native.quantized_storage(
+            operation, tuple(shape), format, swizzled
+        )
         q = cls.__new__(cls)
         q.data = framework.empty(like, tuple(data_shape), data_type)
         q.scale = framework.empty(like, tuple(scale_shape), scale_type)
         q.format, q.global_scale, q.swizzled = format, global_scale, swizzled
         return q
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `quantize` after `x`, for an operation that quantizes its own result."""
+
+    format: str
+    _: KW_ONLY
+    rounding: str = "up"
+    global_scale: Tensor | float | None = None
+    swizzled: bool = False
+
+    def _result_for(self, operation: str, x: Tensor, out: QuantizedTensor | None = None) -> QuantizedTensor:
+        """Where the quantized `x` goes: new storage, or that of `out`."""
+        framework = framework_of(operation, "x", x)
+        global_scale = self.global_scale
+        if is_number(global_scale):
+            limits = np.finfo(np.float32)
+            if not float(limits.tiny) <= global_scale <= float(limits.max):
+                raise ValueError(
+                    f"{operation}: global_scale must be a positive, normal FP32 number, but is {global_scale}"
+                )
+            global_scale = framework.scalar(x, global_scale)
+        if out is None:
+            return QuantizedTensor._empty(operation, x, x.shape, self.format, self.swizzled, global_scale)
+        if not isinstance(out, QuantizedTensor):
+            raise TypeError(f"{operation}: with quantize, out must be a QuantizedTensor, but is {type(out).__name__}")
+        if (out.format, out.swizzled) != (self.format, self.swizzled):
+            raise ValueError(f"{operation}: out is {out}, but quantize is {self}")
+        q = copy.copy(out)
+        q.global_scale = out.global_scale if global_scale is None else global_scale
+        return q
+
+
+def recipe_of(operation: str, quantize: str | Recipe) -> Recipe:
+    if not isinstance(quantize, (str, Recipe)):
+        raise TypeError(f"{operation}: quantize must be a format's name or a Recipe, but is {type(quantize).__name__}")
+    return Recipe(quantize) if isinstance(quantize, str) else quantize
 
 
 def require_quantized(operation: str, q: object) -> None:
@@ -83,21 +132,17 @@ def require_quantized(operation: str, q: object) -> None:
 def quantize(
     x: Tensor, format: str, *, rounding: str = "up", global_scale: Tensor | float | None = None, swizzled: bool = False
 ) -> QuantizedTensor:
-    """Quantizes FP32, FP16 or BF16 to "nvfp4", "mxfp4" or "mxfp8", in blocks along the last axis.
+    """Quantizes FP32, FP16 or BF16 in blocks along the last axis, the last of which need not be full.
+
+    The formats are nvfp4, mxfp4, mxfp8, mxfp8_e5m2, fp8_1x128, fp8_128x128, fp8_row and fp8_tensor.
 
     `rounding` picks an MX block's scale: "up" (nothing clips), "floor" (the OCP rule) or "even". NVFP4's
     `global_scale` defaults to amax / 2688, found on the device. `swizzled` writes scales in tiles of 128 by 4.
     """
-    framework = framework_of("quantize", "x", x)
     given = global_scale is not None
-    if is_number(global_scale):
-        limits = np.finfo(np.float32)
-        if not float(limits.tiny) <= global_scale <= float(limits.max):
-            raise ValueError(f"quantize: global_scale must be a positive, normal FP32 number, but is {global_scale}")
-        global_scale = framework.scalar(x, global_scale)
-    elif not given and native.has_global_scale(format):
-        global_scale = framework.empty(x, (), "float32")
-    q = QuantizedTensor._empty(x, x.shape, format, swizzled, global_scale)
+    q = Recipe(format, global_scale=global_scale, swizzled=swizzled)._result_for("quantize", x)
+    if not given and native.has_global_scale(format):
+        q.global_scale = framework_of("quantize", "x", x).empty(x, (), "float32")
     native.quantize(export("quantize", "x", x), q._KIND, *q._export("quantize"), rounding, given)
     return q
 

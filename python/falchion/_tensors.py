@@ -24,6 +24,9 @@ class Framework(Protocol):
     def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         """A contiguous tensor on the device of `like`, and of its type unless told."""
 
+    def empty_like(self, like: Tensor) -> Tensor:
+        """`empty(like, like.shape)`, in less time."""
+
     def scalar(self, like: Tensor, value: float) -> Tensor:
         """An FP32 number on the device of `like`."""
 
@@ -44,6 +47,9 @@ class _NumPy:
     def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
         return np.empty(shape, dtype or like.dtype)
 
+    def empty_like(self, like: Tensor) -> Tensor:
+        return np.empty(like.shape, like.dtype)
+
     def scalar(self, like: Tensor, value: float) -> Tensor:
         return np.array(value, np.float32)
 
@@ -55,6 +61,9 @@ class _NumPy:
 
 
 class _Torch:
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
     def export(self, operation: str, name: str, tensor: Tensor, written: bool) -> object:
         if not (tensor.is_cuda or tensor.is_cpu):
             raise ValueError(f"{operation}: {name} must be on the CPU or a CUDA GPU, but is on {tensor.device}")
@@ -63,7 +72,10 @@ class _Torch:
         return tensor
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
-        return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+        return like.new_empty(shape, dtype=dtype and getattr(self._torch, dtype))
+
+    def empty_like(self, like: Tensor) -> Tensor:
+        return self._torch.empty_like(like) if like.is_contiguous() else like.new_empty(like.shape)
 
     def scalar(self, like: Tensor, value: float) -> Tensor:
         return self.empty(like, (), "float32").fill_(value)
@@ -72,7 +84,7 @@ class _Torch:
         return tensor.detach().clone()
 
     def as_bytes(self, tensor: Tensor) -> Tensor:
-        return tensor.view(sys.modules["torch"].uint8)
+        return tensor.view(self._torch.uint8)
 
 
 @functools.cache
@@ -100,12 +112,23 @@ def framework_of(operation: str, name: str, tensor: object) -> Framework:
     return _frameworks[kind]
 
 
-Export: TypeAlias = Callable[[str, str, Tensor], object]
+Export: TypeAlias = Callable[[str, str, Tensor, bool], object]
 
 
 def export(operation: str, name: str, tensor: Tensor | None, written: bool = False) -> object:
     """The caller keeps `tensor` alive until the native function has returned."""
-    return None if tensor is None else framework_of(operation, name, tensor).export(operation, name, tensor, written)
+    if tensor is None:
+        return None
+    framework = _frameworks.get(type(tensor)) or framework_of(operation, name, tensor)
+    return framework.export(operation, name, tensor, written)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether PyTorch's autograd would record an operation on these."""
+    for tensor in tensors:
+        if getattr(tensor, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
 
 
 def float_type_name(operation: str, name: str, dtype: DType) -> str:

@@ -3,15 +3,16 @@
 
 #include "api/registry.hpp"
 #include "core/quantized.hpp"
+#include "core/strides.hpp"
 #include "cpu/operators.hpp"
 
 namespace falchion {
 namespace {
 
 template <class Problem>
-void run_best(std::string_view operation, const Problem& problem, Device device, Stream stream,
+void run_best(const detail::Check& check, const Problem& problem, Device device, Stream stream,
               const std::optional<TensorSpan>& workspace = std::nullopt) {
-  const detail::Dispatch dispatch(detail::Check(operation), problem, device);
+  const detail::Dispatch dispatch(check, problem, device);
   dispatch.run(dispatch.best(), workspace, stream);
 }
 
@@ -29,14 +30,60 @@ void run(const Problem& problem, Device device, Stream stream, void (*on_cpu)(co
   on_gpu(detail::cuda::Queue(device.index, stream), problem);
 }
 
+void run_norm(const detail::NormTensors& tensors, const RmsNormOptions& options, Stream stream) {
+  run_best(tensors.check(), detail::norm_problem(tensors, options), tensors.x.device, stream);
+}
+
+void run_backward(const detail::Check& check, detail::Argument input, const TensorSpan& d_out,
+                  const std::optional<TensorSpan>& d_total, const NormGradients& gradients,
+                  const RmsNormOptions& options, Stream stream) {
+  const auto params = detail::norm_backward_problem(check, input, d_out, d_total, gradients, options);
+  const Device device = input.tensor.device;
+  if (device.kind == Device::Kind::kCpu) return detail::cpu::rms_norm_backward(params);
+  if (gradients.weight)
+    detail::check_workspace_size(check, gradients.workspace, rms_norm_backward_workspace_bytes(input.tensor));
+  detail::cuda::rms_norm_backward(detail::cuda::Queue(device.index, stream), params,
+                                  gradients.workspace ? gradients.workspace->data : nullptr);
+}
+
 }  // namespace
 
 void rms_norm(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options, Stream stream) {
-  run_best("rms_norm", detail::rms_norm_problem(x, out, options), x.device, stream);
+  run_norm({x, &out, nullptr}, options, stream);
+}
+
+void rms_norm(const TensorSpan& x, const QuantizedTensor& out, const RmsNormOptions& options, Stream stream) {
+  run_norm({x, nullptr, &out}, options, stream);
+}
+
+void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const TensorSpan& out, const TensorSpan& total,
+                  const RmsNormOptions& options, Stream stream) {
+  run_norm({x, &out, nullptr, &residual, &total}, options, stream);
+}
+
+void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const QuantizedTensor& out, const TensorSpan& total,
+                  const RmsNormOptions& options, Stream stream) {
+  run_norm({x, nullptr, &out, &residual, &total}, options, stream);
+}
+
+int64_t rms_norm_backward_workspace_bytes(const TensorSpan& input) {
+  detail::check_dense_input(detail::Check("rms_norm_backward"), {"the input", input});
+  if (input.device.kind == Device::Kind::kCpu) return 0;
+  return detail::cuda::rms_norm_backward_workspace_bytes(detail::rows_of(input), detail::cuda::gpu(input.device.index));
+}
+
+void rms_norm_backward(const TensorSpan& x, const TensorSpan& d_out, const NormGradients& gradients,
+                       const RmsNormOptions& options, Stream stream) {
+  run_backward(detail::Check("rms_norm_backward"), {"x", x}, d_out, std::nullopt, gradients, options, stream);
+}
+
+void add_rms_norm_backward(const TensorSpan& total, const TensorSpan& d_out, const std::optional<TensorSpan>& d_total,
+                           const NormGradients& gradients, const RmsNormOptions& options, Stream stream) {
+  run_backward(detail::Check("add_rms_norm_backward"), {"total", total}, d_out, d_total, gradients, options, stream);
 }
 
 void quantize(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options, Stream stream) {
-  run_best("quantize", detail::quantize_problem(x, out, options), x.device, stream);
+  run_best(detail::Check("quantize"), detail::quantize_problem(x, out, options), x.device, stream);
 }
 
 void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream) {
@@ -61,7 +108,7 @@ int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorS
 }
 
 void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options, Stream stream) {
-  run_best("linear", linear_problem(x, w, out, options), out.device, stream, options.workspace);
+  run_best(detail::Check("linear"), linear_problem(x, w, out, options), out.device, stream, options.workspace);
 }
 
 }  // namespace falchion

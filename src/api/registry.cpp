@@ -123,9 +123,7 @@ template <class Problem>
 void Dispatch<Problem>::run(Operator<Problem> op, const std::optional<TensorSpan>& workspace, Stream stream) const {
   if (problem_.is_empty()) return;
   if (!op.family) return entry<Problem>().on_cpu(problem_);
-  const int64_t needed = workspace_bytes(op);
-  check_.value(bytes_in(workspace) >= needed, "these arguments need a workspace of ", needed, " bytes, but it has ",
-               bytes_in(workspace));
+  check_workspace_size(check_, workspace, workspace_bytes(op));
   op.family->run(cuda::Queue(device_.index, stream), problem_, op.tile, workspace ? workspace->data : nullptr);
 }
 

@@ -60,4 +60,9 @@ inline int64_t bytes_in(const std::optional<TensorSpan>& workspace) {
   return workspace ? workspace->shape.product() * bytes_of(workspace->dtype) : 0;
 }
 
+inline void check_workspace_size(const Check& check, const std::optional<TensorSpan>& workspace, int64_t needed) {
+  check.value(bytes_in(workspace) >= needed, "these arguments need a workspace of ", needed, " bytes, but it has ",
+              bytes_in(workspace));
+}
+
 }  // namespace falchion::detail

@@ -58,11 +58,22 @@ void set_shape(CheckedFactor& checked, const Dims& shape) {
 }
 
 void set_format(Factor& factor, Format format) {
-  factor.data.dtype = info_of(format).element;
-  factor.scale.dtype = info_of(format).scale;
-  factor.block.columns = info_of(format).block;
+  const FormatInfo info = info_of(format);
+  factor.data.dtype = info.element;
+  if (!is_floating(info.scale)) factor.scale.dtype = info.scale;
+  // A scale for a whole matrix is there for each of its rows.
+  factor.block = {.rows = greater(info.block_rows, 1),
+                  .columns = info.block == FormatInfo::kWhole ? kLargestBlock : info.block};
   factor.scaled = factor.has_format = true;
   factor.format = format;
+}
+
+bool is_of_format(const Factor& factor, Format format) {
+  const FormatInfo info = info_of(format);
+  const bool same_columns =
+      info.block == FormatInfo::kWhole ? factor.block.columns >= factor.columns : info.block == factor.block.columns;
+  return info.element == factor.data.dtype && info.scale == factor.scale.dtype && same_columns &&
+         info.block_rows == factor.block.rows && factor.block.matrices == 1 && !factor.pairs_down;
 }
 
 class FactorChecker {
@@ -110,13 +121,8 @@ class FactorChecker {
     factor.swizzled = operand.swizzled;
     factor.scale = rows_of(operand.swizzled ? as_contiguous(scale, {count})
                                             : as_grid(scale, scale_grid(checked.shape, factor.block)));
-    for (const Format format : kFormats) {
-      const FormatInfo info = info_of(format);
-      if (info.element == factor.data.dtype && info.scale == type && info.block == factor.block.columns &&
-          factor.block.rows * factor.block.matrices == 1 && factor.columns % info.block == 0 && !factor.pairs_down) {
-        set_format(factor, format);
-      }
-    }
+    const auto* const format = std::ranges::find_if(kFormats, [&](Format each) { return is_of_format(factor, each); });
+    if (format != std::end(kFormats)) set_format(factor, *format);
     return checked;
   }
 
@@ -190,6 +196,10 @@ QuantizedTensor as_quantized(const Check& check, std::string_view name, const An
   const auto* scaled = std::get_if<ScaledSpan>(&operand);
   check.type(scaled != nullptr, name, " must be a QuantizedTensor or a ScaledOperand");
   const auto [factor, shape] = checked_factor(check, name, operand, KAxis::kLast, {name, scaled->data});
+  if (!factor.has_format && factor.data.dtype == kFloat8E4M3FN && scaled->scale.shape.product() == 1 &&
+      !factor.swizzled) {
+    return {scaled->data, scaled->scale, Format::kFp8Tensor};
+  }
   check.type(factor.has_format, "no format has ", factor.data.dtype, " elements along rows of ", factor.columns,
              " with a ", factor.scale.dtype, " scale for each block of ", scaled->block, ", as ", name, " does");
   const Dims grid = scale_grid(shape, factor.block);

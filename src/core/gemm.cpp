@@ -34,7 +34,8 @@ void check_size(const Check& check, const GemmProblem& p) {
 /// Leading axes that all the tensors can merge become more rows of one matrix, which shares each tile of the weight.
 void merge_batches(GemmProblem& p) {
   const Factor& a = p.a;
-  if (a.is_packed || a.swizzled || a.data.levels * a.scale.levels * a.global_scale.levels * p.out.levels > 1) return;
+  if (a.is_packed || a.swizzled || a.block.rows > 1) return;
+  if (a.data.levels * a.scale.levels * a.global_scale.levels * p.out.levels > 1) return;
   p.a.rows *= p.a.matrices;
   p.a.matrices = 1;
 }
@@ -105,6 +106,7 @@ GemmProblem linear_problem(const AnyOperand& x, const AnyOperand& w, const Tenso
               " but w has K = ", weight.shape[1]);
   check_dense_output(check, output, with_width(input.shape, weight.shape[0]), first);
   const Rows bias = per_column(check, "bias", options.bias, output, first);
+  if (options.bias) check.disjoint(output, {"bias", *options.bias});
   check_apart(check, output, {"x", x}, {"w", w});
   if (options.workspace) {
     check_workspace(check, {"workspace", *options.workspace}, {"x", x}, {"w", w}, output);

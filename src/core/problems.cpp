@@ -1,18 +1,10 @@
 #include "core/problems.hpp"
 
-#include <cmath>
-
 #include "core/quantized.hpp"
 #include "core/strides.hpp"
 
 namespace falchion::detail {
 namespace {
-
-void check_dense_input(const Check& check, Argument x) {
-  check.readable(x, x);
-  check.floating(x);
-  check.value(x.tensor.shape.size() >= 1, x.name, " needs at least 1 dimension, but has 0");
-}
 
 PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* packed, const Dims& shape,
                         Format format) {
@@ -21,47 +13,33 @@ PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* pa
 
 }  // namespace
 
+void check_dense_input(const Check& check, Argument x) {
+  check.readable(x, x);
+  check.floating(x);
+  check.value(x.tensor.shape.size() >= 1, x.name, " needs at least 1 dimension, but has 0");
+}
+
 void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first) {
   check.writable(out, first);
   check.floating(out);
   check.shape(out, shape);
 }
 
-Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument out,
+Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument matrix,
                 Argument first) {
   if (!vector) return {};
   const Argument argument{name, *vector};
   check.readable(argument, first);
   check.floating(argument);
-  check.shape(argument, {out.tensor.shape.back()});
-  check.disjoint(out, argument);
+  check.shape(argument, {matrix.tensor.shape.back()});
   return rows_of(*vector);
-}
-
-NormParams rms_norm_problem(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options) {
-  const Check check("rms_norm");
-  const Argument input{"x", x};
-  const Argument output{"out", out};
-  check_dense_input(check, input);
-  check_dense_output(check, output, x.shape, input);
-  check.type(out.dtype == x.dtype, "out is ", out.dtype, " but x is ", x.dtype);
-  if (!is_same_view(out, x)) check.disjoint(output, input);
-  const Rows weight = per_column(check, "weight", options.weight, output, input);
-  check.value(options.eps >= 0 && std::isfinite(options.eps), "eps must be finite and not negative, but is ",
-              options.eps);
-  check.value(std::isfinite(options.weight_offset), "weight_offset must be finite, but is ", options.weight_offset);
-  return {rows_of(x), weight, rows_of(out), options.eps, options.weight_offset};
 }
 
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options) {
   const Check check("quantize");
   const Argument input{"x", x};
   check_dense_input(check, input);
-  const QuantizedRows quantized = checked_rows(check, out, input);
-  check.value(out.shape() == x.shape, "out has logical shape ", out.shape(), " but x has shape ", x.shape);
-  check_writable(check, out, input);
-  check.value(options.rounding == Rounding::kUp || info_of(out.format).scale == DType::kFloat8E8M0FNU,
-              "rounding can be chosen only for MX formats, but the format is ", info_of(out.format).name);
+  const QuantizedRows quantized = checked_result(check, out, input, options.rounding);
 
   const bool find_global_scale = out.global_scale.has_value() && !options.global_scale_given;
   if (find_global_scale) {
@@ -69,7 +47,10 @@ QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out
                 "global_scale has shape ", out.global_scale->shape);
     check.disjoint({"global_scale", *out.global_scale}, input);
   }
-  return {{rows_of(x), quantized, options.rounding}, find_global_scale};
+  const bool one_scale = info_of(out.format).block_rows == FormatInfo::kWhole;
+  check.value(!one_scale || out.scale.shape.product() == 1, "the scale that quantize finds for ",
+              info_of(out.format).name, " is one number, but scale has shape ", out.scale.shape);
+  return {{rows_of(x), quantized, options.rounding}, find_global_scale || one_scale};
 }
 
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out) {

@@ -1,8 +1,7 @@
-// The rules of the norm and of the changes of representation, and the checked forms that both back ends start from.
+// The rules of the changes of representation, and the checked forms that both back ends start from.
 #pragma once
 
 #include "core/check.hpp"
-#include "falchion/common/norm_params.hpp"
 #include "falchion/common/packing.hpp"
 #include "falchion/common/quantize_params.hpp"
 #include "falchion/operations.hpp"
@@ -11,17 +10,20 @@ namespace falchion::detail {
 
 struct QuantizeProblem {
   QuantizeParams params;
-  bool find_global_scale;
+  bool find_tensor_scale;
 
-  [[nodiscard]] bool is_empty() const { return params.dense.count * params.dense.width == 0 && !find_global_scale; }
+  /// A row of no width may still have a scale.
+  [[nodiscard]] bool is_empty() const {
+    return params.dense.count * params.quantized.blocks == 0 && !find_tensor_scale;
+  }
 };
 
+void check_dense_input(const Check& check, Argument x);
 void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first);
-/// A norm's weight or a layer's bias: a number for each column of `out`.
-Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument out,
+/// A norm's weight or a layer's bias: a number for each column of `matrix`.
+Rows per_column(const Check& check, std::string_view name, const std::optional<TensorSpan>& vector, Argument matrix,
                 Argument first);
 
-NormParams rms_norm_problem(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options);
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options);
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out);
 PackParams pack_problem(const QuantizedTensor& q, const PackedWeight& out);

@@ -8,38 +8,63 @@ namespace {
 
 void check_storage_type(const Check& check, Argument argument, DType own, Format format) {
   const DType dtype = argument.tensor.dtype;
+  if (own == DType::kFloat32) return check.floating(argument);
   check.type(dtype == own || dtype == DType::kUint8, argument.name, " must be ", own, " or uint8 for ",
              info_of(format).name, ", but is ", dtype);
 }
 
-/// A global scale's axes line up with the tensor's first axes, and it is the same along all the others.
-Rows global_scale_rows(const Check& check, const std::optional<TensorSpan>& given, const Dims& shape, Format format,
-                       Argument first) {
-  if (!given) return {};
-  const TensorSpan& scale = *given;
-  check.value(info_of(format).has_global_scale, info_of(format).name, " has no global scale, but one was given");
-  check.readable({"global_scale", scale}, first);
-  check.type(scale.dtype == DType::kFloat32, "global_scale must be float32, but is ", scale.dtype);
-
-  TensorSpan per_row{scale.data, scale.dtype, with_width(shape, 1), shape, scale.device};
+/// A number for each row of a tensor of `shape`. The axes of `numbers` line up with the tensor's first ones, and it may
+/// vary along all but the last `shared_axes`.
+std::optional<Rows> broadcast_to_rows(const TensorSpan& numbers, const Dims& shape, int shared_axes) {
+  TensorSpan per_row{numbers.data, numbers.dtype, with_width(shape, 1), shape, numbers.device};
   for (int axis = 0; axis < shape.size(); ++axis) per_row.strides[axis] = 0;
-  for (int axis = 0; axis < scale.shape.size(); ++axis) {
-    if (scale.shape[axis] == 1) continue;
-    check.value(axis < shape.size() - 1 && scale.shape[axis] == shape[axis],
-                "global_scale must be one number, or one for each row or group of a tensor of shape ", shape,
-                ", but has shape ", scale.shape);
-    per_row.strides[axis] = scale.strides[axis];
+  for (int axis = 0; axis < numbers.shape.size(); ++axis) {
+    if (numbers.shape[axis] == 1) continue;
+    if (axis >= shape.size() - shared_axes || numbers.shape[axis] != shape[axis]) return std::nullopt;
+    per_row.strides[axis] = numbers.strides[axis];
   }
   return rows_of(per_row);
 }
 
-void check_whole_blocks(const Check& check, const Dims& shape, Format format) {
+Rows global_scale_rows(const Check& check, const std::optional<TensorSpan>& given, const Dims& shape, Format format,
+                       Argument first) {
+  if (!given) return {};
+  check.value(info_of(format).has_global_scale, info_of(format).name, " has no global scale, but one was given");
+  check.readable({"global_scale", *given}, first);
+  check.type(given->dtype == DType::kFloat32, "global_scale must be float32, but is ", given->dtype);
+  if (const auto rows = broadcast_to_rows(*given, shape, 1)) return *rows;
+  check.fail(Error::Kind::kValue, "global_scale must be one number, or one for each row or group of a tensor of shape ",
+             shape, ", but has shape ", given->shape);
+}
+
+Rows scale_rows(const Check& check, const QuantizedTensor& q, const Dims& shape) {
+  const FormatInfo info = info_of(q.format);
+  const TensorSpan& scale = q.scale;
+  const Dims expected = quantized_shapes(check, shape, q.format, q.swizzled).scale;
+  if (q.swizzled) {
+    check.value(scale.shape.product() == expected.product(), "a swizzled ", info.name, " tensor of shape ", shape,
+                " has ", expected.product(), " scales, but scale has ", scale.shape.product());
+    check.contiguous({"a swizzled scale", scale});
+    return rows_of(TensorSpan::contiguous(scale.data, scale.dtype, expected));
+  }
+  // Checkpoints differ in the axes of size 1 that they give these two, and stack those of several matrices.
+  if (info.block == FormatInfo::kWhole) {
+    const bool by_row = info.block_rows == 1;
+    const auto rows = broadcast_to_rows(scale, shape, by_row ? 1 : 2);
+    if (rows && (!by_row || scale.shape.product() == expected.product())) return *rows;
+  }
+  check.value(scale.shape == expected, "an ", info.name, " tensor of shape ", shape, " has scales of shape ", expected,
+              ", but scale has shape ", scale.shape);
+  return rows_of(scale);
+}
+
+void check_shape(const Check& check, const Dims& shape, Format format) {
   const FormatInfo info = info_of(format);
   check.value(info.name != nullptr, "format number ", int(format), " does not exist");
   check.value(shape.size() >= 1, "a quantized tensor needs at least 1 dimension, but this one has 0");
   for (const int64_t size : shape) check.value(size >= 0, "shape ", shape, " has a negative size");
-  check.value(shape.back() % info.block == 0, info.name, " needs a last axis that is a multiple of ", info.block,
-              ", but the shape is ", shape);
+  check.value(shape.back() % info.elements_per_byte() == 0, info.name, " holds two codes in a byte, so it needs an ",
+              "even last axis, but the shape is ", shape);
 }
 
 }  // namespace
@@ -67,9 +92,17 @@ int64_t matrices_in(const Dims& shape) {
 }
 
 QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format format, bool swizzled) {
-  check_whole_blocks(check, shape, format);
-  const int64_t blocks = shape.back() / info_of(format).block;
-  QuantizedShapes shapes{with_width(shape, blocks * info_of(format).block_bytes()), with_width(shape, blocks)};
+  check_shape(check, shape, format);
+  const FormatInfo info = info_of(format);
+  check.value(!swizzled || info.block_rows == 1, info.name,
+              " shares a scale between rows, so it has no swizzled layout");
+  const int64_t blocks = blocks_along(shape.back(), info.block);
+  QuantizedShapes shapes{with_width(shape, shape.back() / info.elements_per_byte()), with_width(shape, blocks)};
+  if (info.block_rows == FormatInfo::kWhole) {
+    shapes.scale = {};
+  } else if (shape.size() >= 2) {
+    shapes.scale[shape.size() - 2] = blocks_along(matrix_rows_in(shape), info.block_rows);
+  }
   if (swizzled) {  // torchao's shape, in which a tile is 32 by 16
     if (shape.size() == 1) shapes.scale = {1, blocks};
     const int last = shapes.scale.size() - 1;
@@ -82,7 +115,9 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
 PackedLayout packed_layout(const Check& check, const Dims& shape, Format format) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   check.value(shape.size() >= 2, "a packed weight needs at least 2 dimensions, but the shape is ", shape);
-  check_whole_blocks(check, shape, format);
+  check_shape(check, shape, format);
+  check.value(can_pack(format), info_of(format).name,
+              " has no packed layout; linear takes the quantized tensor as it is");
   check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit,
               "N and K may be at most 2^30, but the shape is ", shape);
   return {format, matrix_rows_in(shape), shape.back()};
@@ -100,22 +135,27 @@ QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argumen
   check_storage_type(check, {"scale", q.scale}, info.scale, q.format);
 
   const Dims shape = q.shape();
-  const Dims expected = quantized_shapes(check, shape, q.format, q.swizzled).scale;
-  if (q.swizzled) {
-    check.value(q.scale.shape.product() == expected.product(), "a swizzled ", info.name, " tensor of shape ", shape,
-                " has ", expected.product(), " scales, but scale has ", q.scale.shape.product());
-    check.contiguous({"a swizzled scale", q.scale});
-  } else {
-    check.value(q.scale.shape == expected, "an ", info.name, " tensor of shape ", shape, " has scales of shape ",
-                expected, ", but scale has shape ", q.scale.shape);
-  }
+  check_shape(check, shape, q.format);
   return {.data = rows_of(q.data),
-          .scale = rows_of(q.swizzled ? TensorSpan::contiguous(q.scale.data, q.scale.dtype, expected) : q.scale),
+          .scale = scale_rows(check, q, shape),
           .global_scale = global_scale_rows(check, q.global_scale, shape, q.format, first),
           .matrix_rows = matrix_rows_in(shape),
-          .blocks = shape.back() / info.block,
+          .blocks = blocks_along(shape.back(), info.block),
           .format = q.format,
           .swizzled = q.swizzled};
+}
+
+QuantizedRows checked_result(const Check& check, const QuantizedTensor& out, Argument x, Rounding rounding) {
+  const FormatInfo info = info_of(out.format);
+  const QuantizedRows rows = checked_rows(check, out, x);
+  check.value(out.shape() == x.tensor.shape, "out has logical shape ", out.shape(), " but x has shape ",
+              x.tensor.shape);
+  check.type(bytes_of(out.scale.dtype) == bytes_of(info.scale), "scale is written as ", info.scale, ", but is ",
+             out.scale.dtype);
+  check_writable(check, out, x);
+  check.value(rounding == Rounding::kUp || info.scale == DType::kFloat8E8M0FNU,
+              "rounding can be chosen only for MX formats, but the format is ", info.name);
+  return rows;
 }
 
 void check_writable(const Check& check, const QuantizedTensor& q, Argument source) {

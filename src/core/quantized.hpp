@@ -24,6 +24,9 @@ int64_t matrix_rows_in(const Dims& shape);
 /// Checks `q`, which must be on the same device as `first`.
 QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argument first);
 
+/// Checks that `x` can be quantized into `out`.
+QuantizedRows checked_result(const Check& check, const QuantizedTensor& out, Argument x, Rounding rounding);
+
 /// Checks that q's codes and scales can be written while `source` is read.
 void check_writable(const Check& check, const QuantizedTensor& q, Argument source);
 

@@ -64,9 +64,7 @@ void decode_elements(const FactorMatrix& matrix, int row, Value* values) {
   } else if (factor.pairs_down) {
     for_each_element<uint8_t>(line, 0, [=](int64_t i, uint8_t byte) { values[i] = kByteValues<T>[byte][row % 2]; });
   } else {
-    for_each_element<uint8_t>(line, 0, [values](int64_t i, uint8_t byte) {
-      std::memcpy(values + 2 * i, &kByteValues<T>[byte], 2 * sizeof(float));
-    });
+    decode_bytes<T>(line, 0, values);
   }
 }
 
@@ -88,7 +86,7 @@ void decode_rows(const FactorMatrix& matrix, int first, int count, Value* values
   const Factor& factor = matrix.factor();
   if constexpr (kSame<Value, float>) {
     if (factor.is_packed) {
-      return with_format(factor.format, [&]<Format F>() {
+      return with_packed_format(factor.format, [&]<Format F>() {
         for (int i = 0; i < count; i += 2) {
           decode_packed_rows<F>(matrix, first + i, values + i * pitch, values + (i + 1) * pitch);
         }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "core/gemm.hpp"
+#include "core/norm.hpp"
 #include "core/problems.hpp"
 
 namespace falchion::detail::cpu {
 
 void rms_norm(const NormParams& params);
+void rms_norm_backward(const NormBackwardParams& params);
 void quantize(const QuantizeProblem& problem);
 void dequantize(const QuantizeParams& params);
 void pack(const PackParams& params);

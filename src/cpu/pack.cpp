@@ -20,7 +20,7 @@ void for_each_lane(const PackParams& params, const Move& move) {
 }  // namespace
 
 void pack(const PackParams& params) {
-  with_format(params.layout.format, [&]<Format F>() {
+  with_packed_format(params.layout.format, [&]<Format F>() {
     for_each_lane<F>(params, [](const UnitMover<F>& mover, int lane) { mover.pack(lane); });
     parallel_for(params.padded_rows(), params.layout.columns, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
@@ -33,7 +33,7 @@ void pack(const PackParams& params) {
 
 void unpack(const PackParams& params) {
   std::fill_n(params.plain.scale.data, params.plain.bytes_to_clear(), 0);
-  with_format(params.layout.format, [&]<Format F>() {
+  with_packed_format(params.layout.format, [&]<Format F>() {
     for_each_lane<F>(params, [](const UnitMover<F>& mover, int lane) { mover.unpack(lane); });
   });
 }

@@ -1,82 +1,100 @@
 #include <algorithm>
-#include <span>
 #include <vector>
 
 #include "cpu/operators.hpp"
 #include "cpu/parallel.hpp"
-#include "cpu/row_io.hpp"
-#include "falchion/common/block_scale.hpp"
+#include "cpu/quantize_row.hpp"
 
 namespace falchion::detail::cpu {
 namespace {
 
-uint32_t peak_bits(std::span<const float> values) {
-  uint32_t peak = 0;
-  for (const float value : values) peak = greater(peak, magnitude_bits(value));
-  return peak;
-}
-
 /// Calls visit(row, values) for every row, with room for one row of FP32.
 template <class Visit>
 void for_each_row(const Rows& rows, const Visit& visit) {
-  if (rows.width == 0) return;
   parallel_for(rows.count, rows.width, [&](int64_t begin, int64_t end) {
     std::vector<float> values(rows.width);
     for (int64_t row = begin; row < end; ++row) visit(row, std::span(values));
   });
 }
 
-uint32_t tensor_peak_bits(const Rows& dense) {
-  std::vector<uint32_t> peaks(dense.width == 0 ? 0 : dense.count);
+/// The largest magnitude in each of a row's blocks, row after row.
+template <Format F>
+std::vector<uint32_t> peaks_of(const Rows& dense) {
+  if (dense.width == 0) return {};
+  const int64_t blocks = blocks_along(dense.width, info_of(F).block);
+  std::vector<uint32_t> peaks(dense.count * blocks);
   for_each_row(dense, [&](int64_t row, std::span<float> values) {
     load_row(dense, row, values.data());
-    peaks[row] = peak_bits(values);
+    for_each_block<F>(values, [&](int64_t block, auto members) { peaks[row * blocks + block] = peak_bits(members); });
   });
-  return peaks.empty() ? 0 : std::ranges::max(peaks);
+  return peaks;
+}
+
+/// For blocks of several rows, but not of all.
+template <Format F>
+void store_shared_scales(const QuantizeParams& params) {
+  constexpr int kRows = info_of(F).block_rows;
+  const QuantizedRows& q = params.quantized;
+  const std::vector<uint32_t> peaks = peaks_of<F>(params.dense);
+  for (int64_t first = 0, rows = 0; first < params.dense.count; first += rows) {
+    rows = lesser(q.matrix_rows - first % q.matrix_rows, kRows);
+    for (int64_t block = 0; block < q.blocks; ++block) {
+      uint32_t peak = 0;
+      for (int64_t row = first; row < first + rows; ++row) peak = greater(peak, peaks[row * q.blocks + block]);
+      scale_at<F>(q, q.scales<F>(first), block) = choose_scale<F>(peak, params.rounding, 1).stored;
+    }
+  }
 }
 
 template <Format F>
-void quantize_row(const QuantizeParams& params, int64_t row, std::span<float> values) {
-  using Traits = FormatTraits<F>;
+void quantize_to(const QuantizeProblem& problem) {
+  const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
-  load_row(params.dense, row, values.data());
-  for (int64_t block = 0; block < q.blocks; ++block) {
-    const auto members = values.subspan(block * Traits::kBlock).template first<Traits::kBlock>();
-    const BlockScale scale = choose_scale<F>(peak_bits(members), params.rounding, q.global_scale_at(row));
-    q.scale_at(row, block) = scale.code;
-    for (float& value : members) value *= scale.multiplier;
+  if (problem.find_tensor_scale) {
+    const std::vector<uint32_t> peaks = peaks_of<Format::kFp8Row>(params.dense);
+    *reinterpret_cast<float*>(params.tensor_scale()) = tensor_scale<F>(peaks.empty() ? 0 : std::ranges::max(peaks));
   }
-  for_each_element<uint8_t>(q.data, row, [scaled = values.data()](int64_t i, uint8_t& byte) {
-    const auto code = [&](int64_t column) { return Traits::Element::saturate(scaled[column]).bits(); };
-    byte = Traits::kPerByte == 2 ? code(2 * i) | code(2 * i + 1) << 4 : code(i);
+  if (params.dense.width == 0 && F != Format::kFp8Row) return;
+  if constexpr (info_of(F).block_rows > 1) store_shared_scales<F>(params);
+
+  for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
+    load_row(params.dense, row, values.data());
+    if constexpr (info_of(F).block_rows == 1) {
+      quantize_row<F>(q, row, values, params.rounding);
+    } else {
+      store_codes<F>(q, row, values, [&, scales = q.scales<F>(row)](int64_t block, auto /*members*/) {
+        return BlockScale<F>::dividing_by(scale_at<F>(q, scales, block));
+      });
+    }
+  });
+}
+
+template <Format F>
+void dequantize_from(const QuantizeParams& params) {
+  const QuantizedRows& q = params.quantized;
+  for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
+    decode_bytes<typename FormatTraits<F>::Element>(q.data, row, values.data());
+    const uint8_t* const scales = q.scales<F>(row);
+    const float global_scale = q.global_scale_at(row);
+    for_each_block<F>(values, [&](int64_t block, std::span<float> members) {
+      const float scale = scale_value<F>(scales + q.scale_offset(block), q.scale.dtype);
+      for (float& value : members) value = value * scale * global_scale;
+    });
+    store_row(params.dense, row, values.data());
   });
 }
 
 }  // namespace
 
 void quantize(const QuantizeProblem& problem) {
-  const QuantizeParams& params = problem.params;
-  const QuantizedRows& q = params.quantized;
+  const QuantizedRows& q = problem.params.quantized;
   std::fill_n(q.scale.data, q.bytes_to_clear(), 0);
-  with_format(q.format, [&]<Format F>() {
-    if constexpr (info_of(F).has_global_scale) {
-      if (problem.find_global_scale) {
-        *reinterpret_cast<float*>(q.global_scale.data) = default_global_scale<F>(tensor_peak_bits(params.dense));
-      }
-    }
-    for_each_row(params.dense, [&](int64_t row, std::span<float> values) { quantize_row<F>(params, row, values); });
-  });
+  with_format(q.format, [&]<Format F>() { quantize_to<F>(problem); });
 }
 
 void dequantize(const QuantizeParams& params) {
-  with_format(params.quantized.format, [&]<Format F>() {
-    for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
-      decode_row<F>(params.quantized, row, values.data());
-      const float global_scale = params.quantized.global_scale_at(row);
-      for (float& value : values) value *= global_scale;
-      store_row(params.dense, row, values.data());
-    });
-  });
+  if (params.dense.width == 0) return;
+  with_format(params.quantized.format, [&]<Format F>() { dequantize_from<F>(params); });
 }
 
 }  // namespace falchion::detail::cpu

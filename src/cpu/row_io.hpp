@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "falchion/common/packed_layout.hpp"
 #include "falchion/common/rows.hpp"
 
 namespace falchion::detail::cpu {
@@ -16,6 +17,7 @@ void with_constant(T value, const Visit& visit) {
 }
 
 void with_format(Format format, const auto& visit) { with_constant<kFormats>(format, visit); }
+void with_packed_format(Format format, const auto& visit) { with_constant<kPackedFormats>(format, visit); }
 void with_dtype(DType dtype, const auto& visit) { with_constant<kDTypes>(dtype, visit); }
 
 /// Calls visit(column, element) along a row of T. The contiguous case has a loop of its own, which vectorises.
@@ -58,18 +60,12 @@ inline constexpr auto kByteValues = [] {
   return table;
 }();
 
-/// A row's elements times their block scales. This is exact, short of overflow; the global scale is left out.
-template <Format F>
-void decode_row(const QuantizedRows& q, int64_t row, float* values) {
-  using Traits = FormatTraits<F>;
-  for_each_element<uint8_t>(q.data, row, [values](int64_t i, uint8_t byte) {
-    std::memcpy(values + i * Traits::kPerByte, &kByteValues<typename Traits::Element>[byte],
-                Traits::kPerByte * sizeof(float));
+/// The values of a row of 4-bit or 8-bit codes.
+template <class T>
+void decode_bytes(const Rows& rows, int64_t row, float* values) {
+  for_each_element<uint8_t>(rows, row, [values](int64_t i, uint8_t byte) {
+    std::memcpy(values + i * (8 / T::kWidth), &kByteValues<T>[byte], sizeof(kByteValues<T>[byte]));
   });
-  for (int64_t block = 0; block < q.blocks; ++block) {
-    const float scale = kByteValues<typename Traits::Scale>[q.scale_at(row, block)][0];
-    for (int i = 0; i < Traits::kBlock; ++i) values[block * Traits::kBlock + i] *= scale;
-  }
 }
 
 }  // namespace falchion::detail::cpu

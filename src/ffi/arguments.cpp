@@ -2,6 +2,26 @@
 
 namespace falchion::detail::ffi {
 
+RmsNormOptions read_norm_options(Call& call) {
+  return {call.optional_tensor("weight"), call.number("eps"), call.number("weight_offset")};
+}
+
+NormArguments::NormArguments(Call& call)
+    : x(call.tensor("x")),
+      options(read_norm_options(call)),
+      residual(call.optional_tensor("residual")),
+      total(call.optional_tensor("total")) {
+  call.check().type(residual.has_value() == total.has_value(),
+                    "residual and total must both be tensors, or both be None");
+  const AnyOperand result = call.operand("out");
+  if (const auto* dense = std::get_if<TensorSpan>(&result)) {
+    out = *dense;
+  } else {
+    quantized = as_quantized(call.check(), "out", result);
+    options.rounding = parse_rounding(call.check(), call.text("rounding"));
+  }
+}
+
 std::optional<EpilogueSource> read_epilogue(Call& call) {
   const auto nodes = call.optional<Array<Array<Any>>>("the epilogue", "a list of nodes");
   if (!nodes) return std::nullopt;

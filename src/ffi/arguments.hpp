@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gemm.hpp"
+#include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "core/quantized.hpp"
 #include "ffi/call.hpp"
@@ -10,21 +11,28 @@ namespace falchion::detail::ffi {
 
 using Workspace = std::optional<TensorSpan>;
 
+/// x, the options, the residual, the total, and `out` as an operand. The rounding follows one that is quantized.
 struct NormArguments {
   static constexpr std::string_view kOperation = "rms_norm";
 
   TensorSpan x;
-  TensorSpan out;
   RmsNormOptions options;
+  std::optional<TensorSpan> residual;
+  std::optional<TensorSpan> total;
+  std::optional<TensorSpan> out;
+  std::optional<QuantizedTensor> quantized;
 
-  explicit NormArguments(Call& call)
-      : x(call.tensor("x")),
-        out(call.tensor("out")),
-        options{call.optional_tensor("weight"), call.number("eps"), call.number("weight_offset")} {}
+  explicit NormArguments(Call& call);
 
   [[nodiscard]] Device device() const { return x.device; }
-  [[nodiscard]] NormParams problem(const Workspace& /*unused*/) const { return rms_norm_problem(x, out, options); }
+  [[nodiscard]] NormParams problem(const Workspace& /*unused*/) const {
+    const auto address = [](const auto& optional) { return optional ? &*optional : nullptr; };
+    return norm_problem({x, address(out), address(quantized), address(residual), address(total)}, options);
+  }
 };
+
+/// weight, eps, weight_offset
+RmsNormOptions read_norm_options(Call& call);
 
 struct QuantizeArguments {
   static constexpr std::string_view kOperation = "quantize";

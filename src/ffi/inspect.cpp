@@ -13,9 +13,10 @@ namespace {
 using Record = tvm::ffi::Map<String, Any>;
 
 std::vector<cuda::KernelSource> catalog(int target) {
-  std::vector<cuda::KernelSource> sources = cuda::quantize_catalog();
+  std::vector<cuda::KernelSource> sources = cuda::quantize_catalog(target);
   const auto append = [&](const auto& more) { sources.insert(sources.end(), more.begin(), more.end()); };
   append(cuda::rms_norm_catalog(target));
+  append(cuda::pack_catalog());
   append(cuda::portable_gemm_catalog());
   if (target == 90) append(cuda::hopper_gemm_catalog());
   return sources;
@@ -77,18 +78,30 @@ FALCHION_FFI(sm_of, "sm_of") {
   return sm ? Any(*sm) : Any();
 }
 
+FALCHION_FFI(pretend_sm, "pretend_sm") {
+  cuda::pretend_sm(call.value<int>("the compute capability", "an int"));
+  return {};
+}
+
 FALCHION_FFI(cache_folder, "cache_folder") { return cuda::DiskCache::default_folder().string(); }
 
 FALCHION_FFI(formats, "formats") {
+  Array<String> names;
+  for (const Format format : kFormats) names.push_back(info_of(format).name);
+  return names;
+}
+
+// Those that have a packed layout, with their blocks.
+FALCHION_FFI(packed_formats, "packed_formats") {
   tvm::ffi::Map<String, int> blocks;
-  for (const Format format : kFormats) blocks.Set(info_of(format).name, info_of(format).block);
+  for (const Format format : kPackedFormats) blocks.Set(info_of(format).name, info_of(format).block);
   return blocks;
 }
 
-// The types of a format's elements and scales, and its block.
+// The types of a format's elements and scales, and the rows and columns of its block. 0 is a whole axis.
 FALCHION_FFI(format_info, "format_info") {
   const FormatInfo info = info_of(call.format());
-  return Array<Any>{std::string(name_of(info.element)), std::string(name_of(info.scale)), info.block};
+  return Array<Any>{std::string(name_of(info.element)), std::string(name_of(info.scale)), info.block_rows, info.block};
 }
 
 FALCHION_FFI(kernel_names, "kernel_names") {

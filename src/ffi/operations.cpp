@@ -27,11 +27,33 @@ struct LinearCall {
   }
 };
 
+Any run_norm(Call& call) {
+  const NormArguments arguments(call);
+  const NormParams params = arguments.problem({});
+  const Dispatch dispatch(call.check(), params, arguments.device());
+  dispatch.run(dispatch.best(), {}, current_stream(arguments.device()));
+  return {};
+}
+
 }  // namespace
 
-FALCHION_FFI(rms_norm, "rms_norm") {
-  const NormArguments a(call);
-  falchion::rms_norm(a.x, a.out, a.options, current_stream(a.device()));
+FALCHION_FFI(rms_norm, "rms_norm") { return run_norm(call); }
+
+FALCHION_FFI(add_rms_norm, "add_rms_norm") { return run_norm(call); }
+
+FALCHION_FFI(rms_norm_backward_workspace_bytes, "rms_norm_backward") {
+  return rms_norm_backward_workspace_bytes(call.tensor("the input"));
+}
+
+// For both norms: without d_total and a residual they are the same.
+FALCHION_FFI(rms_norm_backward, "rms_norm_backward") {
+  const TensorSpan input = call.tensor("the input");
+  const RmsNormOptions options = read_norm_options(call);
+  const TensorSpan d_out = call.tensor("d_out");
+  const std::optional<TensorSpan> d_total = call.optional_tensor("d_total");
+  const NormGradients gradients{call.tensor("d_x"), call.optional_tensor("d_residual"),
+                                call.optional_tensor("d_weight"), call.optional_tensor("workspace")};
+  add_rms_norm_backward(input, d_out, d_total, gradients, options, current_stream(input.device));
   return {};
 }
 
@@ -44,6 +66,8 @@ FALCHION_FFI(rms_norm_kernel, "rms_norm") {
 
 // The shape and type of the data, then those of the scales.
 FALCHION_FFI(quantized_storage, "quantize") {
+  const std::string operation = call.text("the operation");
+  call.rename(operation);
   const Dims shape = call.shape();
   const Format format = call.format();
   const QuantizedShapes shapes = quantized_shapes(call.check(), shape, format, call.flag("swizzled"));

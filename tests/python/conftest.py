@@ -5,6 +5,7 @@ import os
 import hypothesis
 import pytest
 import torch
+from falchion._native import native
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -20,6 +21,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(f"sm_{sm}", marks=pytest.mark.gpu) for sm in (90, 89, 80))])
+def any_generation(request):
+    """As `device`, and also a GPU that runs the kernels without clusters (sm_89) or FP8 conversions either (sm_80)."""
+    native.pretend_sm(0 if request.param == "cpu" else int(request.param.removeprefix("sm_")))
+    yield "cpu" if request.param == "cpu" else "cuda"
+    native.pretend_sm(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,14 +6,18 @@ import numpy as np
 import torch
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
-BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
+"""Those that have a packed layout."""
+
+ROW_FORMATS = [*FORMATS, "mxfp8_e5m2", "fp8_1x128", "fp8_row"]
+ALL_FORMATS = [*ROW_FORMATS, "fp8_128x128", "fp8_tensor"]
+BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "mxfp8_e5m2": 32, "fp8_1x128": 128, "fp8_128x128": 128}
 HALF_TYPES = [torch.bfloat16, torch.float16]
 FLOAT_TYPES = [*HALF_TYPES, torch.float32]
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
-E4M3, E8M0 = (
+E4M3, E5M2, E8M0 = (
     torch.from_numpy(np.arange(256, dtype=np.uint8).view(kind).astype(np.float64))
-    for kind in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu)
+    for kind in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu)
 )
 
 
@@ -25,23 +29,34 @@ def same_bits(a, b):
     return a.shape == b.shape and torch.equal(raw(a).cpu(), raw(b).cpu())
 
 
+def same_quantized(a, b):
+    return torch.equal(raw(a.data).cpu(), raw(b.data).cpu()) and torch.equal(raw(a.scale).cpu(), raw(b.scale).cpu())
+
+
 def byte_tensor(values, device="cpu"):
     return torch.tensor(values, dtype=torch.uint8, device=device)
 
 
 def data_width(format, k):
-    return k if format == "mxfp8" else k // 2
+    return k // 2 if "fp4" in format else k
 
 
 def values_of(q):
     """What an unswizzled quantized tensor stands for, in FP64."""
-    data, scale = q.data.view(torch.uint8).long(), q.scale.view(torch.uint8).long()
-    if q.format == "mxfp8":
-        elements = E4M3.to(data.device)[data]
-    else:
+    data = q.data.view(torch.uint8).long()
+    if "fp4" in q.format:
         elements = E2M1.to(data.device)[torch.stack([data & 15, data >> 4], -1).flatten(-2)]
-    scales = (E4M3 if q.format == "nvfp4" else E8M0).to(data.device)[scale]
-    values = elements * scales.repeat_interleave(BLOCK[q.format], -1)
+    else:
+        elements = (E5M2 if "e5m2" in q.format else E4M3).to(data.device)[data]
+    if q.format.startswith("fp8"):
+        scales = q.scale.double()
+    else:
+        scales = (E4M3 if q.format == "nvfp4" else E8M0).to(data.device)[q.scale.view(torch.uint8).long()]
+    if q.format == "fp8_128x128" and data.ndim > 1:
+        scales = scales.repeat_interleave(128, -2)[..., : data.shape[-2], :]
+    if q.format in BLOCK:
+        scales = scales.repeat_interleave(BLOCK[q.format], -1)[..., : elements.shape[-1]]
+    values = elements * scales
     if q.global_scale is not None:
         values *= q.global_scale.reshape(*q.global_scale.shape, *[1] * (values.ndim - q.global_scale.ndim))
     return values
@@ -50,7 +65,7 @@ def values_of(q):
 def random_bytes(format, *shape, device):
     """Every byte is possible, NaN included."""
     data = torch.randint(256, (*shape[:-1], data_width(format, shape[-1])), dtype=torch.uint8)
-    scale = torch.randint(256, (*shape[:-1], shape[-1] // BLOCK[format]), dtype=torch.uint8)
+    scale = torch.randint(256, (*shape[:-1], -(-shape[-1] // BLOCK[format])), dtype=torch.uint8)
     return fc.QuantizedTensor(data.to(device), scale.to(device), format)
 
 
@@ -62,7 +77,7 @@ def varied(*shape, dtype=torch.float32, device="cpu"):
 
 def constant_weight(format, n, k, code, scale, device, global_scale=None):
     """Every element has one code. `scale` is a byte, or bytes that broadcast to (n, blocks)."""
-    data = torch.full((n, data_width(format, k)), code * (1 if format == "mxfp8" else 0x11), dtype=torch.uint8)
+    data = torch.full((n, data_width(format, k)), code * (0x11 if "fp4" in format else 1), dtype=torch.uint8)
     scales = torch.as_tensor(scale).to(torch.uint8).expand(n, k // BLOCK[format]).contiguous()
     return fc.QuantizedTensor(data.to(device), scales.to(device), format, global_scale=global_scale)
 

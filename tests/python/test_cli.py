@@ -4,7 +4,9 @@ import re
 import huggingface_hub
 import pytest
 import torch
+from falchion._native import native
 from falchion.cli import main
+from reference import ROW_FORMATS
 from safetensors.torch import save_file
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -116,10 +118,18 @@ def test_wrong_flags(arguments):
 def test_bench(run, device):
     small = ["--shapes", "128x256", "--tokens", "2", "--device", device]
     records = [json.loads(line) for line in run("bench", *small, "--json").splitlines()]
-    assert [(record["suite"], record["shape"], list(record["microseconds"])) for record in records] == [
-        ("rms_norm", [128, 256], ["falchion", "PyTorch", "copy"]),
-        ("quantize", [128, 256], ["falchion", "copy"]),
-        ("linear", [2, 128, 256], ["falchion", "BF16"]),
+    found = {(record["suite"], record["case"]): record for record in records}
+    assert list(found) == [
+        ("rms_norm", ""),
+        ("backward", ""),
+        *(("fused", format) for format in ROW_FORMATS),
+        *(("quantize", format) for format in native.formats()),
+        ("host", "rms_norm"),
+        ("linear", "nvfp4"),
     ]
+    assert {"falchion", "PyTorch", "copy"} <= set(found["rms_norm", ""]["microseconds"])
+    assert list(found["quantize", "nvfp4"]["microseconds"]) == ["falchion", "copy"]
+    assert list(found["linear", "nvfp4"]["microseconds"]) == ["falchion", "BF16"]
+    assert (found["fused", "mxfp8"]["shape"], found["linear", "nvfp4"]["shape"]) == ([128, 256], [2, 128, 256])
     assert "Geometric mean" in run("bench", "linear", *small)
     assert json.loads(run("bench", "portable", *small, "--json"))["shape"] == [2, 128, 256]

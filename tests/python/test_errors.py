@@ -47,8 +47,22 @@ VALUE_ERRORS = {
         a.x, "mxfp4", rounding="down"
     ),
     "quantize: rounding can be chosen only for MX formats": lambda a: fc.quantize(a.x, "nvfp4", rounding="floor"),
-    "quantize: mxfp4 needs a last axis that is a multiple of 32, but the shape is (4, 48)": lambda a: fc.quantize(
-        a.x[:, :48], "mxfp4"
+    "quantize: mxfp4 holds two codes in a byte, so it needs an even last axis, but the shape is (4, 47)": (
+        lambda a: fc.quantize(a.x[:, :47], "mxfp4")
+    ),
+    "quantize: fp8_128x128 shares a scale between rows, so it has no swizzled layout": lambda a: fc.quantize(
+        a.x, "fp8_128x128", swizzled=True
+    ),
+    "rms_norm: fp8_tensor shares a scale between rows": lambda a: fc.rms_norm(a.x, quantize="fp8_tensor"),
+    "rms_norm: nvfp4 needs its global_scale to be given": lambda a: fc.rms_norm(a.x, quantize="nvfp4"),
+    "rms_norm: format must be one of": lambda a: fc.rms_norm(a.x, quantize="int4"),
+    "rms_norm: out is QuantizedTensor(nvfp4, shape=(64, 64)), but quantize is Recipe(format='mxfp4'": lambda a: a.norm(
+        quantize="mxfp4", out=a.q
+    ),
+    "rms_norm: out has logical shape (64, 64) but x has shape (4, 64)": lambda a: a.norm(quantize="nvfp4", out=a.q),
+    "add_rms_norm: residual must have shape (4, 64), but has (64,)": lambda a: fc.add_rms_norm(a.x, a.v),
+    "add_rms_norm: global_scale must be a positive": lambda a: fc.add_rms_norm(
+        a.x, a.x, quantize=fc.Recipe("nvfp4", global_scale=-1)
     ),
     "quantize: mxfp8 has no global scale": lambda a: fc.quantize(a.x, "mxfp8", global_scale=2.0),
     "quantize: global_scale must be a positive, normal FP32 number, but is 0": lambda a: fc.quantize(
@@ -83,6 +97,12 @@ TYPE_ERRORS = {
     "rms_norm: x must be float32, float16 or bfloat16, but is uint8": lambda a: a.norm(x=a.x.byte()),
     "rms_norm: out is bfloat16 but x is float16": lambda a: a.norm(x=a.x.half()),
     "rms_norm: eps must be a number, but is None": lambda a: a.norm(eps=None),
+    "rms_norm: quantize must be a format's name or a Recipe, but is bool": lambda a: a.norm(quantize=True),
+    "rms_norm: with quantize, out must be a QuantizedTensor, but is Tensor": lambda a: a.norm(quantize="mxfp8"),
+    "add_rms_norm: residual must be a PyTorch tensor or a NumPy array, but is NoneType": lambda a: fc.add_rms_norm(
+        a.x, None
+    ),
+    "add_rms_norm: residual must be float32, float16 or bfloat16": lambda a: fc.add_rms_norm(a.x, a.x.byte()),
     "quantize: format must be a str, but is int": lambda a: fc.quantize(a.x, 4),
     "quantize: global_scale must be float32, but is bfloat16": lambda a: fc.quantize(a.x, "nvfp4", global_scale=a.v[0]),
     "QuantizedTensor: scale must be float8_e8m0fnu or uint8 for mxfp4, but is float8_e4m3fn": lambda a: a.wrap(

@@ -9,9 +9,14 @@ import pytest
 from falchion._native import native
 
 SMALL_KERNEL = "falchion_copy_bfloat16"
-KERNELS = [(90, name) for name in dict.fromkeys(native.kernel_names(90))]
-KERNELS += [(80, name) for name in native.kernel_names(80) if "bfloat16" in name or "pack" in name]
-KERNELS += [(target, name) for target in (89, 100, 120) for name in native.kernel_names(target) if "128x128" in name]
+STREAMING = "norm|quantize|peak"  # the families that every architecture has its own variants of
+WANTED = {90: "", 80: f"{STREAMING}|bfloat16|pack"} | dict.fromkeys((89, 100, 120), f"({STREAMING}).*bfloat16|128x128")
+KERNELS = [
+    (target, name)
+    for target, pattern in WANTED.items()
+    for name in dict.fromkeys(native.kernel_names(target))
+    if re.search(pattern, name)
+]
 
 
 @pytest.mark.parametrize(("target", "name"), KERNELS)

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
+    ALL_FORMATS,
     BLOCK,
     E8M0,
     FLOAT_TYPES,
@@ -14,13 +15,10 @@ from reference import (
     random_bytes,
     raw,
     same_bits,
+    same_quantized,
     values_of,
     varied,
 )
-
-
-def same_quantized(a, b):
-    return torch.equal(raw(a.data).cpu(), raw(b.data).cpu()) and torch.equal(raw(a.scale).cpu(), raw(b.scale).cpu())
 
 
 def block_of(values, device):
@@ -47,7 +45,7 @@ def test_result_has_the_ecosystems_shapes_and_types(device, format):
     assert (q.global_scale is not None) == (format == "nvfp4")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "mxfp8_e5m2"])
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_dequantize_rounds_the_true_value_of_any_bytes(device, format, dtype):
     q = random_bytes(format, 3, 50, 1024, device=device)
@@ -65,7 +63,7 @@ def test_round_trip_is_within_half_a_step(device, format, rows, blocks, size):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)
 def test_cpu_and_gpu_give_the_same_bytes_for_any_bits(format, dtype):
     noise = torch.randint(256, (512, 1024), dtype=torch.uint8).view(dtype)
@@ -76,17 +74,17 @@ def test_cpu_and_gpu_give_the_same_bytes_for_any_bits(format, dtype):
             assert same_quantized(ours, theirs)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_strides_and_alignment_do_not_change_the_bytes(device, format):
     x = varied(3, 10, 96, dtype=torch.bfloat16, device=device)
     q = fc.quantize(x, format)
     for view in (offset_copy(x), x.mT.contiguous().mT, torch.cat([x, x], 1)[:, :10], torch.cat([x, x], 2)[..., :96]):
         assert same_quantized(fc.quantize(view, format), q)
     for move in (offset_copy, lambda part: part.mT.contiguous().mT):
-        data, scale = move(q.data.view(torch.uint8)), move(q.scale.view(torch.uint8))
+        data, scale = move(q.data.view(torch.uint8)), move(q.scale) if q.scale.ndim else q.scale
         moved = fc.QuantizedTensor(data, scale, format, global_scale=q.global_scale)
         assert same_bits(fc.dequantize(moved), fc.dequantize(q))
-        assert same_quantized(fc.unpack(fc.pack(moved)), q)
+        assert format not in FORMATS or same_quantized(fc.unpack(fc.pack(moved)), q)
 
 
 def test_fp4_data_may_have_its_own_type(device):
@@ -120,7 +118,7 @@ def test_swizzle_padding_is_zeroed(device):
     assert (scale.count(0x38), scale.count(0)) == (5, 2 * 512 - 5)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("other", [0.01, 0.0, 1e-38])
 def test_zeros_come_back_as_zeros(device, format, other):
     x = torch.tensor([[0.0], [other]], device=device).repeat(1, 128).bfloat16()
@@ -152,9 +150,10 @@ def test_the_first_element_is_the_low_nibble(device):
     assert (raw(q.scale).item(), raw(q.data)[:2].tolist()) == (127, [0x71, 0x4A])
 
 
-def test_more_rows_than_a_grid_axis_holds(device):
-    q = fc.quantize(torch.full((65537, 128), 448.0, dtype=torch.bfloat16, device=device), "mxfp8")
-    assert (raw(q.scale) == 127).all()
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_1x128", "fp8_128x128", "fp8_row"])
+def test_more_rows_than_a_grid_axis_holds(device, format):
+    q = fc.quantize(torch.full((65537, 128), 448.0, dtype=torch.bfloat16, device=device), format)
+    assert (q.scale.float() == 1).all()
     assert (raw(q.data) == 0x7E).all()
 
 
@@ -167,7 +166,7 @@ def test_nan_rows_leave_the_others_alone(device):
     assert fc.dequantize(q)[[0, 1, 3, 4]].isnan().all()
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "mxfp8_e5m2"])
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), -float("inf")])
 def test_an_mx_block_with_nan_or_inf_is_nan(device, format, special):
     x = torch.ones(1, 64, device=device)
@@ -182,11 +181,12 @@ def test_the_global_scale_multiplies(device):
     assert (fc.dequantize(fc.QuantizedTensor(data, scale, "nvfp4", global_scale=1 / 2688), "bfloat16") == 1).all()
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("shape", [(3, 0, 2528), (0, 4096), (4, 0)])
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("shape", [(3, 0, 2520), (0, 4096), (4, 0)])
 def test_empty(device, format, shape):
     q = fc.quantize(torch.empty(shape, device=device), format)
-    assert fc.dequantize(fc.unpack(fc.pack(q))).cpu().shape == shape
+    assert fc.dequantize(fc.unpack(fc.pack(q)) if format in FORMATS else q).cpu().shape == shape
+    assert q.scale.float().isfinite().all()
 
 
 @pytest.mark.gpu

@@ -36,7 +36,7 @@ def test_any_shape_is_right_and_stays_in_bounds(device, rows, width, dtype, weig
     assert_norm(result.take(), x, weight, eps, offset)
 
 
-@pytest.mark.parametrize("edge", [16, 256, 512, 1024, 3584, 4096, 16384, 32768, 65536, 131072, 262144])
+@pytest.mark.parametrize("edge", [16, 256, 512, 1024, 3584, 4096, 16384, 32768, 65536, 131072, 262144, 524288])
 @pytest.mark.parametrize("past", [0, 8])
 def test_each_side_of_a_change_of_kernel(device, edge, past):
     x = torch.stack([torch.ones(edge + past), torch.randn(edge + past), torch.randn(edge + past)]).to(device, BF16)
@@ -45,11 +45,39 @@ def test_each_side_of_a_change_of_kernel(device, edge, past):
     assert_norm(y, x)
 
 
-def test_a_row_of_sixteen_million(device):
-    assert (fc.rms_norm(torch.ones(1, 2**24, dtype=BF16, device=device)) == 1).all()
+@pytest.mark.parametrize("width", [576, 4099, 65536])
+def test_every_generation(any_generation, width):
+    x, weight = torch.randn(2, 5, width, device=any_generation).to(BF16)
+    assert_norm(fc.rms_norm(x, weight[0]), x, weight[0])
 
 
-@pytest.mark.parametrize("width", [4, 128, 4096, 40000])
+def test_a_row_of_sixteen_million(any_generation):
+    assert (fc.rms_norm(torch.ones(1, 2**24, dtype=BF16, device=any_generation)) == 1).all()
+
+
+def test_the_heads_of_a_fused_projection_in_place(device):
+    qkv, weight = torch.randn(4, 4096, device=device).to(BF16), torch.randn(128, device=device)
+    before = qkv.clone()
+    q = qkv[:, :2048].view(4, 16, 128)
+    fc.rms_norm(q, weight, out=q)
+    assert same_bits(q, fc.rms_norm(before[:, :2048].reshape(4, 16, 128).contiguous(), weight))
+    assert same_bits(qkv[:, 2048:], before[:, 2048:])
+
+
+def test_rows_stored_by_columns(device):
+    x = torch.tensor([[1.0, 2], [1, -2], [1, 2], [1, -2]], dtype=BF16, device=device).T
+    assert fc.rms_norm(x).tolist() == [[1, 1, 1, 1], [1, -1, 1, -1]]
+
+
+def test_contiguous_is_not_aligned(device):
+    x, weight = (
+        offset_copy(torch.full(shape, value, dtype=BF16, device=device))
+        for shape, value in [((4, 1024), 2), ((1024,), 1)]
+    )
+    assert (fc.rms_norm(x, weight) == 1).all()
+
+
+@pytest.mark.parametrize("width", [4, 128, 4096, 4099, 40000])
 def test_strides_and_alignment_do_not_change_the_bits(device, width):
     x = torch.randn(2, 3, 4, width, device=device).to(BF16)
     weight = torch.randn(width, device=device).to(BF16)
@@ -106,7 +134,7 @@ def test_nan_and_inf_stay_in_their_rows(device, width):
     assert (y[[0, 2, 3, 5, 6, 7]] == 1).all()
 
 
-@pytest.mark.parametrize("width", [576, 65536, 300_000])
+@pytest.mark.parametrize("width", [576, 4099, 65536, 600_001])
 def test_in_place(device, width):
     x = torch.randn(3, width, device=device).to(BF16)
     expected = fc.rms_norm(x)

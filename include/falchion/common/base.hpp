@@ -10,6 +10,9 @@
 #define FALCHION_HOST_DEVICE __host__ __device__ __forceinline__
 #define FALCHION_DEVICE __device__ __forceinline__
 #define FALCHION_UNROLL _Pragma("unroll")
+#ifndef FALCHION_SM  // the compute capability whose instructions may be used; tests set a lower one than the GPU's
+#define FALCHION_SM (__CUDA_ARCH__ / 10)
+#endif
 #else
 #define FALCHION_HOST_DEVICE inline
 #define FALCHION_UNROLL _Pragma("GCC unroll 16")

@@ -43,6 +43,9 @@ FALCHION_HOST_DEVICE constexpr bool is_integer(DType dtype) {
   return dtype == DType::kUint8 || dtype == DType::kInt8 || dtype == DType::kInt32;
 }
 
+template <class T>
+inline constexpr bool kIsInteger = kSame<T, int32_t> || kSame<T, int8_t> || kSame<T, uint8_t>;
+
 template <DType D>
 FALCHION_HOST_DEVICE constexpr auto zero_of() {
   if constexpr (D == DType::kFloat32) return float{};

@@ -68,9 +68,6 @@ struct EpilogueOperands {
 };
 
 template <class T>
-inline constexpr bool kIsInteger = kSame<T, int32_t> || kSame<T, int8_t> || kSame<T, uint8_t>;
-
-template <class T>
 FALCHION_HOST_DEVICE Word widen_to_word(T element) {
   if constexpr (kIsInteger<T>) {
     return Word(int32_t{element});

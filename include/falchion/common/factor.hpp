@@ -33,7 +33,7 @@ struct Factor {
 
   /// For a factor that has a format and is not packed.
   [[nodiscard]] FALCHION_HOST_DEVICE QuantizedRows quantized_rows() const {
-    return {data, scale, global_scale, rows, columns / block.columns, format, swizzled};
+    return {data, scale, global_scale, rows, ceil_div(columns, block.columns), format, swizzled};
   }
 };
 

@@ -5,7 +5,16 @@
 
 namespace falchion {
 
-enum class Format : uint8_t { kNvfp4, kMxfp4, kMxfp8 };
+enum class Format : uint8_t {
+  kNvfp4,
+  kMxfp4,
+  kMxfp8,
+  kMxfp8E5M2,
+  kFp8Block1x128,
+  kFp8Block128x128,
+  kFp8Row,
+  kFp8Tensor,
+};
 
 /// How an MX format picks a block's power of two from the block's largest magnitude.
 enum class Rounding : uint8_t {
@@ -15,11 +24,15 @@ enum class Rounding : uint8_t {
 };
 
 struct FormatInfo {
+  /// The side of a block that is as long as the tensor's.
+  static constexpr int kWhole = 0;
+
   const char* name;
   DType element;
   DType scale;
-  int block;  ///< elements under one scale, along the last axis
+  int block;  ///< elements under one scale, along the last axis. A row's last block may have fewer
   bool has_global_scale;
+  int block_rows = 1;
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int elements_per_byte() const {
     return element == DType::kFloat4E2M1FNx2 ? 2 : 1;
@@ -28,17 +41,33 @@ struct FormatInfo {
 };
 
 FALCHION_HOST_DEVICE constexpr FormatInfo info_of(Format format) {
+  constexpr DType kE2M1 = DType::kFloat4E2M1FNx2;
+  constexpr DType kE4M3 = DType::kFloat8E4M3FN;
+  constexpr DType kE8M0 = DType::kFloat8E8M0FNU;
+  constexpr int kWhole = FormatInfo::kWhole;
   switch (format) {
-    case Format::kNvfp4: return {"nvfp4", DType::kFloat4E2M1FNx2, DType::kFloat8E4M3FN, 16, true};
-    case Format::kMxfp4: return {"mxfp4", DType::kFloat4E2M1FNx2, DType::kFloat8E8M0FNU, 32, false};
-    case Format::kMxfp8: return {"mxfp8", DType::kFloat8E4M3FN, DType::kFloat8E8M0FNU, 32, false};
+    case Format::kNvfp4: return {"nvfp4", kE2M1, kE4M3, 16, true};
+    case Format::kMxfp4: return {"mxfp4", kE2M1, kE8M0, 32, false};
+    case Format::kMxfp8: return {"mxfp8", kE4M3, kE8M0, 32, false};
+    case Format::kMxfp8E5M2: return {"mxfp8_e5m2", DType::kFloat8E5M2, kE8M0, 32, false};
+    case Format::kFp8Block1x128: return {"fp8_1x128", kE4M3, DType::kFloat32, 128, false};
+    case Format::kFp8Block128x128: return {"fp8_128x128", kE4M3, DType::kFloat32, 128, false, 128};
+    case Format::kFp8Row: return {"fp8_row", kE4M3, DType::kFloat32, kWhole, false};
+    case Format::kFp8Tensor: return {"fp8_tensor", kE4M3, DType::kFloat32, kWhole, false, kWhole};
   }
   return {};
 }
 
 namespace detail {
 
-inline constexpr Format kFormats[] = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8};
+inline constexpr Format kFormats[] = {Format::kNvfp4,     Format::kMxfp4,         Format::kMxfp8,
+                                      Format::kMxfp8E5M2, Format::kFp8Block1x128, Format::kFp8Block128x128,
+                                      Format::kFp8Row,    Format::kFp8Tensor};
+
+/// How many blocks of a FormatInfo's `block` or `block_rows` cover an axis.
+FALCHION_HOST_DEVICE constexpr int64_t blocks_along(int64_t size, int block) {
+  return block == FormatInfo::kWhole ? 1 : ceil_div(size, block);
+}
 
 /// A format's row of the table, as types and constants.
 template <Format F>

@@ -17,6 +17,10 @@ namespace falchion::detail {
 /// Changes whenever the meaning of a packed byte does.
 inline constexpr int kPackedLayoutVersion = 1;
 
+inline constexpr Format kPackedFormats[] = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8};
+
+FALCHION_HOST_DEVICE constexpr bool can_pack(Format format) { return format <= Format::kMxfp8; }
+
 inline constexpr int kGroupRows = 64;
 inline constexpr int kGroupLanes = 128;
 inline constexpr int kStepColumns = 64;

@@ -72,7 +72,7 @@ class UnitMover {
   }
 
  private:
-  /// Visits the blocks of the lane's two rows that are not padding, with their plain scale and first plain byte.
+  /// Visits the blocks of the lane's two rows that are not padding, with their plain scale and row.
   template <class Visit>
   FALCHION_HOST_DEVICE void for_each_block(int lane, Visit visit) const {
     FALCHION_UNROLL
@@ -80,22 +80,23 @@ class UnitMover {
       if (lane / 4 * 2 + row >= rows_) continue;
       const int64_t index = first_row_ + lane / 4 * 2 + row;
       uint8_t* const bytes = plain_.data.row(index);
+      uint8_t* const scales = plain_.scales<F>(index);
       FALCHION_UNROLL
       for (int block = 0; block < kBlocksPerStep; ++block) {
-        if (block >= blocks_) continue;
-        const int64_t first_byte = (first_block_ + block) * Traits::kBlockBytes;
-        visit(row, block, plain_.scale_at(index, first_block_ + block), bytes + first_byte * plain_.data.column_stride);
+        if (block < blocks_) visit(row, block, scales[plain_.scale_offset(first_block_ + block)], bytes);
       }
     }
   }
 
-  /// Visits the lane's quarter of a block: where each byte lies in the plain block, and where in the lane's words.
+  /// Visits the lane's quarter of a block: where each byte lies in the plain row, and where in the lane's words.
   template <class Visit>
   FALCHION_HOST_DEVICE void for_each_byte(int lane, int row, int block, Visit visit) const {
     FALCHION_UNROLL
     for (int i = 0; i < Traits::kBlockBytes / 4; ++i) {
       const int octet = i / kRegisterBytes;  // eight columns: two for each of four lanes
-      const int plain = (4 * octet + lane % 4) * kRegisterBytes + i % kRegisterBytes;
+      const int64_t plain =
+          (first_block_ + block) * Traits::kBlockBytes + (4 * octet + lane % 4) * kRegisterBytes + i % kRegisterBytes;
+      if (plain >= plain_.data.width) continue;
       const int packed = (2 * octet + row) * kRegisterBytes + i % kRegisterBytes;
       visit(plain * plain_.data.column_stride, block * kWordsPerBlock + packed / 4, packed % 4 * 8);
     }
@@ -138,13 +139,14 @@ class RowSurvey {
   [[nodiscard]] FALCHION_HOST_DEVICE ScaleRange scan(int first, int stride) const {
     ScaleRange range;
     for (int64_t block = first; block < blocks_; block += stride) {
-      const uint32_t scale = plain_.scale_at(row_, block);
+      const uint32_t scale = plain_.scales<F>(row_)[plain_.scale_offset(block)];
       if constexpr (Traits::kMx) {
         constexpr uint32_t kMagnitudes = Traits::kPerByte == 2 ? 0x77 : 0x7F;
         const uint8_t* const bytes = plain_.data.row(row_);
         uint32_t peak = 0;
-        for (int i = 0; i < Traits::kBlockBytes; ++i) {
-          peak = greater(peak, bytes[(block * Traits::kBlockBytes + i) * plain_.data.column_stride] & kMagnitudes);
+        const int64_t end = lesser((block + 1) * Traits::kBlockBytes, plain_.data.width);
+        for (int64_t i = block * Traits::kBlockBytes; i < end; ++i) {
+          peak = greater(peak, bytes[i * plain_.data.column_stride] & kMagnitudes);
         }
         range.top = greater(range.top, peak == kE4M3Nan ? RowSummary::kNan : scale);
         if (peak != 0) range.bottom = lesser(range.bottom, scale);

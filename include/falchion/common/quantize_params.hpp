@@ -1,7 +1,7 @@
 // What the host tells the kernels that change a tensor's representation.
 #pragma once
 
-#include "falchion/common/rows.hpp"
+#include "falchion/common/walk.hpp"
 
 namespace falchion::detail {
 
@@ -10,12 +10,19 @@ struct QuantizeParams {
   Rows dense;
   QuantizedRows quantized;
   Rounding rounding;
+
+  /// Where tensor_scale() goes.
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* tensor_scale() const {
+    return quantized.global_scale.data ? quantized.global_scale.data : quantized.scale.data;
+  }
 };
 
+/// Rows are cut into strips, and `walk.lanes` neighbouring threads take each.
 struct QuantizeConfig {
   Format format;
   DType dense;
-  bool aligned;  ///< every block, dense and quantized, is contiguous and can be moved by vector accesses
+  Walk walk;
+  int tune;
 
   bool operator==(const QuantizeConfig&) const = default;
 };
@@ -25,7 +32,7 @@ struct CopyParams {
   Rows to;
 };
 
-/// The CTA size of all these kernels.
+/// The CTA size of kernels whose work is a flat list.
 inline constexpr int kPlainThreads = 256;
 
 }  // namespace falchion::detail

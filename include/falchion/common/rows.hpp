@@ -35,7 +35,7 @@ struct Rows {
 /// A quantized tensor in the ecosystem's layout: a stack of matrices, each of `matrix_rows` rows of `blocks` blocks.
 struct QuantizedRows {
   Rows data;
-  Rows scale;         ///< when swizzled, contiguous and padded
+  Rows scale;         ///< when swizzled, contiguous and padded; one for the whole tensor is broadcast to every row
   Rows global_scale;  ///< one FP32 number for each row, by broadcasting
   int64_t matrix_rows = 0;
   int64_t blocks = 0;
@@ -49,17 +49,35 @@ struct QuantizedRows {
 
   /// What a writer must zero first, so that no padding is left unwritten.
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t bytes_to_clear() const {
-    return swizzled && swizzled_size() != matrix_rows * blocks ? scale.count * scale.width : 0;
+    return swizzled && swizzled_size() != matrix_rows * blocks ? scale.count * scale.width * scale.column_stride : 0;
   }
 
-  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t& scale_at(int64_t row, int64_t block) const {
-    if (!swizzled) return scale.row(row)[block * scale.column_stride];
-    return scale.data[row / matrix_rows * swizzled_size() + swizzle()({row % matrix_rows, block})];
+  /// A scale lies scale_offset() bytes after the scales() of its row.
+  template <Format F>
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* scales(int64_t row) const {
+    constexpr int kBlockRows = greater(info_of(F).block_rows, 1);
+    if (kBlockRows == 1 && !swizzled) return scale.row(row);
+    const int64_t matrix = row < matrix_rows ? 0 : row / matrix_rows;
+    row -= matrix * matrix_rows;
+    if (kBlockRows > 1) return scale.row(matrix * ceil_div(matrix_rows, kBlockRows) + row / kBlockRows);
+    return scale.data + (matrix * swizzled_size() + swizzle()({row, 0})) * scale.column_stride;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t scale_offset(int64_t block) const {
+    return (swizzled ? layout::ScaleSwizzle()({0, block}) : block) * scale.column_stride;
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE float global_scale_at(int64_t row) const {
     return global_scale.data ? *reinterpret_cast<const float*>(global_scale.row(row)) : 1.0F;
   }
 };
+
+/// The value of a stored scale. Checkpoints may hold FP32 scales in 16 bits.
+template <Format F>
+FALCHION_HOST_DEVICE float scale_value(const uint8_t* stored, DType dtype) {
+  using Scale = FormatTraits<F>::Scale;
+  if (kSame<Scale, float> && dtype == DType::kBFloat16) return float(*reinterpret_cast<const BFloat16*>(stored));
+  if (kSame<Scale, float> && dtype == DType::kFloat16) return float(*reinterpret_cast<const Float16*>(stored));
+  return float(*reinterpret_cast<const Scale*>(stored));
+}
 
 }  // namespace falchion::detail

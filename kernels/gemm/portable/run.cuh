@@ -10,29 +10,6 @@ namespace falchion::detail::gemm {
 
 inline constexpr int kRun = PortableConfig::kRunElements;
 
-/// The value of the code in the low bits. The other bits may be anything.
-template <class T>
-FALCHION_DEVICE float value_of(uint32_t code) {
-  if constexpr (kSame<T, float>) {
-    return float_of(code);
-  } else if constexpr (kIsInteger<T>) {
-    return float(T(code));
-  } else if constexpr (kSame<T, Float8E8M0FNU>) {
-    return float(T::from_bits(uint8_t(code)));
-  } else if constexpr (kSame<T, Float8E5M2>) {
-    return ptx::widen<Float16>(code << 8).x;
-  } else if constexpr (T::kWidth == 16) {
-    return ptx::widen<T>(code).x;
-  } else {
-    // At the bottom of FP32's exponent the code is its value times a power of two, subnormals included.
-    constexpr int kMagnitudeBits = T::kWidth - 1;
-    constexpr uint32_t kKept = 0x80000000 | ((1U << kMagnitudeBits) - 1) << (23 - T::kMantissaBits);
-    const int placed = int(code << (32 - T::kWidth)) >> (8 - kMagnitudeBits + T::kMantissaBits);
-    const float value = float_of(placed & kKept) * power_of_two(127 - T::kBias);
-    return kSame<T, Float8E4M3FN> && fabsf(value) > float(T::largest()) ? float_of(kNanBits) : value;
-  }
-}
-
 template <class T>
 FALCHION_DEVICE uint32_t bits_at(const uint8_t* address) {
   return *reinterpret_cast<const Unsigned<sizeof(T)>*>(address);

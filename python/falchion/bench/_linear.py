@@ -40,7 +40,7 @@ def linear(
             "falchion": [partial(fc.linear, case.x, w, out=case.out) for w in case.packed],
             "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
         }
-        yield Measurement(case.shape, race(entrants, device == "cuda"))
+        yield Measurement(case.shape, race(entrants, device == "cuda"), format)
 
 
 def plans(
@@ -58,7 +58,7 @@ def plans(
             if same[0].predicted_microseconds < 2 * choice.predicted_microseconds
         }
         times = race(entrants, True, rounds=5)
-        yield Measurement(case.shape, {"falchion": times[choice.name], "best plan": min(times.values())})
+        yield Measurement(case.shape, {"falchion": times[choice.name], "best plan": min(times.values())}, format)
 
 
 def portable(

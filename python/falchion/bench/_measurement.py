@@ -9,6 +9,9 @@ class Measurement:
     microseconds: dict[str, float]
     """Falchion's time, then its rivals'."""
 
+    case: str = ""
+    """What else tells it from the others of its suite."""
+
     def speed_up(self, rival: str) -> float:
         return self.microseconds[rival] / self.microseconds["falchion"]
 

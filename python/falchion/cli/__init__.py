@@ -47,25 +47,26 @@ def _shape(text: str) -> tuple[int, int]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="falchion", description="Block-scaled low-precision kernels for Hopper.")
     commands = parser.add_subparsers(dest="command", required=True)
-    formats = sorted(native.formats(), reverse=True)
 
     commands.add_parser("info", help="say what hardware and compiler were found")
 
     demo = commands.add_parser("demo", help="run RMSNorm and a quantized linear layer")
     demo.add_argument("--weights", help="a safetensors file, a folder or a Hugging Face model (default: seeded data)")
     demo.add_argument("--layer", help="the name of a matrix in --weights (default: the largest that follows a norm)")
-    demo.add_argument("--format", choices=formats, help="(default: each in turn)")
+    demo.add_argument("--format", choices=sorted(native.packed_formats(), reverse=True), help="(default: each in turn)")
     demo.add_argument("--tokens", type=partial(_count, most=16384), default=16, help="rows of the input (default: 16)")
 
     bench = commands.add_parser("bench", help="time operations beside PyTorch")
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=["linear", "rms_norm", "quantize", "plans", "portable"],
+        choices=["rms_norm", "backward", "fused", "quantize", "host", "linear", "plans", "portable"],
         help="plans compares linear's choice of kernel with the alternatives, and portable times the GEMM for sm_80 "
-        "and later (default: the first three)",
+        "and later (default: all but those two)",
     )
-    bench.add_argument("--format", choices=formats, default="nvfp4", help="(default: nvfp4)")
+    bench.add_argument(
+        "--format", choices=list(native.formats()), help="(default: nvfp4 for linear, and elsewhere each in turn)"
+    )
     bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"

@@ -8,9 +8,12 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from falchion.bench import _linear, _memory_bound
+from falchion._native import native
+from falchion.bench import _host, _linear, _memory_bound
 from falchion.bench._measurement import Measurement
 from falchion.cli._common import choose_device, print_facts, print_table
+
+_USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear"]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -18,30 +21,34 @@ def run(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     if not arguments.json:
         print_facts({"device": description, "PyTorch": torch.__version__})
-    for suite in [arguments.suite] if arguments.suite else ["rms_norm", "quantize", "linear"]:
+    for suite in [arguments.suite] if arguments.suite else _USUAL_SUITES:
         progress = Console(stderr=True)
         steps = _measure(suite, arguments, device)
         measurements = list(track(steps, suite, console=progress, transient=True, disable=not progress.is_terminal))
         if arguments.json:
             for each in measurements:
                 print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}))
-        else:
-            _print(suite if suite in ("rms_norm", "portable") else f"{suite}, {arguments.format}", measurements)
+        elif measurements:
+            _print(suite, measurements)
 
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:
-    if suite == "rms_norm":
-        return _memory_bound.rms_norm(device, arguments.shapes)
-    if suite == "quantize":
-        return _memory_bound.quantize(device, arguments.format, arguments.shapes)
-    if suite == "portable":
-        return _linear.portable(device, arguments.shapes, arguments.tokens)
-    measure = _linear.linear if suite == "linear" else _linear.plans
-    return measure(device, arguments.format, arguments.shapes, arguments.tokens)
+    shapes, tokens, format = arguments.shapes, arguments.tokens, arguments.format
+    formats = [format] if format else list(native.formats())
+    return {
+        "rms_norm": _memory_bound.rms_norm(device, shapes),
+        "backward": _memory_bound.backward(device, shapes),
+        "fused": _memory_bound.fused(device, formats, shapes),
+        "quantize": _memory_bound.quantize(device, formats, shapes),
+        "host": _host.calls(device),
+        "linear": _linear.linear(device, format or "nvfp4", shapes, tokens),
+        "plans": _linear.plans(device, format or "nvfp4", shapes, tokens),
+        "portable": _linear.portable(device, shapes, tokens),
+    }[suite]
 
 
 def _print(title: str, measurements: Sequence[Measurement]) -> None:
-    names = list(measurements[0].microseconds)
+    names = list(dict.fromkeys(name for each in measurements for name in each.microseconds))
     rivals = names[1:]
     ratio_names = [f"vs {rival}" for rival in rivals]
     print_table(
@@ -49,9 +56,9 @@ def _print(title: str, measurements: Sequence[Measurement]) -> None:
         ["shape", *names, *ratio_names],
         [
             [
-                "x".join(map(str, each.shape)),
-                *(f"{time:,.1f}" for time in each.microseconds.values()),
-                *(f"{each.speed_up(rival):.2f}" for rival in rivals),
+                f"{'x'.join(map(str, each.shape))} {each.case}".strip(),
+                *(f"{each.microseconds[name]:,.1f}" if name in each.microseconds else "" for name in names),
+                *(f"{each.speed_up(rival):.2f}" if rival in each.microseconds else "" for rival in rivals),
             ]
             for each in measurements
         ],

@@ -17,10 +17,12 @@ _EPS = 1e-6
 
 
 def run(arguments: argparse.Namespace) -> None:
-    formats = [arguments.format] if arguments.format else sorted(native.formats(), key=lambda name: name != "nvfp4")
+    formats = (
+        [arguments.format] if arguments.format else sorted(native.packed_formats(), key=lambda name: name != "nvfp4")
+    )
     device, description = choose_device(arguments.device)
     random = np.random.default_rng(0)
-    weight, gain, facts = _layer(arguments, max(native.formats()[name] for name in formats), random)
+    weight, gain, facts = _layer(arguments, max(native.packed_formats()[name] for name in formats), random)
     n, k = weight.shape
     x = random.standard_normal((arguments.tokens, k), np.float32).astype(ml_dtypes.bfloat16).astype(np.float64)
     unquantized = (x / np.sqrt(np.mean(x * x, -1, keepdims=True) + _EPS) * gain) @ weight.T

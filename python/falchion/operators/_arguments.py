@@ -82,23 +82,46 @@ class GemmArguments(NativeArguments):
 
 
 class RmsNormArguments(NativeArguments):
-    """What `falchion.rms_norm` computes, into `out`."""
+    """What `falchion.rms_norm` computes, into `out`; or with `residual` and `total`, what `add_rms_norm` does.
+
+    `out` may be quantized, as in QuantizeArguments. Its global scale, if any, is given.
+    """
 
     _OPERATION = "rms_norm"
 
     def __init__(
-        self, x: Tensor, out: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
+        self,
+        x: Tensor,
+        out: Tensor,
+        weight: Tensor | None = None,
+        eps: float = 1e-6,
+        *,
+        weight_offset: float = 0.0,
+        residual: Tensor | None = None,
+        total: Tensor | None = None,
+        rounding: str = "up",
     ) -> None:
         self.x = DenseTensor._of("rms_norm", "x", x)
         self._anchor = self.x._elements
-        self.out = DenseTensor._of("rms_norm", "out", out)
-        self.weight = None if weight is None else DenseTensor._of("rms_norm", "weight", weight)
-        self.eps, self.weight_offset = float(eps), float(weight_offset)
+        self.out = out if isinstance(out, (QuantizedTensor, ScaledOperand)) else DenseTensor._of("rms_norm", "out", out)
+        self.weight, self.residual, self.total = (
+            None if tensor is None else DenseTensor._of("rms_norm", name, tensor)
+            for name, tensor in {"weight": weight, "residual": residual, "total": total}.items()
+        )
+        self.eps, self.weight_offset, self.rounding = float(eps), float(weight_offset), str(rounding)
         self._check()
 
     def _export(self, exporter: Exporter) -> tuple[object, ...]:
-        x, out = exporter.tensor("x", self.x), exporter.tensor("out", self.out, True)
-        return x, out, exporter.tensor("weight", self.weight), self.eps, self.weight_offset
+        return (
+            exporter.tensor("x", self.x),
+            exporter.tensor("weight", self.weight),
+            self.eps,
+            self.weight_offset,
+            exporter.tensor("residual", self.residual),
+            exporter.tensor("total", self.total, True),
+            *exporter.operand("out", self.out, True),
+            self.rounding,
+        )
 
 
 class QuantizeArguments(NativeArguments):

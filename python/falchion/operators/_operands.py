@@ -153,5 +153,5 @@ class Exporter:
             parts = self.tensor(name, operand.quantized, written), self.tensor("a scale", operand.scale, written)
             return OperandKind.SCALED, *parts, *operand._layout()
         return operand._KIND, *operand._export(
-            self._operation, lambda _, part, tensor: self.tensor(part, tensor, written)
+            self._operation, lambda _, part, tensor, __: self.tensor(part, tensor, written)
         )

@@ -43,7 +43,7 @@ class DenseTensorConstraints:
 
 @dataclass(frozen=True)
 class ScaledOperandConstraints:
-    """Also describes a QuantizedTensor or a packed weight."""
+    """Also describes a QuantizedTensor or a packed weight, in whose `mode` 0 stands for a whole axis."""
 
     quantized: DenseTensorConstraints
     scale: DenseTensorConstraints

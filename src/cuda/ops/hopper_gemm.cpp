@@ -61,7 +61,10 @@ struct Detours {
         copies_out(p.out.levels > 1 || !has_aligned_rows(p.out, 1)) {
     WorkspaceParts parts(workspace);
     const auto stand_in = [&](const Rows& rows) {
-      return contiguous_rows(parts.take(rows.count * rows.width * bytes_of(rows.dtype)), rows);
+      const int64_t pitch = round_up(rows.width * bytes_of(rows.dtype), 16);
+      Rows result = contiguous_rows(parts.take(rows.count * pitch), rows);
+      result.level[0].stride = pitch;
+      return result;
     };
     x = copies_x ? stand_in(p.a.data) : p.a.data;
     weights = packs ? parts.take(p.b.packed_layout().bytes()) : p.b.data.data;
@@ -77,7 +80,7 @@ GemmShape shape_of(const GemmProblem& p, const Detours& detours) {
           .format = p.b.format,
           .activation = p.a.data.dtype,
           .out = p.out.dtype,
-          .tma_out = bytes_of(p.out.dtype) == 2 && is_tma_matrix(detours.out)};
+          .tma_out = bytes_of(p.out.dtype) == 2 && is_tma_matrix(detours.out) && p.n() % 8 == 0};
 }
 
 int tile_index(const GemmPlan& plan) {
@@ -164,7 +167,7 @@ class HopperGemm final : public Family<GemmProblem> {
 
   [[nodiscard]] const char* obstacle(const GemmProblem& p) const override {
     if (p.a.scaled || bytes_of(p.a.data.dtype) != 2) return "A must be bfloat16 or float16, with no scales";
-    if (!p.b.has_format) return "B must be nvfp4, mxfp4 or mxfp8, with whole blocks along K";
+    if (!p.b.has_format || !can_pack(p.b.format)) return "B must be nvfp4, mxfp4 or mxfp8";
     if (p.b.matrices > 1) return "it takes no batch of B";
     if (p.k() == 0) return "K must not be 0";
     if (p.user_epilogue) return "it takes no epilogue";
@@ -226,7 +229,7 @@ void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmP
 
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-  for (const Format format : kFormats) {
+  for (const Format format : kPackedFormats) {
     for (const GemmTile& tile : gemm_tiles()) {
       const GemmStore usual = store_for(tile, 1, true);
       sources.push_back(gemm_source({format, DType::kBFloat16, DType::kBFloat16, usual, tile}));

@@ -2,12 +2,24 @@
 #pragma once
 
 #include "core/check.hpp"
-#include "falchion/common/format.hpp"
+#include "falchion/common/walk.hpp"
 
 namespace falchion::detail::cuda {
 
 inline std::string literal(DType dtype) { return concat("DType(", int(dtype), ")"); }
 inline std::string literal(Format format) { return concat("Format(", int(format), ")"); }
 inline std::string literal(bool value) { return value ? "true" : "false"; }
+inline std::string literal(RowAccess access) { return concat("RowAccess(", int(access), ")"); }
+
+inline std::string literal(const Walk& w) {
+  return concat("{.access = ", literal(w.access), ", .length = ", w.length, ", .chunks = ", w.chunks,
+                ", .stride = ", w.stride, ", .lanes = ", w.lanes, "}");
+}
+
+inline std::string literal(const Spread& s) {
+  return concat("{.access = ", literal(s.access), ", .length = ", s.length, ", .chunks = ", s.chunks,
+                ", .threads = ", s.threads, ", .rows = ", s.rows, ", .cluster = ", s.cluster,
+                ", .streaming = ", literal(s.streaming), ", .tune = ", s.tune, "}");
+}
 
 }  // namespace falchion::detail::cuda

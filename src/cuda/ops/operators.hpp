@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/gemm.hpp"
+#include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "cuda/ops/family.hpp"
 #include "cuda/ops/gemm_plan.hpp"
@@ -15,14 +16,18 @@ const Family<QuantizeProblem>& quantize_family();
 const Family<GemmProblem>& hopper_gemm_family();
 const Family<GemmProblem>& portable_gemm_family();
 
+/// For the weight's gradient. Without that no workspace is needed.
+int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu);
+void rms_norm_backward(const Queue& queue, NormBackwardParams params, void* workspace);
+
 void dequantize(const Queue& queue, const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);
 void unpack(const Queue& queue, const PackParams& params);
-KernelSource pack_kernel(Format format);
+KernelSource pack_kernel(const Format& format);
 
 /// Between rows of the same count, width and type.
 void copy(const Queue& queue, const CopyParams& params);
-KernelSource copy_kernel(DType dtype);
+KernelSource copy_kernel(const DType& dtype);
 
 /// Every way in which the Hopper family can run a problem that it takes, the cost model's choice first.
 std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem);
@@ -31,7 +36,8 @@ void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmP
 
 // Kernels that between them cover each family's variants, for checks that need no GPU.
 std::vector<KernelSource> rms_norm_catalog(int sm);
-std::vector<KernelSource> quantize_catalog();
+std::vector<KernelSource> quantize_catalog(int sm);
+std::vector<KernelSource> pack_catalog();
 std::vector<KernelSource> hopper_gemm_catalog();
 std::vector<KernelSource> portable_gemm_catalog();
 

@@ -1,87 +1,140 @@
-// The operators that change a tensor's representation. Their kernels all loop over a flat list of items.
-#include "core/strides.hpp"
+// The operators between dense and quantized tensors.
+#include <bit>
+
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/spread.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
 
-/// A device function of kernels/quantize/, with what it is compiled for.
-template <class Config>
-struct Call {
+/// A device function of quantize.cuh that takes rows in strips, with what it is compiled for.
+struct StripKernel {
   std::string_view function;
-  Config config;
+  QuantizeConfig config;
+  int threads = kPlainThreads;
 
-  bool operator==(const Call&) const = default;
+  bool operator==(const StripKernel&) const = default;
 };
 
-KernelSource quantize_source(const Call<QuantizeConfig>& call) {
-  const QuantizeConfig& c = call.config;
-  return {.name = concat("falchion_", call.function, '_', info_of(c.format).name, '_', c.dense,
-                         c.aligned ? "" : "_strided"),
+struct RowKernel {
+  DType dense;
+  Spread spread;
+
+  bool operator==(const RowKernel&) const = default;
+};
+
+KernelSource source_of(const StripKernel& kernel) {
+  const QuantizeConfig& c = kernel.config;
+  return {.name = concat("falchion_", kernel.function, '_', info_of(c.format).name, '_', c.dense, "_t", c.walk.lanes,
+                         label(c.walk.access)),
           .header = "quantize/quantize.cuh",
-          .function = concat("quantize::", call.function, "<QuantizeConfig{.format = ", literal(c.format),
-                             ", .dense = ", literal(c.dense), ", .aligned = ", literal(c.aligned), "}>"),
+          .function = concat("quantize::", kernel.function, "<QuantizeConfig{.format = ", literal(c.format),
+                             ", .dense = ", literal(c.dense), ", .walk = ", literal(c.walk), "}>"),
           .params = "QuantizeParams",
-          .threads = kPlainThreads};
+          .threads = kernel.threads,
+          .resident = c.tune};
 }
 
-KernelSource pack_source(const Call<Format>& call) {
-  return {.name = concat("falchion_", call.function, '_', info_of(call.config).name),
-          .header = "quantize/pack.cuh",
-          .function = concat("quantize::", call.function, '<', literal(call.config), '>'),
-          .params = "PackParams",
-          .threads = kPlainThreads};
+KernelSource source_of(const RowKernel& kernel) {
+  return {.name = concat("falchion_quantize_fp8_row_", kernel.dense, label(kernel.spread)),
+          .header = "quantize/quantize.cuh",
+          .function = concat("quantize::quantize_rows<", literal(Format::kFp8Row), ", ", literal(kernel.dense),
+                             ", Spread", literal(kernel.spread), ">"),
+          .params = "QuantizeParams",
+          .threads = kernel.spread.threads * kernel.spread.rows,
+          .resident = kernel.spread.resident};
 }
 
-KernelSource copy_source(const DType& dtype) {
-  return {.name = concat("falchion_copy_", dtype),
-          .header = "copy.cuh",
-          .function = concat("copy<", literal(dtype), ">"),
-          .params = "CopyParams",
-          .threads = kPlainThreads};
+QuantizeConfig config_of(const QuantizeParams& params, int length, int chunks, int lanes) {
+  const RowAccess access = common_access(length, params.dense, params.quantized);
+  return {params.quantized.format,
+          params.dense.dtype,
+          {access, length, chunks, lanes * length, lanes},
+          dev_tune("T_QRES", 1)};
 }
 
-/// A thread for each item, up to `most_ctas`.
-template <class Config, class Params>
-void launch(const Queue& queue, KernelSource (*source)(const Config&), const Like<Config>& config, int64_t items,
-            const Params& params, int64_t most_ctas = 1 << 24) {
-  if (items == 0) return;
-  kernel_for(queue, config, source).launch(queue, {lesser(ceil_div(items, kPlainThreads), most_ctas)}, params);
+/// A strip is a warp's, unless a whole row needs fewer lanes.
+QuantizeConfig strips_of(const QuantizeParams& params, int length, int chunks) {
+  const auto lanes = std::bit_ceil(uint64_t(ceil_div(params.dense.width, length * chunks)));
+  return config_of(params, length, chunks, int(greater(lesser(lanes, dev_tune("T_LANES", 32)), 4)));
 }
 
-QuantizeConfig config_for(const QuantizeParams& params) {
+/// A thread takes two vectors at a time, which halves the work of choosing scales and the number of stores.
+StripKernel strip_kernel(std::string_view function, const QuantizeParams& params) {
+  return {function,
+          strips_of(params, dev_tune("T_VEC", 2) * chunk_length(params.dense.dtype), dev_tune("T_CHUNKS", 2))};
+}
+
+StripKernel square_kernel(const QuantizeParams& params) {
+  const int kLanes = dev_tune("T_LANES", 4);
+  const FormatInfo info = info_of(params.quantized.format);
+  const int length = dev_tune("T_VEC", 2) * chunk_length(params.dense.dtype);
+  return {"quantize_squares", config_of(params, length, info.block / (kLanes * length), kLanes),
+          kLanes * info.block_rows};
+}
+
+RowKernel row_kernel(const QuantizeParams& params, int sm) {
+  const Rows& dense = params.dense;
+  const RowAccess access = common_access(chunk_length(dense.dtype), dense, params.quantized);
+  return {dense.dtype, spread_of(dense.width, dense.dtype, access, sm)};
+}
+
+StripKernel dequantize_kernel(const QuantizeParams& params) {
+  return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
+}
+
+int64_t ctas_for(const StripKernel& kernel, const Rows& dense) {
+  const Walk& walk = kernel.config.walk;
+  return ceil_div(dense.count * ceil_div(dense.width, walk.columns()) * walk.lanes, kPlainThreads);
+}
+
+/// Calls visit(kernel, grid) for each launch, in order.
+template <class Visit>
+void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors, const Visit& visit) {
+  const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
-  const bool aligned =
-      has_aligned_rows(params.dense, 16) && has_aligned_rows(q.data, lesser(info_of(q.format).block_bytes(), 16));
-  return {q.format, params.dense.dtype, aligned};
+  if (q.format == Format::kFp8Row) {
+    const RowKernel kernel = row_kernel(params, sm);
+    return visit(kernel, grid_of(kernel.spread, params.dense.count));
+  }
+  if (q.format == Format::kFp8Block128x128) return visit(square_kernel(params), Grid{q.scale.count * q.blocks});
+
+  const StripKernel kernel = strip_kernel("quantize", params);
+  const int64_t ctas = ctas_for(kernel, params.dense);
+  if (problem.find_tensor_scale) {
+    const int few_ctas = dev_tune("T_PEAK", 16) * multiprocessors;  // each ends with an atomic on one address
+    visit(StripKernel{"find_peak", kernel.config}, Grid{lesser(ctas, few_ctas)});
+    visit(StripKernel{"peak_to_scale", kernel.config}, Grid{1});
+  }
+  visit(kernel, Grid{ctas});
 }
 
-int64_t blocks_in(const QuantizeParams& params) { return params.dense.count * params.quantized.blocks; }
+std::vector<KernelSource> sources_of(const QuantizeProblem& problem, int sm) {
+  std::vector<KernelSource> sources;
+  for_each_launch(problem, sm, 1, [&](const auto& kernel, Grid /*unused*/) { sources.push_back(source_of(kernel)); });
+  return sources;
+}
+
+template <class Kind>
+void launch(const Queue& queue, const Kind& kernel, const Grid& grid, const QuantizeParams& params) {
+  if (grid.ctas > 0) kernel_for<Kind>(queue, kernel, source_of).launch(queue, grid, params);
+}
 
 class Quantize final : public Family<QuantizeProblem> {
  public:
   Quantize() : Family({.name = "cuda_quantize"}) {}
 
-  [[nodiscard]] std::vector<KernelSource> kernels(const QuantizeProblem& problem, int /*tile*/,
-                                                  int /*sm*/) const override {
-    const QuantizeConfig config = config_for(problem.params);
-    if (!problem.find_global_scale) return {quantize_source({"quantize", config})};
-    return {quantize_source({"find_peak", config}), quantize_source({"peak_to_global_scale", config}),
-            quantize_source({"quantize", config})};
+  [[nodiscard]] std::vector<KernelSource> kernels(const QuantizeProblem& problem, int /*tile*/, int sm) const override {
+    return sources_of(problem, sm);
   }
 
   void run(const Queue& queue, const QuantizeProblem& problem, int /*tile*/, void* /*workspace*/) const override {
     const QuantizeParams& params = problem.params;
-    const QuantizeConfig config = config_for(params);
     queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
-    if (problem.find_global_scale) {
-      const int few_ctas = 8 * queue.gpu().multiprocessors;  // each ends with an atomic on one address
-      queue.clear(params.quantized.global_scale.data, sizeof(float));
-      launch(queue, quantize_source, {"find_peak", config}, blocks_in(params), params, few_ctas);
-      launch(queue, quantize_source, {"peak_to_global_scale", config}, 1, params);
-    }
-    launch(queue, quantize_source, {"quantize", config}, blocks_in(params), params);
+    if (problem.find_tensor_scale) queue.clear(params.tensor_scale(), sizeof(float));
+    for_each_launch(problem, queue.gpu().sm, queue.gpu().multiprocessors,
+                    [&](const auto& kernel, const Grid& grid) { launch(queue, kernel, grid, params); });
   }
 };
 
@@ -92,41 +145,23 @@ const Family<QuantizeProblem>& quantize_family() {
   return family;
 }
 
-KernelSource pack_kernel(Format format) { return pack_source({"pack", format}); }
-
-KernelSource copy_kernel(DType dtype) { return copy_source(dtype); }
-
 void dequantize(const Queue& queue, const QuantizeParams& params) {
-  launch(queue, quantize_source, {"dequantize", config_for(params)}, blocks_in(params), params);
+  const StripKernel kernel = dequantize_kernel(params);
+  launch(queue, kernel, {ctas_for(kernel, params.dense)}, params);
 }
 
-void pack(const Queue& queue, const PackParams& params) {
-  const int64_t items = params.units() * kGroupLanes + params.padded_rows() * 32;
-  launch(queue, pack_source, {"pack", params.layout.format}, items, params);
-}
-
-void unpack(const Queue& queue, const PackParams& params) {
-  queue.clear(params.plain.scale.data, params.plain.bytes_to_clear());
-  launch(queue, pack_source, {"unpack", params.layout.format}, params.units() * kGroupLanes, params);
-}
-
-void copy(const Queue& queue, const CopyParams& params) {
-  launch(queue, copy_source, params.to.dtype, params.to.count * params.to.width, params);
-}
-
-std::vector<KernelSource> quantize_catalog() {
-  std::vector<KernelSource> sources = {copy_source(DType::kBFloat16), copy_source(DType::kFloat32)};
+std::vector<KernelSource> quantize_catalog(int sm) {
+  static uint8_t somewhere;  // no launch follows
+  const Rows kinds[] = {{.width = 4096, .dtype = DType::kBFloat16},
+                        {.data = &somewhere, .width = 4098, .column_stride = 2, .dtype = DType::kFloat16},
+                        {.data = &somewhere, .width = 64, .column_stride = 8, .dtype = DType::kFloat32}};
+  std::vector<KernelSource> sources;
   for (const Format format : kFormats) {
-    sources.push_back(pack_source({"pack", format}));
-    sources.push_back(pack_source({"unpack", format}));
-    for (const QuantizeConfig config : {QuantizeConfig{format, DType::kBFloat16, true},
-                                        {format, DType::kFloat16, false},
-                                        {format, DType::kFloat32, true}}) {
-      sources.push_back(quantize_source({"quantize", config}));
-      sources.push_back(quantize_source({"dequantize", config}));
-      if (!info_of(format).has_global_scale) continue;
-      sources.push_back(quantize_source({"find_peak", config}));
-      sources.push_back(quantize_source({"peak_to_global_scale", config}));
+    for (const Rows& dense : kinds) {
+      const QuantizeParams params{dense, {.format = format}};
+      const bool finds = info_of(format).has_global_scale || format == Format::kFp8Tensor;
+      for (const KernelSource& source : sources_of({params, finds}, sm)) sources.push_back(source);
+      sources.push_back(source_of(dequantize_kernel(params)));
     }
   }
   return sources;

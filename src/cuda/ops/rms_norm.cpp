@@ -1,64 +1,41 @@
-#include <bit>
-
 #include "core/strides.hpp"
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/spread.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
 
-constexpr int kChunkBytes = 16;
+std::string literal(const NormTypes& t) {
+  return concat("{.x = ", cuda::literal(t.x), ", .total = ", cuda::literal(t.total),
+                ", .weight = ", cuda::literal(t.weight), ", .has_weight = ", cuda::literal(t.has_weight), "}");
+}
 
-KernelSource norm_source(const NormConfig& c) {
-  return {.name = concat("falchion_rms_norm_", c.dtype, c.has_weight ? concat("_by_", c.weight_dtype) : "", "_t",
-                         c.threads, "x", c.chunks, c.cluster > 1 ? concat("_cluster", c.cluster) : "",
-                         c.streaming ? "_streaming" : "", c.aligned ? "" : "_strided"),
+std::string label(const NormTypes& t) {
+  return concat(t.x, t.total == t.x ? "" : concat("_in_", t.total), t.has_weight ? concat("_by_", t.weight) : "");
+}
+
+NormTypes types_of(const Rows& x, const Rows& total, const Rows& weight) {
+  return {x.dtype, total.dtype, weight.data ? weight.dtype : x.dtype, weight.data != nullptr};
+}
+
+KernelSource forward_source(const NormConfig& c) {
+  return {.name = concat(c.adds ? "falchion_add_rms_norm_" : "falchion_rms_norm_", label(c.types),
+                         c.quantizes ? concat("_to_", info_of(c.format).name) : "", cuda::label(c.spread)),
           .header = "norm/rms_norm.cuh",
-          .function = concat("norm::rms_norm<NormConfig{.dtype = ", literal(c.dtype),
-                             ", .weight_dtype = ", literal(c.weight_dtype), ", .has_weight = ", literal(c.has_weight),
-                             ", .aligned = ", literal(c.aligned), ", .streaming = ", literal(c.streaming),
-                             ", .threads = ", c.threads, ", .chunks = ", c.chunks, ", .rows = ", c.rows,
-                             ", .cluster = ", c.cluster, "}>"),
+          .function = concat("norm::rms_norm<NormConfig{.types = ", literal(c.types),
+                             ", .adds = ", cuda::literal(c.adds), ", .quantizes = ", cuda::literal(c.quantizes),
+                             ", .format = ", cuda::literal(c.format), ", .spread = ", cuda::literal(c.spread), "}>"),
           .params = "NormParams",
-          .threads = c.threads * c.rows};
+          .threads = c.spread.threads * c.spread.rows,
+          .resident = c.spread.resident};
 }
 
-/// Fills in how a row is spread over threads. The batch has no say, so that it cannot change a row's bits.
-NormConfig spread(NormConfig config, int64_t width, int sm) {
-  constexpr int kFewestChunks = 2;
-  constexpr int kMostChunks = 8;
-  constexpr int kUsualThreads = 256;
-  constexpr int kMostThreads = 512;
-  constexpr int kSmallestCta = 128;
-  const int most_ctas = has_clusters(sm) ? 8 : 1;
-
-  // As rows grow they get more threads, then more chunks a thread, then more CTAs, and only then larger CTAs: an SM
-  // needs several, so that some load while others wait for their sums.
-  const auto chunks = uint64_t(ceil_div(width * bytes_of(config.dtype), kChunkBytes));
-  config.cluster = int(lesser(std::bit_ceil(ceil_div(chunks, kUsualThreads * kMostChunks)), most_ctas));
-  const uint64_t per_cta = ceil_div(chunks, config.cluster);
-  const uint64_t threads =
-      greater(lesser(ceil_div(per_cta, kFewestChunks), kUsualThreads), ceil_div(per_cta, kMostChunks));
-  config.threads = int(threads <= 32 ? std::bit_ceil(threads) : lesser(round_up(threads, 32), kMostThreads));
-  const uint64_t each = ceil_div(per_cta, config.threads);
-  config.streaming = each > kMostChunks;
-  config.chunks = config.streaming ? kMostChunks / 2 : int(each);
-  config.rows = greater(kSmallestCta / config.threads, 1);
-  return config;
-}
-
-NormConfig config_for(const NormParams& params, int sm) {
-  const bool has_weight = params.weight.data != nullptr;
-  const bool aligned = params.x.width * bytes_of(params.x.dtype) % kChunkBytes == 0 &&
-                       has_aligned_rows(params.x, kChunkBytes) && has_aligned_rows(params.out, kChunkBytes) &&
-                       (!has_weight || (params.weight.column_stride == bytes_of(params.weight.dtype) &&
-                                        is_aligned(params.weight.data, kChunkBytes)));
-  NormConfig config{};
-  config.dtype = params.x.dtype;
-  config.weight_dtype = has_weight ? params.weight.dtype : params.x.dtype;
-  config.has_weight = has_weight;
-  config.aligned = aligned;
-  return spread(config, greater(params.x.width, 1), sm);
+NormConfig config_for(const NormParams& p, int sm) {
+  const NormTypes types = types_of(p.x, p.adds ? p.total : p.x, p.weight);
+  const RowAccess access =
+      common_access(chunk_length(types.total), p.x, p.weight, p.out, p.residual, p.total, p.quantized);
+  return {types, p.adds, p.quantizes, p.quantized.format, spread_of(p.x.width, types.total, access, sm)};
 }
 
 class RmsNorm final : public Family<NormParams> {
@@ -66,15 +43,49 @@ class RmsNorm final : public Family<NormParams> {
   RmsNorm() : Family({.name = "cuda_rms_norm"}) {}
 
   [[nodiscard]] std::vector<KernelSource> kernels(const NormParams& params, int /*tile*/, int sm) const override {
-    return {norm_source(config_for(params, sm))};
+    return {forward_source(config_for(params, sm))};
   }
 
   void run(const Queue& queue, const NormParams& params, int /*tile*/, void* /*workspace*/) const override {
     const NormConfig config = config_for(params, queue.gpu().sm);
-    const Grid grid{ceil_div(params.x.count, config.rows) * config.cluster, config.cluster};
-    kernel_for(queue, config, norm_source).launch(queue, grid, params);
+    queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
+    kernel_for(queue, config, forward_source).launch(queue, grid_of(config.spread, params.x.count), params);
   }
 };
+
+/// A column takes four times the forward pass's registers.
+constexpr SpreadLimits kBackwardLimits{.most_chunks = 2, .streamed_chunks = 2, .smallest_cta = 256};
+
+KernelSource backward_source(const NormBackwardConfig& c) {
+  return {.name = concat(c.has_d_total || c.has_d_residual ? "falchion_add_" : "falchion_", "rms_norm_backward_",
+                         label(c.types), c.types.has_weight && !c.has_d_weight ? "_frozen" : "", cuda::label(c.spread)),
+          .header = "norm/backward.cuh",
+          .function = concat("norm::backward<NormBackwardConfig{.types = ", literal(c.types), ", .has_d_total = ",
+                             cuda::literal(c.has_d_total), ", .has_d_residual = ", cuda::literal(c.has_d_residual),
+                             ", .has_d_weight = ", cuda::literal(c.has_d_weight),
+                             ", .spread = ", cuda::literal(c.spread), "}>"),
+          .params = "NormBackwardParams",
+          .threads = c.spread.threads * c.spread.rows,
+          .resident = c.spread.resident};
+}
+
+KernelSource fold_source(const DType& dtype) {
+  return {.name = concat("falchion_rms_norm_fold_", dtype),
+          .header = "norm/backward.cuh",
+          .function = concat("norm::fold_partials<", cuda::literal(dtype), ">"),
+          .params = "NormBackwardParams",
+          .threads = kPlainThreads};
+}
+
+/// Room for the weight's gradient from as many CTAs or clusters as are worth running at once.
+Rows partials_for(const Rows& total, const Gpu& gpu, WorkspaceParts& workspace) {
+  const int kThreadsPerSm = dev_tune("T_SM", 1024);
+  const Spread s = spread_of(total.width, total.dtype, {}, gpu.sm, kBackwardLimits);
+  const int64_t groups =
+      lesser(ceil_div(total.count, s.rows), gpu.multiprocessors * (kThreadsPerSm / (s.threads * s.rows)) / s.cluster);
+  const Rows like{.count = groups, .width = round_up(total.width, s.length), .dtype = DType::kFloat32};
+  return contiguous_rows(workspace.take(like.count * like.width * int{sizeof(float)}), like);
+}
 
 }  // namespace
 
@@ -83,18 +94,67 @@ const Family<NormParams>& rms_norm_family() {
   return family;
 }
 
+int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu) {
+  WorkspaceParts parts(nullptr);
+  partials_for(total, gpu, parts);
+  return parts.bytes_needed();
+}
+
+void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace) {
+  if (p.total.width == 0) return;
+  const NormTypes types = types_of(p.d_out, p.total, p.weight);
+  const RowAccess access =
+      common_access(chunk_length(types.total), p.total, p.weight, p.d_out, p.d_x, p.d_total, p.d_residual);
+  const NormBackwardConfig config{types, p.d_total.data != nullptr, p.d_residual.data != nullptr,
+                                  p.d_weight.data != nullptr,
+                                  spread_of(p.total.width, types.total, access, queue.gpu().sm, kBackwardLimits)};
+  WorkspaceParts parts(workspace);
+  if (config.has_d_weight) p.partials = partials_for(p.total, queue.gpu(), parts);
+
+  if (p.total.count > 0) {
+    const Kernel& kernel = kernel_for(queue, config, backward_source);
+    Grid grid = grid_of(config.spread, p.total.count);
+    if (config.has_d_weight) {
+      p.partials.count = lesser(p.partials.count, kernel.max_active_clusters(queue, grid.cluster, 0));
+      grid.ctas = p.partials.count * grid.cluster;
+    }
+    kernel.launch(queue, grid, p);
+  }
+  if (config.has_d_weight) {
+    kernel_for(queue, p.d_weight.dtype, fold_source).launch(queue, {ceil_div(p.total.width, kFoldColumns)}, p);
+  }
+}
+
 std::vector<KernelSource> rms_norm_catalog(int sm) {
-  constexpr NormConfig kKinds[] = {
-      {.dtype = DType::kBFloat16, .weight_dtype = DType::kBFloat16, .has_weight = true, .aligned = true},
-      {.dtype = DType::kFloat16, .weight_dtype = DType::kFloat32, .has_weight = true, .aligned = false},
-      {.dtype = DType::kFloat32, .weight_dtype = DType::kFloat32, .has_weight = false, .aligned = true},
+  using enum DType;
+  using enum RowAccess;
+  constexpr NormTypes kUsual{kBFloat16, kBFloat16, kBFloat16, true};
+  constexpr std::pair<NormTypes, RowAccess> kKinds[] = {{kUsual, kAligned},
+                                                        {{kFloat16, kFloat16, kFloat32, true}, kShifted},
+                                                        {{kFloat32, kFloat32, kFloat32, false}, kStrided}};
+  std::vector<KernelSource> sources = {fold_source(kBFloat16)};
+  const auto add = [&](const NormTypes& types, bool adds, std::optional<Format> format, int64_t width,
+                       RowAccess access) {
+    const Spread spread = spread_of(width, types.total, access, sm);
+    sources.push_back(forward_source({types, adds, format.has_value(), format.value_or(Format{}), spread}));
   };
-  std::vector<KernelSource> sources;
-  for (const NormConfig& kind : kKinds) {
-    for (const int64_t width : {128, 576, 4096, 32768, 262144, 1 << 24}) {
-      sources.push_back(norm_source(spread(kind, width, sm)));
+  const auto add_backward = [&](const NormTypes& types, bool adds, int64_t width, RowAccess access) {
+    const Spread spread = spread_of(width, types.total, access, sm, kBackwardLimits);
+    sources.push_back(backward_source({types, adds, types.x != types.total, types.has_weight, spread}));
+  };
+  for (const auto& [types, access] : kKinds) {
+    for (const int64_t width : {128, 4096, 32768, 262144, 1 << 24}) {
+      add(types, false, {}, width, access);
+      add_backward(types, false, width, access);
     }
   }
+  for (const Format format : kFormats) {
+    if (info_of(format).block_rows == 1) add(kUsual, true, format, 4096, kAligned);
+  }
+  add({kBFloat16, kFloat32, kFloat32, true}, true, Format::kMxfp4, 4098, kShifted);
+  add(kUsual, true, Format::kFp8Row, 1 << 24, kAligned);
+  add_backward(kUsual, true, 4096, kAligned);
+  add_backward({kBFloat16, kFloat32, kFloat32, true}, true, 4099, kShifted);
   return sources;
 }
 

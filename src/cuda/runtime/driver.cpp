@@ -17,7 +17,7 @@ Driver load() {
   bind(d.init, d.get_version, d.device_count, d.device_get, d.device_name, d.device_attribute, d.device_memory,
        d.retain_primary_context, d.current_context, d.push_context, d.pop_context, d.exchange_capture_mode,
        d.load_module, d.module_function, d.function_attribute, d.set_function_attribute, d.max_active_clusters,
-       d.launch, d.fill_bytes, d.encode_tensor_map);
+       d.max_active_ctas, d.launch, d.fill_bytes, d.encode_tensor_map);
   d.init(0);
   d.get_version(&d.version);
   return d;

@@ -58,6 +58,7 @@ struct Driver {
   Entry<Function*, Module, const char*> module_function{"cuModuleGetFunction"};
   Entry<int*, int, Function> function_attribute{"cuFuncGetAttribute"};
   Entry<Function, int, int> set_function_attribute{"cuFuncSetAttribute"};
+  Entry<int*, Function, int, size_t> max_active_ctas{"cuOccupancyMaxActiveBlocksPerMultiprocessor"};
   Entry<int*, Function, const LaunchConfig*> max_active_clusters{"cuOccupancyMaxActiveClusters"};
   Entry<const LaunchConfig*, Function, void**, void**> launch{"cuLaunchKernelEx"};
   Entry<void*, unsigned char, size_t, Stream> fill_bytes{"cuMemsetD8Async"};

@@ -1,6 +1,8 @@
 #include "cuda/runtime/gpu.hpp"
 
 #include <atomic>
+#include <map>
+#include <mutex>
 
 #include "core/check.hpp"
 
@@ -31,9 +33,11 @@ Gpu describe(int index) {
   driver().device_name(name, sizeof(name) - 1, handle);
   size_t memory = 0;
   driver().device_memory(&memory, handle);
+  const int sm = 10 * attribute(kMajor) + attribute(kMinor);
   return {.index = index,
           .name = name,
-          .sm = 10 * attribute(kMajor) + attribute(kMinor),
+          .sm = sm,
+          .real_sm = sm,
           .multiprocessors = attribute(kMultiprocessors),
           .shared_bytes_per_sm = attribute(kSharedPerSm),
           .shared_bytes_per_cta = attribute(kSharedPerCta),
@@ -49,6 +53,17 @@ Context primary_context(int index) {
     contexts[index].store(context);
   }
   return context;
+}
+
+std::atomic<int> pretended_sm = 0;
+
+const Gpu& as_earlier(const Gpu& real, int sm) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, int>, Gpu> earlier;
+  Gpu copy = real;
+  copy.sm = sm;
+  const std::scoped_lock lock(mutex);
+  return earlier.try_emplace({real.index, sm}, std::move(copy)).first->second;
 }
 
 }  // namespace
@@ -69,8 +84,11 @@ const Gpu& gpu(int index) {
   if (size_t(index) >= gpus().size()) fail_at_run_time("there is no cuda:", index, " among ", gpus().size(), " GPUs");
   const Gpu& found = gpus()[index];
   if (found.sm < 80) fail_at_run_time("Falchion needs sm_80 or later, but the ", found.name, " is sm_", found.sm);
-  return found;
+  const int sm = pretended_sm.load(std::memory_order_relaxed);
+  return sm == 0 || sm >= found.sm ? found : as_earlier(found, sm);
 }
+
+void pretend_sm(int sm) { pretended_sm = sm; }
 
 std::optional<int> find_sm(int index) {
   try {

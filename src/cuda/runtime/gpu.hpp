@@ -12,7 +12,8 @@ namespace falchion::detail::cuda {
 struct Gpu {
   int index;
   std::string name;
-  int sm;  ///< compute capability: 90 for Hopper
+  int sm;       ///< the compute capability whose features are used: 90 for Hopper
+  int real_sm;  ///< the same, but under pretend_sm()
   int multiprocessors;
   int shared_bytes_per_sm;
   int shared_bytes_per_cta;
@@ -21,9 +22,16 @@ struct Gpu {
 
 constexpr bool has_clusters(int sm) { return sm >= 90; }
 
+/// Only the data-centre GPUs go past the portable size.
+constexpr int largest_cluster(int sm) { return !has_clusters(sm) ? 1 : sm < 110 ? 16 : 8; }
+
 /// Throws if there is no driver or no GPU.
 const std::vector<Gpu>& gpus();
 const Gpu& gpu(int index);
+
+/// From now on, gpu() describes later GPUs as of this compute capability, or for 0 as they are. They then run the
+/// kernels of an earlier generation, which is how those are tested.
+void pretend_sm(int sm);
 
 /// The compute capability of a GPU, or nothing if there is no such GPU or no driver.
 std::optional<int> find_sm(int index);

@@ -68,16 +68,16 @@ void precompile(const KernelSource& source, int sm) {
   precompiled().cubins.try_emplace({sm, text_of(source)}, std::move(cubin));
 }
 
-Cubin compile(const KernelSource& source, int sm) {
-  const std::string text = text_of(source);
+Cubin compile(const KernelSource& source, int sm, int real_sm) {
+  const std::string text = (sm == real_sm ? "" : concat("#define FALCHION_SM ", sm, '\n')) + text_of(source);
   {
     const std::scoped_lock lock(precompiled().mutex);
     if (const auto found = precompiled().cubins.find({sm, text}); found != precompiled().cubins.end())
       return found->second;
   }
   // Hopper's tensor-core instructions need the "a".
-  const std::string options[] = {concat("-arch=sm_", sm, sm == 90 ? "a" : ""), "-std=c++20", "-default-device",
-                                 "--ptxas-options=-v"};
+  const std::string options[] = {concat("-arch=sm_", real_sm, real_sm == 90 ? "a" : ""), "-std=c++20",
+                                 "-default-device", "--ptxas-options=-v"};
 
   Digest digest = embedded_digest();
   digest.add(compiler().identity).add(text);
@@ -95,6 +95,7 @@ Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubi
   // CUfunction_attribute
   constexpr int kStaticSharedBytes = 1;
   constexpr int kMaxDynamicSharedBytes = 8;
+  constexpr int kLargeClustersAllowed = 14;
 
   const RelaxedCapture relaxed;
   Module module = nullptr;
@@ -103,9 +104,15 @@ Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubi
   int static_bytes = 0;
   driver().function_attribute(&static_bytes, kStaticSharedBytes, function_);
   driver().set_function_attribute(function_, kMaxDynamicSharedBytes, queue.gpu().shared_bytes_per_cta - static_bytes);
+  if (has_clusters(queue.gpu().sm)) driver().set_function_attribute(function_, kLargeClustersAllowed, 1);
 }
 
 int Kernel::max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const {
+  if (cluster == 1) {
+    int resident = 0;
+    driver().max_active_ctas(&resident, function_, threads_, shared_bytes);
+    return resident * queue.gpu().multiprocessors;
+  }
   LaunchAttribute attributes[] = {cluster_of(cluster)};
   const LaunchConfig config = config_of(queue, {cluster, cluster, shared_bytes}, threads_, attributes);
   int clusters = 0;

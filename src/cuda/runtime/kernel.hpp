@@ -22,8 +22,10 @@ struct KernelSource {
   int resident = 1;  ///< CTAs that must fit in an SM's registers
 };
 
-/// Compiles for a compute capability such as 90, unless a cache has the result.
-Cubin compile(const KernelSource& source, int sm);
+/// Compiles for a compute capability such as 90, unless a cache has the result. The code uses the features of `sm`, and
+/// runs on `real_sm`.
+Cubin compile(const KernelSource& source, int sm, int real_sm);
+inline Cubin compile(const KernelSource& source, int sm) { return compile(source, sm, sm); }
 
 /// As compile(), and holds on to the result, so that this process needs no compiler and no disk for it again.
 void precompile(const KernelSource& source, int sm);
@@ -44,7 +46,7 @@ class Kernel {
     launch_raw(queue, grid, &params);
   }
 
-  /// How many such clusters the GPU runs at once.
+  /// How many such clusters the GPU runs at once. A lone CTA counts as a cluster of one, on any GPU.
   [[nodiscard]] int max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const;
 
  private:
@@ -58,7 +60,7 @@ class Kernel {
 template <class Config>
 const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource (*source_of)(const Config&)) {
   struct Loaded {
-    int gpu;
+    const Gpu* gpu;
     Config config;
     decltype(source_of) family;
     Kernel kernel;
@@ -67,7 +69,7 @@ const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource 
   static std::deque<Loaded> loaded;  // never moves its elements
   const auto find = [&]() -> const Kernel* {
     for (const Loaded& entry : loaded) {
-      if (entry.config == config && entry.gpu == queue.gpu().index && entry.family == source_of) return &entry.kernel;
+      if (entry.config == config && entry.gpu == &queue.gpu() && entry.family == source_of) return &entry.kernel;
     }
     return nullptr;
   };
@@ -75,10 +77,10 @@ const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource 
   if (const std::shared_lock lock(mutex); const Kernel* kernel = find()) return *kernel;
   // Compiling holds no lock, so it never stalls another thread's warm calls.
   const KernelSource source = source_of(config);
-  const Cubin cubin = compile(source, queue.gpu().sm);
+  const Cubin cubin = compile(source, queue.gpu().sm, queue.gpu().real_sm);
   const std::unique_lock lock(mutex);
   if (const Kernel* kernel = find()) return *kernel;
-  loaded.push_back({queue.gpu().index, config, source_of, Kernel(queue, source, cubin)});
+  loaded.push_back({&queue.gpu(), config, source_of, Kernel(queue, source, cubin)});
   return loaded.back().kernel;
 }
 

@@ -8,8 +8,7 @@ namespace falchion::detail::cuda {
 bool is_tma_matrix(const Rows& rows) {
   const int64_t row_bytes = rows.width * bytes_of(rows.dtype);
   const int64_t stride = rows.level[0].stride;
-  return rows.levels == 1 && has_aligned_rows(rows, 16) && row_bytes % 16 == 0 && stride >= row_bytes &&
-         stride < int64_t{1} << 40;
+  return rows.levels == 1 && has_aligned_rows(rows, 16) && stride >= row_bytes && stride < int64_t{1} << 40;
 }
 
 TensorMap swizzled_tile_map(const Rows& rows, int box_rows) {
