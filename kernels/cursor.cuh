@@ -30,9 +30,11 @@ class Cursor {
 
  private:
   using Bits = Unsigned<sizeof(T)>;
+  static constexpr int kFar = 1 << 30;
   static constexpr int kSize = sizeof(T);
   static constexpr bool kAligned = W.access == RowAccess::kAligned;
   static constexpr bool kShifted = W.access == RowAccess::kShifted && Values::kBytes >= 4;
+  static constexpr bool kHasEdges = kShifted || W.access == RowAccess::kRagged;
 
   /// What memory holds round a chunk.
   struct Vectors {
@@ -58,12 +60,12 @@ class Cursor {
     return moved;
   }
 
-  /// A tensor that is not `Present` costs nothing, and nothing may be taken from it.
-  template <bool Present = true>
+  /// Asks for the first `Chunks`. With none, the tensor need not exist.
+  template <int Chunks = W.chunks>
   [[nodiscard]] FALCHION_DEVICE Request request() const {
     Request request{*this};
     FALCHION_UNROLL
-    for (int i = 0; Present && i < W.chunks; ++i) request.vectors[i] = start(i);
+    for (int i = 0; i < Chunks; ++i) request.ask(i);
     return request;
   }
 
@@ -92,6 +94,8 @@ class Cursor {
       const bool tail_stored = lane < W.lanes - 1 && head() + W.length <= left(i);
       if (head_stored) *vector(i) = Values::between(before, values, -shift() & (Values::kBytes - 1));
       store_elements(i, values, head_stored ? head() : 0, tail_stored ? head() : W.length);
+    } else if (kHasEdges && by_vectors(i)) {
+      *vector(i) = values;
     } else {
       store_elements(i, values, 0, W.length);
     }
@@ -101,7 +105,7 @@ class Cursor {
   [[nodiscard]] FALCHION_DEVICE bool has(int i) const { return left(i) > 0; }
 
  private:
-  [[nodiscard]] FALCHION_DEVICE int left(int i) const { return int(lesser(left_, 1 << 30)) - i * W.stride; }
+  [[nodiscard]] FALCHION_DEVICE int left(int i) const { return int(lesser(left_, kFar)) - i * W.stride; }
   [[nodiscard]] FALCHION_DEVICE uint8_t* address(int i) const { return first_ + i * W.stride * stride_; }
 
   /// How many bytes into a vector each chunk starts, and how many of its elements lie in that vector.
@@ -113,23 +117,24 @@ class Cursor {
 
   /// Whether the vectors that hold chunk i lie wholly in the row.
   [[nodiscard]] FALCHION_DEVICE bool by_vectors(int i) const {
-    if (shift() == 0) return (kAligned || kShifted) && W.length <= left(i);
-    return (i > 0 || !starts_row_) && head() + W.length <= left(i);
+    // One comparison, so that the loads are predicated and not branched round.
+    const int reach = shift() == 0 ? W.length : head() + W.length;
+    return (i == 0 && starts_row_ && shift() != 0 ? kFar + 1 : reach) <= left(i);
   }
 
   [[nodiscard]] FALCHION_DEVICE Vectors start(int i) const {
-    if constexpr (!kAligned && !kShifted) return {load_elements(i)};
+    if constexpr (!kAligned && !kHasEdges) return {has(i) ? load_elements(i) : Values{}};
     Vectors vectors{};
     if (by_vectors(i)) vectors.low = vector(i)[0];
-    if (by_vectors(i) && shift() != 0) vectors.high = vector(i)[1];
+    if (kShifted && by_vectors(i)) vectors.high = vector(i)[shift() != 0];
     return vectors;
   }
 
   [[nodiscard]] FALCHION_DEVICE Values finish(int i, const Vectors& vectors) const {
-    if constexpr (kShifted) {
-      return has(i) && !by_vectors(i) ? load_elements(i) : Values::between(vectors.low, vectors.high, shift());
-    }
-    return vectors.low;
+    Values values = vectors.low;
+    if constexpr (kShifted) values = Values::between(vectors.low, vectors.high, shift());
+    if (kHasEdges && has(i) && !by_vectors(i)) values = load_elements(i);
+    return values;
   }
 
   [[nodiscard]] FALCHION_DEVICE Bits* element(int i, int e) const {
@@ -137,11 +142,13 @@ class Cursor {
   }
   FALCHION_DEVICE static constexpr int bit_of(int e) { return e % Values::kPerWord * 8 * kSize; }
 
+  /// Of a chunk that the row has. Past the end the last element is loaded again: branches would make loads take turns.
   [[nodiscard]] FALCHION_DEVICE Values load_elements(int i) const {
     Values values{};
     FALCHION_UNROLL
     for (int e = 0; e < W.length; ++e) {
-      values.word[e / Values::kPerWord] |= (e < left(i) ? uint32_t{*element(i, e)} : 0) << bit_of(e);
+      const uint32_t bits = *element(i, lesser(e, left(i) - 1));
+      values.word[e / Values::kPerWord] |= (e < left(i) ? bits : 0) << bit_of(e);
     }
     return values;
   }
@@ -166,6 +173,7 @@ struct Cursor<T, W>::Request {
   Cursor cursor;
   Vectors vectors[W.chunks];
 
+  FALCHION_DEVICE void ask(int i) { vectors[i] = cursor.start(i); }
   [[nodiscard]] FALCHION_DEVICE Values take(int i) const { return cursor.finish(i, vectors[i]); }
 
   FALCHION_DEVICE void take_all(Values (&values)[W.chunks]) const {

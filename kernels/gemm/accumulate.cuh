@@ -61,7 +61,7 @@ class Mainloop {
   FALCHION_DEVICE void run_wide(int steps, Accumulators<C>& sums) {
     for (int step = 0; step < steps; step += kStageSteps) {
       const int stage = ring_.next_to_read();
-#pragma unroll 1
+      FALCHION_ROLLED
       for (int i = 0; i < kStageSteps; ++i) {
         wide_step(load(stage, i), shared_.tokens(stage) + i * kTokenStepBytes, sums);
       }

@@ -17,9 +17,8 @@ using WeightSums = float[S.chunks][S.length];
 /// This thread's columns of its CTA's or cluster's partial row, which is padded to whole chunks.
 template <Spread S>
 FALCHION_DEVICE auto partials_cursor(const NormBackwardParams& params) {
-  constexpr Walk kWalk{RowAccess::kAligned, S.length, S.chunks, S.walk().stride, S.walk().lanes};
-  return Cursor<float, kWalk>(params.partials,
-                              Place::in(params.partials, Team<S>::group(), Team<S>::place(params.partials).column));
+  return Cursor<float, S.walk().with(RowAccess::kAligned)>(
+      params.partials, Place::in(params.partials, Team<S>::group(), Team<S>::place(params.partials).column));
 }
 
 /// Adds up the sums of the CTA's teams, and writes them as its partial row.
@@ -59,7 +58,8 @@ FALCHION_DEVICE void backward(const NormBackwardParams& params) {
   __shared__ typename RowTeam::Shared shared;
   RowTeam team(shared);
   const int64_t width = params.total.width;
-  const Cursor<Weight, kWalk> weight(params.weight, Place::in(params.weight, 0, team.place(params.total).column));
+  const Cursor<Weight, kWalk.with(C.types.weight_access)> weight(
+      params.weight, Place::in(params.weight, 0, team.place(params.total).column));
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
@@ -78,7 +78,7 @@ FALCHION_DEVICE void backward(const NormBackwardParams& params) {
       const auto xs = Cursor<Total, kWalk>(params.total, place).at(column).request();
       const auto d_outs = Cursor<T, kWalk>(params.d_out, place).at(column).request();
       if constexpr (C.types.has_weight && kSpread.streaming) weight.at(column).load_all(gain);
-      if constexpr (!kSpread.streaming && (kSpread.tune & 1)) {
+      if constexpr (!kSpread.streaming) {
         // A team has nothing in flight while it computes, unless the L2 fetches its next row meanwhile.
         const Place next = team.place(params.total, turn + team.groups());
         Cursor<Total, kWalk>(params.total, next).prefetch();
@@ -110,7 +110,8 @@ FALCHION_DEVICE void backward(const NormBackwardParams& params) {
 
     team.sweep(width, [&](int64_t column) {
       if constexpr (kSpread.streaming) load(column);
-      const auto d_totals = Cursor<Total, kWalk>(params.d_total, place).at(column).template request<C.has_d_total>();
+      const auto d_totals =
+          Cursor<Total, kWalk>(params.d_total, place).at(column).template request<C.has_d_total ? kWalk.chunks : 0>();
       FALCHION_UNROLL
       for (int i = 0; i < kWalk.chunks; ++i) {
         Chunk<Total, kLength> d_total{};

@@ -29,28 +29,28 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
   using Weight = TypeOf<C.types.weight>;
   static constexpr Spread kSpread = C.spread;
   static constexpr Walk kWalk = kSpread.walk();
-  // Weights that are asked for with the row cost a small batch no second wait, but they cost registers.
-  constexpr bool kEarlyWeights = C.types.has_weight && !kSpread.streaming && (kSpread.tune & 1);
+  // Weights are asked for a few chunks before their turn, the first of them with the row. More would cost registers.
+  constexpr bool kRoomy = kWalk.chunks <= 4 && kWalk.access == RowAccess::kAligned;
+  constexpr int kAhead = C.types.has_weight ? lesser(kWalk.chunks, kRoomy ? 4 : 2) : 0;
 
-  if constexpr (kSpread.tune & 2) ptx::let_next_kernel_start();
   __shared__ typename Team<kSpread>::Shared shared;
   Team<kSpread> team(shared);
   const Place place = team.place(params.x);
   const Cursor<T, kWalk> x(params.x, place);
   const Cursor<Total, kWalk> residual(params.residual, place);
   const Cursor<Total, kWalk> total(C.adds ? params.total : params.x, place);
-  const Cursor<Weight, kWalk> weight(params.weight, place.in_vector());
+  const Cursor<Weight, kWalk.with(C.types.weight_access)> weight(params.weight, place.in_vector());
   const Cursor<T, kWalk> out(params.out, place);
   ptx::wait_for_previous_kernel();
-  if constexpr (!(kSpread.tune & 2)) ptx::let_next_kernel_start();
+  ptx::let_next_kernel_start();
 
   Chunk<Total, kWalk.length> held[kWalk.chunks];
-  Chunk<Weight, kWalk.length> early_weights[kWalk.chunks];
+  auto weights = weight.template request<0>();
   float squares = 0;
   team.sweep(params.x.width, [&](int64_t column) {
     const auto xs = x.at(column).request();
-    const auto residuals = residual.at(column).template request<C.adds>();
-    const auto weights = weight.template request<kEarlyWeights>();
+    const auto residuals = residual.at(column).template request<C.adds ? kWalk.chunks : 0>();
+    if constexpr (!kSpread.streaming) weights = weight.template request<kAhead>();
     FALCHION_UNROLL
     for (int i = 0; i < kWalk.chunks; ++i) {
       if constexpr (C.adds) {
@@ -61,18 +61,24 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
       } else {
         held[i] = xs.take(i);
       }
-      if constexpr (kEarlyWeights) early_weights[i] = weights.take(i);
       squares += sum_of_squares(held[i]);
     }
   });
   const float scale = inverse_rms(team.agree(squares, Sum()), params.x.width, params.eps);
+  pin(held);
 
   const auto normalise = [&](int64_t column, auto emit) {
-    if constexpr (kSpread.streaming) total.at(column).load_all(held);
+    if constexpr (kSpread.streaming) {
+      weights = weight.at(column).template request<kAhead>();
+      total.at(column).load_all(held);
+    }
     FALCHION_UNROLL
     for (int i = 0; i < kWalk.chunks; ++i) {
       Chunk<Weight, kWalk.length> gain{};
-      if constexpr (C.types.has_weight) gain = kEarlyWeights ? early_weights[i] : weight.at(column).load(i);
+      if constexpr (C.types.has_weight) {
+        if (i + kAhead < kWalk.chunks) weights.ask(i + kAhead);
+        gain = weights.take(i);
+      }
       emit(i, Chunk<T, kWalk.length>::from([&](int e) {
              return C.types.has_weight ? held[i][e] * scale * (gain[e] + params.weight_offset) : held[i][e] * scale;
            }));

@@ -62,6 +62,7 @@ FALCHION_DEVICE void quantize_squares(const QuantizeParams& params) {
   request.take_all(values);
   const auto chosen = choose_scale<C.format>(bits_of(square.agree(peak_of(values), Peak())), params.rounding, 1);
   if (threadIdx.x == 0) out.store_scale(0, chosen);
+  pin(values);
   out.store(values, chosen);
 }
 

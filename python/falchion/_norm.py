@@ -6,7 +6,7 @@ from typing import Any
 
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import Tensor, export, framework_of, needs_gradient
+from falchion._tensors import Tensor, export, framework_of, needs_gradient, plain_result
 
 
 def rms_norm(
@@ -28,19 +28,14 @@ def rms_norm(
     if quantize is not None:
         return _into_quantized("rms_norm", x, weight, eps, weight_offset, None, None, quantize, out)
     if out is None:
+        if (out := plain_result(x, weight)) is not None:
+            native.rms_norm(x, weight, eps, weight_offset, None, None, OperandKind.DENSE, out)
+            return out
         if needs_gradient(x, weight):
             return _autograd().RmsNorm.apply(x, weight, eps, weight_offset)
         out = framework_of("rms_norm", "x", x).empty_like(x)
-    native.rms_norm(
-        export("rms_norm", "x", x),
-        export("rms_norm", "weight", weight),
-        eps,
-        weight_offset,
-        None,
-        None,
-        OperandKind.DENSE,
-        export("rms_norm", "out", out, True),
-    )
+    inputs = _inputs("rms_norm", x, weight, eps, weight_offset, None, None)
+    native.rms_norm(*inputs, OperandKind.DENSE, export("rms_norm", "out", out, True))
     return out
 
 

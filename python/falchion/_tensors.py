@@ -93,6 +93,7 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 
 _frameworks: dict[type, Framework] = {}
+_torch_of_type: dict[type, Any] = {}
 
 
 def is_torch(tensor: object) -> bool:
@@ -107,6 +108,7 @@ def framework_of(operation: str, name: str, tensor: object) -> Framework:
             _frameworks[kind] = _NumPy()
         elif is_torch(tensor):
             _frameworks[kind] = _Torch()
+            _torch_of_type[kind] = sys.modules["torch"]
         else:
             raise TypeError(f"{operation}: {name} must be a PyTorch tensor or a NumPy array, but is {kind.__name__}")
     return _frameworks[kind]
@@ -121,6 +123,21 @@ def export(operation: str, name: str, tensor: Tensor | None, written: bool = Fal
         return None
     framework = _frameworks.get(type(tensor)) or framework_of(operation, name, tensor)
     return framework.export(operation, name, tensor, written)
+
+
+def plain_result(x: Tensor, weight: Tensor | None) -> Tensor | None:
+    """A tensor like `x`, if both are PyTorch's and the native functions can take them with no export() or autograd.
+
+    This is the short way for the calls that a decode step is made of, where every Python function call counts.
+    """
+    torch = _torch_of_type.get(type(x))
+    if torch is None or x.is_neg() or not (x.is_cuda and x.is_contiguous()):
+        return None
+    if weight is not None and (type(weight) not in _torch_of_type or weight.is_neg() or not weight.is_cuda):
+        return None
+    if (x.requires_grad or (weight is not None and weight.requires_grad)) and torch.is_grad_enabled():
+        return None
+    return torch.empty_like(x)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

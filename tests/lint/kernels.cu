@@ -4,7 +4,7 @@
 #include "copy.cuh"
 #include "gemm/hopper.cuh"
 #include "gemm/portable/portable.cuh"
-#include "norm/rms_norm.cuh"
+#include "norm/backward.cuh"
 #include "quantize/pack.cuh"
 #include "quantize/quantize.cuh"
 
@@ -14,20 +14,34 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 constexpr DType kFp32 = DType::kFloat32;
 
-__device__ void every_family(const GemmParams& product, const NormParams& rows, const QuantizeParams& values,
-                             const PackParams& layouts, const CopyParams& views) {
+__device__ void every_family(const GemmParams& product, const PackParams& layouts, const CopyParams& views) {
   gemm::hopper<GemmConfig{Format::kNvfp4, kBf16, kBf16, GemmStore::kStaged, {256, 2, 1, 1}}>(product);
   gemm::hopper<GemmConfig{Format::kMxfp4, kFp16, kFp16, GemmStore::kReduce, {16, 2, 2, 2}}>(product);
   gemm::hopper<GemmConfig{Format::kMxfp8, kBf16, kFp32, GemmStore::kDirect, {8, 1, 2, 4}}>(product);
-  norm::rms_norm<NormConfig{kBf16, kFp32, true, true, false, 256, 2, 1, 1}>(rows);
-  norm::rms_norm<NormConfig{kFp32, kFp32, false, false, true, 512, 4, 1, 8}>(rows);
-  quantize::find_peak<QuantizeConfig{Format::kNvfp4, kBf16, true}>(values);
-  quantize::peak_to_global_scale<QuantizeConfig{Format::kNvfp4, kBf16, true}>(values);
-  quantize::quantize<QuantizeConfig{Format::kMxfp8, kFp16, false}>(values);
-  quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, true}>(values);
   quantize::pack<Format::kNvfp4>(layouts);
   quantize::unpack<Format::kMxfp8>(layouts);
   copy<kBf16>(views);
+}
+
+__device__ void row_families(const NormParams& rows, const NormBackwardParams& gradients,
+                             const QuantizeParams& values) {
+  constexpr NormTypes kMixed{kBf16, kFp32, kFp16, true, RowAccess::kRagged};
+  constexpr NormTypes kPlain{kBf16, kBf16, kBf16, false, RowAccess::kAligned};
+  constexpr Spread kShort{RowAccess::kShifted, 4, 2, 16, 8, 1, false};
+  constexpr Spread kLong{RowAccess::kAligned, 8, 2, 512, 1, 16, true};
+  norm::rms_norm<NormConfig{kMixed, true, true, Format::kNvfp4, kShort}>(rows);
+  norm::rms_norm<NormConfig{kPlain, false, false, {}, kLong}>(rows);
+  norm::backward<NormBackwardConfig{kMixed, true, true, true, kShort}>(gradients);
+  norm::backward<NormBackwardConfig{kPlain, false, false, false, kLong}>(gradients);
+  norm::fold_partials<kBf16>(gradients);
+
+  constexpr Walk kStrip{RowAccess::kStrided, 16, 2, 64, 4};
+  quantize::find_peak<QuantizeConfig{Format::kNvfp4, kBf16, kStrip}>(values);
+  quantize::peak_to_scale<QuantizeConfig{Format::kFp8Tensor, kBf16, kStrip}>(values);
+  quantize::quantize<QuantizeConfig{Format::kMxfp8, kFp16, kStrip}>(values);
+  quantize::quantize_squares<QuantizeConfig{Format::kFp8Block128x128, kBf16, kStrip}>(values);
+  quantize::quantize_rows<Format::kFp8Row, kBf16, kLong>(values);
+  quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, kStrip}>(values);
 }
 
 __device__ void portable_family(const PortableParams& product, const FoldParams& partials) {

@@ -24,6 +24,10 @@ extern __device__ const uint3 threadIdx, blockIdx, gridDim;
 __device__ int __shfl_sync(unsigned, int, int);
 __device__ float __shfl_xor_sync(unsigned, float, int);
 __device__ unsigned __shfl_xor_sync(unsigned, unsigned, int);
+__device__ unsigned __shfl_up_sync(unsigned, unsigned, unsigned);
+__device__ unsigned __byte_perm(unsigned, unsigned, unsigned);
+__device__ unsigned __funnelshift_l(unsigned, unsigned, unsigned);
+__device__ unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 __device__ unsigned __reduce_max_sync(unsigned, unsigned);
 __device__ unsigned __reduce_min_sync(unsigned, unsigned);
 __device__ void __syncwarp();
@@ -34,6 +38,6 @@ __device__ float __fmul_rn(float, float);
 __device__ float erfcf(float);
 __device__ float expf(float);
 __device__ float fabsf(float);
-__device__ float sqrtf(float);
+__device__ float rsqrtf(float);
 __device__ float tanhf(float);
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

@@ -36,9 +36,9 @@ def test_matches_fp64(any_generation, shape):
     assert_gradients(found, x, weight, d_out)
 
 
+@pytest.mark.parametrize("width", [1, 7, 200, 2500])
 @given(
     rows=st.integers(1, 70),
-    width=st.sampled_from([1, 7, 200, 2500]),
     dtype=st.sampled_from(FLOAT_TYPES),
     weight_dtype=st.sampled_from([None, BF16, torch.float32]),
     offset=st.sampled_from([0.0, 1.0]),

@@ -16,9 +16,9 @@ def options_for(format, **more):
     return {"global_scale": 0.01 if format == "nvfp4" else None, **more}
 
 
+@pytest.mark.parametrize("width", [1, 24, 576, 4099])
 @given(
     rows=st.integers(1, 40),
-    width=st.sampled_from([1, 24, 576, 4099]),
     dtype=st.sampled_from(FLOAT_TYPES),
     residual_dtype=st.sampled_from(FLOAT_TYPES),
 )

@@ -10,12 +10,14 @@
 #define FALCHION_HOST_DEVICE __host__ __device__ __forceinline__
 #define FALCHION_DEVICE __device__ __forceinline__
 #define FALCHION_UNROLL _Pragma("unroll")
+#define FALCHION_ROLLED _Pragma("unroll 1")
 #ifndef FALCHION_SM  // the compute capability whose instructions may be used; tests set a lower one than the GPU's
 #define FALCHION_SM (__CUDA_ARCH__ / 10)
 #endif
 #else
 #define FALCHION_HOST_DEVICE inline
 #define FALCHION_UNROLL _Pragma("GCC unroll 16")
+#define FALCHION_ROLLED
 #endif
 
 namespace falchion {

@@ -28,6 +28,7 @@ struct NormTypes {
   DType total;  ///< of what is normalised: the residual's, or else x's
   DType weight;
   bool has_weight;
+  RowAccess weight_access;  ///< often better than that of the rows
 
   bool operator==(const NormTypes&) const = default;
 };

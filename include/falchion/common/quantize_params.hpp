@@ -22,7 +22,6 @@ struct QuantizeConfig {
   Format format;
   DType dense;
   Walk walk;
-  int tune;
 
   bool operator==(const QuantizeConfig&) const = default;
 };

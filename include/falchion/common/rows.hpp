@@ -24,6 +24,7 @@ struct Rows {
   [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* row(int64_t index) const {
     if (levels == 1) return data + index * level[0].stride;
     int64_t offset = 0;
+    FALCHION_ROLLED
     for (int i = 0; i < levels; ++i) {
       offset += index % level[i].size * level[i].stride;
       index /= level[i].size;

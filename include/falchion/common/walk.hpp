@@ -8,6 +8,7 @@ namespace falchion::detail {
 /// What all the rows of a call allow. It changes how values move, and never which thread gets them.
 enum class RowAccess : uint8_t {
   kAligned,  ///< every chunk is whole, and one vector
+  kRagged,   ///< the same, but for the last of a row
   kShifted,  ///< rows are contiguous, and start and end anywhere: a chunk is cut out of two vectors
   kStrided,  ///< elements move one by one
 };
@@ -24,6 +25,10 @@ struct Walk {
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int columns() const { return chunks * stride; }
 
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr Walk with(RowAccess other) const {
+    return {other, length, chunks, stride, lanes};
+  }
+
   /// The same path through a row that holds several columns in each byte.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr Walk in_bytes(int columns_per_byte) const {
     return {access, length / columns_per_byte, chunks, stride / columns_per_byte, lanes};
@@ -39,8 +44,6 @@ struct Spread {
   int rows;        ///< per CTA
   int cluster;     ///< CTAs per row
   bool streaming;  ///< the row does not fit in registers, and each sweep over it reads it again
-  int resident;
-  int tune;
 
   bool operator==(const Spread&) const = default;
 

@@ -22,7 +22,7 @@ class WarpProduct {
 
   FALCHION_DEVICE void add(const uint8_t* a, const uint8_t* b, int slice) {
     if constexpr (C.route == Route::kFloat32) {
-#pragma unroll 1
+      FALCHION_ROLLED
       for (int byte = 0; byte < kSliceBytes; byte += 16) add_in_fp32(a, b, slice * kSliceBytes + byte);
     } else {
       add_on_tensor_cores(a, b, slice);

@@ -52,7 +52,7 @@ class Patch {
   template <class Accum>
   FALCHION_DEVICE void run(Accum accum) {
     (prepare<Program>(), ...);
-#pragma unroll 1
+    FALCHION_ROLLED
     for (int row = 0; row < rows_; row += kCells) {
       int index = 0;
       (execute<Program>(values_[index++], row, accum), ...);

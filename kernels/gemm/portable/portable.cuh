@@ -39,7 +39,7 @@ FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b,
   Loader<C, C.a, C.tile.rows> a_loader(a, place.row);
   Loader<C, C.b, C.tile.columns> b_loader(b, place.column);
 
-#pragma unroll 1
+  FALCHION_ROLLED
   for (int step = 0; step < kAhead; ++step) {
     a_loader.template advance<false>(step, a_stages);
     b_loader.template advance<false>(step, b_stages);
@@ -48,7 +48,7 @@ FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b,
 
   int step = 0;
   const auto multiply_until = [&]<bool Inner>(int end) {
-#pragma unroll 1
+    FALCHION_ROLLED
     for (; step < end; ++step) {
       // Past this barrier `step` has arrived for all, and nobody reads the other stages.
       ptx::wait_for_copies<kAhead - 1>();

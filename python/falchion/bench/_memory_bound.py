@@ -42,9 +42,10 @@ class _Inputs:
 
     def __init__(self, device: str, shape: tuple[int, int]) -> None:
         count = input_sets(4 * shape[0] * shape[1])
-        self.pairs = [tuple(torch.randn(2, *shape, device=device, dtype=torch.bfloat16)) for _ in range(count)]
+        normal = partial(torch.randn, device=device, dtype=torch.bfloat16)
+        self.pairs = [(normal(shape), normal(shape)) for _ in range(count)]
         self.x, self.y = self.pairs[0]
-        self.weight = torch.randn(shape[1], device=device, dtype=torch.bfloat16)
+        self.weight = normal(shape[1])
 
     def calls(self, call: Callable[[Tensor, Tensor], object]) -> Calls:
         return [partial(call, x, y) for x, y in self.pairs]

@@ -19,7 +19,7 @@ inline std::string literal(const Walk& w) {
 inline std::string literal(const Spread& s) {
   return concat("{.access = ", literal(s.access), ", .length = ", s.length, ", .chunks = ", s.chunks,
                 ", .threads = ", s.threads, ", .rows = ", s.rows, ", .cluster = ", s.cluster,
-                ", .streaming = ", literal(s.streaming), ", .tune = ", s.tune, "}");
+                ", .streaming = ", literal(s.streaming), "}");
 }
 
 }  // namespace falchion::detail::cuda

@@ -13,6 +13,7 @@ struct StripKernel {
   std::string_view function;
   QuantizeConfig config;
   int threads = kPlainThreads;
+  int resident = 1;
 
   bool operator==(const StripKernel&) const = default;
 };
@@ -33,7 +34,7 @@ KernelSource source_of(const StripKernel& kernel) {
                              ", .dense = ", literal(c.dense), ", .walk = ", literal(c.walk), "}>"),
           .params = "QuantizeParams",
           .threads = kernel.threads,
-          .resident = c.tune};
+          .resident = kernel.resident};
 }
 
 KernelSource source_of(const RowKernel& kernel) {
@@ -42,36 +43,34 @@ KernelSource source_of(const RowKernel& kernel) {
           .function = concat("quantize::quantize_rows<", literal(Format::kFp8Row), ", ", literal(kernel.dense),
                              ", Spread", literal(kernel.spread), ">"),
           .params = "QuantizeParams",
-          .threads = kernel.spread.threads * kernel.spread.rows,
-          .resident = kernel.spread.resident};
+          .threads = kernel.spread.threads * kernel.spread.rows};
 }
 
 QuantizeConfig config_of(const QuantizeParams& params, int length, int chunks, int lanes) {
   const RowAccess access = common_access(length, params.dense, params.quantized);
-  return {params.quantized.format,
-          params.dense.dtype,
-          {access, length, chunks, lanes * length, lanes},
-          dev_tune("T_QRES", 1)};
+  return {params.quantized.format, params.dense.dtype, {access, length, chunks, lanes * length, lanes}};
 }
 
 /// A strip is a warp's, unless a whole row needs fewer lanes.
 QuantizeConfig strips_of(const QuantizeParams& params, int length, int chunks) {
   const auto lanes = std::bit_ceil(uint64_t(ceil_div(params.dense.width, length * chunks)));
-  return config_of(params, length, chunks, int(greater(lesser(lanes, dev_tune("T_LANES", 32)), 4)));
+  return config_of(params, length, chunks, int(greater(lesser(lanes, 32), 4)));
 }
 
 /// A thread takes two vectors at a time, which halves the work of choosing scales and the number of stores.
 StripKernel strip_kernel(std::string_view function, const QuantizeParams& params) {
-  return {function,
-          strips_of(params, dev_tune("T_VEC", 2) * chunk_length(params.dense.dtype), dev_tune("T_CHUNKS", 2))};
+  return {function, strips_of(params, 2 * chunk_length(params.dense.dtype), 2)};
 }
 
 StripKernel square_kernel(const QuantizeParams& params) {
-  const int kLanes = dev_tune("T_LANES", 4);
+  constexpr int kLanes = 4;
   const FormatInfo info = info_of(params.quantized.format);
-  const int length = dev_tune("T_VEC", 2) * chunk_length(params.dense.dtype);
+  const int length = 2 * chunk_length(params.dense.dtype);
+  // One CTA loads while another agrees on its scale, where the registers allow two.
+  const int resident =
+      length == 16 && common_access(length, params.dense, params.quantized) == RowAccess::kAligned ? 2 : 1;
   return {"quantize_squares", config_of(params, length, info.block / (kLanes * length), kLanes),
-          kLanes * info.block_rows};
+          kLanes * info.block_rows, resident};
 }
 
 RowKernel row_kernel(const QuantizeParams& params, int sm) {
@@ -103,7 +102,7 @@ void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors
   const StripKernel kernel = strip_kernel("quantize", params);
   const int64_t ctas = ctas_for(kernel, params.dense);
   if (problem.find_tensor_scale) {
-    const int few_ctas = dev_tune("T_PEAK", 16) * multiprocessors;  // each ends with an atomic on one address
+    const int few_ctas = 16 * multiprocessors;  // each ends with an atomic on one address
     visit(StripKernel{"find_peak", kernel.config}, Grid{lesser(ctas, few_ctas)});
     visit(StripKernel{"peak_to_scale", kernel.config}, Grid{1});
   }

@@ -8,7 +8,8 @@ namespace {
 
 std::string literal(const NormTypes& t) {
   return concat("{.x = ", cuda::literal(t.x), ", .total = ", cuda::literal(t.total),
-                ", .weight = ", cuda::literal(t.weight), ", .has_weight = ", cuda::literal(t.has_weight), "}");
+                ", .weight = ", cuda::literal(t.weight), ", .has_weight = ", cuda::literal(t.has_weight),
+                ", .weight_access = ", cuda::literal(t.weight_access), "}");
 }
 
 std::string label(const NormTypes& t) {
@@ -16,7 +17,8 @@ std::string label(const NormTypes& t) {
 }
 
 NormTypes types_of(const Rows& x, const Rows& total, const Rows& weight) {
-  return {x.dtype, total.dtype, weight.data ? weight.dtype : x.dtype, weight.data != nullptr};
+  return {x.dtype, total.dtype, weight.data ? weight.dtype : x.dtype, weight.data != nullptr,
+          access_to(weight, chunk_length(total.dtype))};
 }
 
 KernelSource forward_source(const NormConfig& c) {
@@ -27,14 +29,12 @@ KernelSource forward_source(const NormConfig& c) {
                              ", .adds = ", cuda::literal(c.adds), ", .quantizes = ", cuda::literal(c.quantizes),
                              ", .format = ", cuda::literal(c.format), ", .spread = ", cuda::literal(c.spread), "}>"),
           .params = "NormParams",
-          .threads = c.spread.threads * c.spread.rows,
-          .resident = c.spread.resident};
+          .threads = c.spread.threads * c.spread.rows};
 }
 
 NormConfig config_for(const NormParams& p, int sm) {
   const NormTypes types = types_of(p.x, p.adds ? p.total : p.x, p.weight);
-  const RowAccess access =
-      common_access(chunk_length(types.total), p.x, p.weight, p.out, p.residual, p.total, p.quantized);
+  const RowAccess access = common_access(chunk_length(types.total), p.x, p.out, p.residual, p.total, p.quantized);
   return {types, p.adds, p.quantizes, p.quantized.format, spread_of(p.x.width, types.total, access, sm)};
 }
 
@@ -54,7 +54,7 @@ class RmsNorm final : public Family<NormParams> {
 };
 
 /// A column takes four times the forward pass's registers.
-constexpr SpreadLimits kBackwardLimits{.most_chunks = 2, .streamed_chunks = 2, .smallest_cta = 256};
+constexpr SpreadLimits kBackwardLimits{.usual_chunks = 2, .most_chunks = 2, .smallest_cta = 256};
 
 KernelSource backward_source(const NormBackwardConfig& c) {
   return {.name = concat(c.has_d_total || c.has_d_residual ? "falchion_add_" : "falchion_", "rms_norm_backward_",
@@ -65,8 +65,7 @@ KernelSource backward_source(const NormBackwardConfig& c) {
                              ", .has_d_weight = ", cuda::literal(c.has_d_weight),
                              ", .spread = ", cuda::literal(c.spread), "}>"),
           .params = "NormBackwardParams",
-          .threads = c.spread.threads * c.spread.rows,
-          .resident = c.spread.resident};
+          .threads = c.spread.threads * c.spread.rows};
 }
 
 KernelSource fold_source(const DType& dtype) {
@@ -79,7 +78,7 @@ KernelSource fold_source(const DType& dtype) {
 
 /// Room for the weight's gradient from as many CTAs or clusters as are worth running at once.
 Rows partials_for(const Rows& total, const Gpu& gpu, WorkspaceParts& workspace) {
-  const int kThreadsPerSm = dev_tune("T_SM", 1024);
+  constexpr int kThreadsPerSm = 576;  // more rows in flight than these have slow device memory down
   const Spread s = spread_of(total.width, total.dtype, {}, gpu.sm, kBackwardLimits);
   const int64_t groups =
       lesser(ceil_div(total.count, s.rows), gpu.multiprocessors * (kThreadsPerSm / (s.threads * s.rows)) / s.cluster);
@@ -103,8 +102,7 @@ int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu) {
 void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace) {
   if (p.total.width == 0) return;
   const NormTypes types = types_of(p.d_out, p.total, p.weight);
-  const RowAccess access =
-      common_access(chunk_length(types.total), p.total, p.weight, p.d_out, p.d_x, p.d_total, p.d_residual);
+  const RowAccess access = common_access(chunk_length(types.total), p.total, p.d_out, p.d_x, p.d_total, p.d_residual);
   const NormBackwardConfig config{types, p.d_total.data != nullptr, p.d_residual.data != nullptr,
                                   p.d_weight.data != nullptr,
                                   spread_of(p.total.width, types.total, access, queue.gpu().sm, kBackwardLimits)};
@@ -117,6 +115,7 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace
     if (config.has_d_weight) {
       p.partials.count = lesser(p.partials.count, kernel.max_active_clusters(queue, grid.cluster, 0));
       grid.ctas = p.partials.count * grid.cluster;
+      grid.may_start_early = false;
     }
     kernel.launch(queue, grid, p);
   }
@@ -128,10 +127,10 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace
 std::vector<KernelSource> rms_norm_catalog(int sm) {
   using enum DType;
   using enum RowAccess;
-  constexpr NormTypes kUsual{kBFloat16, kBFloat16, kBFloat16, true};
+  constexpr NormTypes kUsual{kBFloat16, kBFloat16, kBFloat16, true, kAligned};
   constexpr std::pair<NormTypes, RowAccess> kKinds[] = {{kUsual, kAligned},
-                                                        {{kFloat16, kFloat16, kFloat32, true}, kShifted},
-                                                        {{kFloat32, kFloat32, kFloat32, false}, kStrided}};
+                                                        {{kFloat16, kFloat16, kFloat32, true, kShifted}, kShifted},
+                                                        {{kFloat32, kFloat32, kFloat32, false, kAligned}, kStrided}};
   std::vector<KernelSource> sources = {fold_source(kBFloat16)};
   const auto add = [&](const NormTypes& types, bool adds, std::optional<Format> format, int64_t width,
                        RowAccess access) {
@@ -151,10 +150,12 @@ std::vector<KernelSource> rms_norm_catalog(int sm) {
   for (const Format format : kFormats) {
     if (info_of(format).block_rows == 1) add(kUsual, true, format, 4096, kAligned);
   }
-  add({kBFloat16, kFloat32, kFloat32, true}, true, Format::kMxfp4, 4098, kShifted);
+  add({kBFloat16, kFloat32, kFloat32, true, kRagged}, true, Format::kMxfp4, 4098, kShifted);
+  add({kBFloat16, kBFloat16, kBFloat16, true, kRagged}, false, {}, 4099, kShifted);
+  add({kBFloat16, kBFloat16, kFloat16, true, kStrided}, false, {}, 4099, kRagged);
   add(kUsual, true, Format::kFp8Row, 1 << 24, kAligned);
   add_backward(kUsual, true, 4096, kAligned);
-  add_backward({kBFloat16, kFloat32, kFloat32, true}, true, 4099, kShifted);
+  add_backward({kBFloat16, kFloat32, kFloat32, true, kRagged}, true, 4099, kShifted);
   return sources;
 }
 

@@ -10,8 +10,6 @@ namespace falchion::detail::cuda {
 
 inline constexpr int kVectorBytes = 16;
 
-int dev_tune(const char* name, int otherwise);
-
 /// The best that `rows` allow, to chunks of `length` elements. An absent tensor allows anything.
 RowAccess access_to(const Rows& rows, int length);
 /// The same for the codes of `length` elements.
@@ -27,12 +25,12 @@ RowAccess common_access(int length, const Tensors&... tensors) {
 
 /// What a kernel's registers allow, and what suits it.
 struct SpreadLimits {
+  int usual_chunks;
   int most_chunks;
-  int streamed_chunks;
   int smallest_cta;
 };
 
-inline constexpr SpreadLimits kForwardLimits{.most_chunks = 8, .streamed_chunks = 4, .smallest_cta = 128};
+inline constexpr SpreadLimits kForwardLimits{.usual_chunks = 4, .most_chunks = 8, .smallest_cta = 128};
 
 /// For rows of this width and type. The batch has no say, so that it cannot change a row's bits.
 Spread spread_of(int64_t width, DType dtype, RowAccess access, int sm, const SpreadLimits& limits = kForwardLimits);

@@ -121,7 +121,8 @@ int Kernel::max_active_clusters(const Queue& queue, int cluster, int shared_byte
 }
 
 void Kernel::launch_raw(const Queue& queue, const Grid& grid, const void* params) const {
-  LaunchAttribute attributes[] = {{LaunchAttribute::kProgrammaticStreamSerialization, {1}}, cluster_of(grid.cluster)};
+  LaunchAttribute attributes[] = {{LaunchAttribute::kProgrammaticStreamSerialization, {unsigned{grid.may_start_early}}},
+                                  cluster_of(grid.cluster)};
   const size_t used = size_t{has_clusters(queue.gpu().sm)} + size_t{grid.cluster > 1};
   const LaunchConfig config = config_of(queue, grid, threads_, std::span(attributes, used));
   void* arguments[] = {const_cast<void*>(params)};

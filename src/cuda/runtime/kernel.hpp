@@ -34,6 +34,8 @@ struct Grid {
   int64_t ctas;
   int cluster = 1;
   int shared_bytes = 0;
+  /// Persistent CTAs that start beside another kernel's are spread unevenly, and the last clusters may find no room.
+  bool may_start_early = true;
 };
 
 class Kernel {
