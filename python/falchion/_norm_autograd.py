@@ -33,7 +33,7 @@ def gradients(
     return d_x, d_x if d_residual is None else d_residual, d_weight
 
 
-class RmsNorm(torch.autograd.Function):
+class RmsNorm(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float, weight_offset: float) -> Tensor:
         out = rms_norm(x, weight, eps, weight_offset=weight_offset)
@@ -42,7 +42,7 @@ class RmsNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         eps, weight_offset = ctx.numbers
@@ -50,7 +50,7 @@ class RmsNorm(torch.autograd.Function):
         return d_x, d_weight, None, None
 
 
-class AddRmsNorm(torch.autograd.Function):
+class AddRmsNorm(torch.autograd.Function):  # type: ignore[misc]
     """A quantized result is no tensor, so autograd passes it through and follows the total alone."""
 
     @staticmethod
@@ -71,7 +71,7 @@ class AddRmsNorm(torch.autograd.Function):
         return out, total
 
     @staticmethod
-    @once_differentiable
+    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_out is None:
             return d_total, d_total, None, None, None, None

@@ -74,7 +74,7 @@ def _rival_norms(x: Tensor) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
 
 def rms_norm(device: str, shapes: Shapes | None) -> Iterator[Measurement]:
     def measure(inputs: _Inputs) -> Measurement:
-        entrants = {}
+        entrants: dict[str, Calls] = {}
         for name, norm in {"falchion": fc.rms_norm, **_rival_norms(inputs.x)}.items():
             check(name, norm(inputs.x, inputs.weight), _pytorch_norm(inputs.x, inputs.weight), 1e-2)
             entrants[name] = [partial(norm, x, inputs.weight) for x, _ in inputs.pairs]
