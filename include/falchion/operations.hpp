@@ -5,6 +5,7 @@
 #include <optional>
 #include <variant>
 
+#include "falchion/common/activation.hpp"
 #include "falchion/quantized.hpp"
 #include "falchion/tensor.hpp"
 
@@ -71,6 +72,11 @@ void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream = n
 
 /// Either side of linear(). A dense one is FP32, FP16 or BF16.
 using Operand = std::variant<TensorSpan, QuantizedTensor, PackedWeight>;
+
+enum class Precision : uint8_t {
+  kExact,  ///< every operand enters the tensor cores with its true value
+  kFast,   ///< a GPU may move MX blocks onto one exponent for each 128, and round FP32 to TF32
+};
 
 struct LinearOptions {
   std::optional<TensorSpan> bias = std::nullopt;       ///< FP32, FP16 or BF16

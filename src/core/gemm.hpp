@@ -5,19 +5,25 @@
 
 #include "core/epilogue.hpp"
 #include "core/factor.hpp"
+#include "falchion/common/groups.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail {
 
-/// For each batch, a @ b.T into `out` or through the epilogue.
+/// For each batch, a @ b.T into `out` or through the epilogue. If grouped, `a` is one matrix and `b` has one for each
+/// group. A gated activation makes `out` half as wide as n().
 struct GemmProblem {
   Factor a;
   Factor b;
   Rows out;
-  Rows bias;  ///< one row, or absent
+  Rows bias;  ///< one row, or one for each group, or absent
   /// Sums are FP32 or int32. A 16-bit type here rounds them once they are complete.
   DType accumulator;
   std::shared_ptr<const Epilogue> user_epilogue;  ///< if there is one, it does all the writing
+  Activation activation = Activation::kNone;
+  Precision precision = Precision::kExact;
+  bool batch_invariant = false;
+  std::optional<GroupOffsets> groups = std::nullopt;
 
   [[nodiscard]] int64_t batches() const { return a.matrices; }
   [[nodiscard]] int64_t m() const { return a.rows; }

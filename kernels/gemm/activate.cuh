@@ -1,0 +1,45 @@
+// The activations, in about ten instructions each: the tensor cores may be idle while they run.
+#pragma once
+
+#include "falchion/common/activation.hpp"
+#include "ptx/math.cuh"
+
+namespace falchion::detail::gemm {
+
+inline constexpr float kLog2E = 1.44269504F;
+
+/// x * sigmoid(t), given -t * log2(e).
+FALCHION_DEVICE float gate_by(float x, float exponent) { return x * ptx::reciprocal(1 + ptx::exp2(exponent)); }
+
+/// gelu(x) = relu(x) - |x| * Phi(-|x|), and a polynomial fits the logarithm of that tail. The error is below 3e-7.
+FALCHION_DEVICE float gelu(float x) {
+  constexpr float kFit[] = {3.14652934e-05F, -7.44685007e-04F, 7.96824135e-03F, -5.31949922e-02F,
+                            -0.458956987F,   -1.15113759F,     -0.999999344F};
+  const float distance = fminf(fabsf(x), 8);
+  float log_tail = kFit[0];
+  FALCHION_UNROLL
+  for (int i = 1; i < 7; ++i) log_tail = fmaf(log_tail, distance, kFit[i]);
+  return fmaf(-distance, ptx::exp2(log_tail), ptx::maximum(x, 0));
+}
+
+template <Activation A>
+  requires(!is_gated(A))
+FALCHION_DEVICE float activate(float x) {
+  constexpr float kTanhSlope = -2 * 0.797884561F * kLog2E;
+  if constexpr (A == Activation::kRelu) return ptx::maximum(x, 0);
+  if constexpr (A == Activation::kGelu) return gelu(x);
+  if constexpr (A == Activation::kGeluTanh) return gate_by(x, x * fmaf(x * x, 0.044715F * kTanhSlope, kTanhSlope));
+  if constexpr (A == Activation::kSilu) return gate_by(x, x * -kLog2E);
+  return x;
+}
+
+template <Activation A>
+  requires(is_gated(A))
+FALCHION_DEVICE float activate(float gate, float up) {
+  if constexpr (A == Activation::kSwiglu) return activate<Activation::kSilu>(gate) * up;
+  gate = ptx::minimum(gate, kGptOssLimit);
+  up = ptx::maximum(ptx::minimum(up, kGptOssLimit), -kGptOssLimit);
+  return gate_by(gate, gate * (-kGptOssSlope * kLog2E)) * (up + 1);
+}
+
+}  // namespace falchion::detail::gemm
