@@ -6,24 +6,40 @@
 
 namespace falchion::detail::quantize {
 
-/// The first items are the lanes of every unit. After them, a warp surveys each row.
+/// Each warp's lanes are those of a warp of the GEMM, so its stores are contiguous.
 template <Format F>
 FALCHION_DEVICE void pack(const PackParams& params) {
-  const int64_t lanes = params.units() * kGroupLanes;
-  for_each_item(lanes + params.padded_rows() * 32, [&](int64_t item) {
-    if (item < lanes) return UnitMover<F>(params, item / kGroupLanes).pack(int(item % kGroupLanes));
-    const RowSurvey<F> survey(params, (item - lanes) / 32);
-    const ScaleRange mine = survey.scan(int(item % 32), 32);
-    const ScaleRange range{__reduce_max_sync(ptx::kWholeWarp, mine.top),
-                           __reduce_min_sync(ptx::kWholeWarp, mine.bottom)};
-    if (item % 32 == 0) survey.record(range);
-  });
+  __shared__ int tops[2 * kPackPairs];
+  __shared__ int bottoms[2 * kPackPairs];
+  const int thread = int(threadIdx.x);
+  const int pair = thread / 4 % kPackPairs;
+  const RowPair<F> rows(params, int64_t{blockIdx.x} * kPackPairs + pair);
+  ScaleRange ranges[2];
+  if (thread < 2 * kPackPairs) {
+    tops[thread] = ranges[0].top;
+    bottoms[thread] = ranges[0].bottom;
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const int steps = int(params.layout.steps());
+  FALCHION_ROLLED
+  for (int step = thread / 32; step < steps; step += kPackThreads / 32) rows.pack(step, thread % 4, ranges);
+  FALCHION_UNROLL
+  for (int row = 0; row < 2; ++row) {
+    atomicMax(&tops[2 * pair + row], ranges[row].top);
+    atomicMin(&bottoms[2 * pair + row], ranges[row].bottom);
+  }
+  __syncthreads();
+  const int row = thread % 4;
+  if (thread < 32 && row < 2) rows.record(row, {tops[2 * pair + row], bottoms[2 * pair + row]});
 }
 
 template <Format F>
 FALCHION_DEVICE void unpack(const PackParams& params) {
-  for_each_cell(params.units(), kGroupLanes,
-                [&](int64_t unit, int64_t lane) { UnitMover<F>(params, unit).unpack(int(lane)); });
+  for_each_cell(params.row_pairs(), 4 * params.layout.steps(),
+                [&](int64_t pair, int64_t i) { RowPair<F>(params, pair).unpack(int(i / 4), int(i % 4)); });
 }
 
 }  // namespace falchion::detail::quantize

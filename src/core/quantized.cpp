@@ -116,7 +116,7 @@ PackedLayout packed_layout(const Check& check, const Dims& shape, Format format)
   constexpr int64_t kLimit = int64_t{1} << 30;
   check.value(shape.size() >= 2, "a packed weight needs at least 2 dimensions, but the shape is ", shape);
   check_shape(check, shape, format);
-  check.value(can_pack(format), info_of(format).name,
+  check.value(has_packed_layout(format), info_of(format).name,
               " has no packed layout; linear takes the quantized tensor as it is");
   check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit,
               "N and K may be at most 2^30, but the shape is ", shape);

@@ -26,17 +26,19 @@ void decode_packed_rows(const FactorMatrix& matrix, int row, float* first, float
     }
     if constexpr (Traits::kPerByte == 2) {
 #pragma omp simd
-      for (int i = 0; i < 4 * kStepSlices; ++i) words[i] = ScatteredFp4::gather(words[i]);
+      for (int i = 0; i < 4 * kStepSlices; ++i) words[i] = Fp4Word<F>::gather(words[i]);
     }
 
-    const auto& registers = reinterpret_cast<const uint8_t (&)[4][kStepColumns / 8][2][kRegisterBytes]>(words);
+    const auto& registers = reinterpret_cast<const uint8_t (&)[4][kStepSlices * kRegisterBytes][4]>(words);
     const auto scales = LaneScales<F>::load(unit, first_lane);
     for (int half = 0; half < 2; ++half) {
       float* const values = (half == 0 ? first : second) + step * kStepColumns;
       for (int octet = 0; octet < kStepColumns / 8; ++octet) {
         const uint8_t code = scales.get(half, 8 * octet / Traits::kBlock) & LaneScales<F>::kMagnitude;
+        const int word = LaneCodes<F>::word_of(octet / 2, octet % 2 * 2 + half);
+        const int first_byte = LaneCodes<F>::place_of(octet / 2, octet % 2 * 2 + half) * kRegisterBytes;
         const auto element = [&](int column) {
-          const uint8_t byte = registers[column / 2][octet][half][column % 2 / Traits::kPerByte];
+          const uint8_t byte = registers[column / 2][word][first_byte + column % 2 / Traits::kPerByte];
           return kByteValues<typename Traits::Element>[byte][column % Traits::kPerByte];
         };
         const Vector<float> scaled = Vector<float>{element(0), element(1), element(2), element(3),

@@ -7,34 +7,31 @@
 namespace falchion::detail::cpu {
 namespace {
 
-template <Format F, class Move>
-void for_each_lane(const PackParams& params, const Move& move) {
-  parallel_for(params.units(), int64_t{kGroupRows} * kStepColumns, [&](int64_t begin, int64_t end) {
-    for (int64_t unit = begin; unit < end; ++unit) {
-      const UnitMover<F> mover(params, unit);
-      for (int lane = 0; lane < kGroupLanes; ++lane) move(mover, lane);
-    }
+template <class Visit>
+void for_each_pair(const PackParams& params, const Visit& visit) {
+  with_packed_format(params.layout.format, [&]<Format F>() {
+    parallel_for(params.row_pairs(), 2 * params.layout.columns, [&](int64_t begin, int64_t end) {
+      for (int64_t pair = begin; pair < end; ++pair) visit(RowPair<F>(params, pair));
+    });
   });
 }
 
 }  // namespace
 
 void pack(const PackParams& params) {
-  with_packed_format(params.layout.format, [&]<Format F>() {
-    for_each_lane<F>(params, [](const UnitMover<F>& mover, int lane) { mover.pack(lane); });
-    parallel_for(params.padded_rows(), params.layout.columns, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        const RowSurvey<F> survey(params, row);
-        survey.record(survey.scan(0, 1));
-      }
-    });
+  const int steps = int(params.layout.steps());
+  for_each_pair(params, [steps](const auto& pair) {
+    ScaleRange ranges[2];
+    for (int i = 0; i < 4 * steps; ++i) pair.pack(i / 4, i % 4, ranges);
+    for (int row = 0; row < 2; ++row) pair.record(row, ranges[row]);
   });
 }
 
 void unpack(const PackParams& params) {
   std::fill_n(params.plain.scale.data, params.plain.bytes_to_clear(), 0);
-  with_packed_format(params.layout.format, [&]<Format F>() {
-    for_each_lane<F>(params, [](const UnitMover<F>& mover, int lane) { mover.unpack(lane); });
+  const int steps = int(params.layout.steps());
+  for_each_pair(params, [steps](const auto& pair) {
+    for (int i = 0; i < 4 * steps; ++i) pair.unpack(i / 4, i % 4);
   });
 }
 

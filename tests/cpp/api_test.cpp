@@ -41,9 +41,9 @@ TEST_F(Layer, Runs) {
 }
 
 TEST_F(Layer, RefusesAnotherLayoutVersion) {
-  w.layout_version = 2;
+  w.layout_version = 1;
   EXPECT_EQ(linear_error(),
-            "linear: w is in packed layout 2 but this release reads layout 1; pack the quantized tensor again");
+            "linear: w is in packed layout 1 but this release reads layout 2; pack the quantized tensor again");
 }
 
 TEST_F(Layer, RefusesUnpackedBytesAsPacked) {

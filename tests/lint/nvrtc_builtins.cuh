@@ -33,6 +33,8 @@ __device__ unsigned __reduce_min_sync(unsigned, unsigned);
 __device__ void __syncwarp();
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ unsigned atomicMax(unsigned*, unsigned);
+__device__ int atomicMax(int*, int);
+__device__ int atomicMin(int*, int);
 __device__ float fmaf(float, float, float);
 __device__ float __fmul_rn(float, float);
 __device__ float erfcf(float);

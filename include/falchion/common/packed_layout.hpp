@@ -8,6 +8,9 @@
 // the 128 holds rows 2(l/4) and 2(l/4) + 1, and in each slice fills four registers with two elements each:
 //
 //     register r: row 2(l/4) + r%2, columns 8(r/2) + 2(l%4) and the next
+//
+// An 8-bit wgmma wants four neighbouring columns in a register, which two neighbouring lanes hold between them. So a
+// word keeps to one half of the slices, r/2, and a lane finds its 8-bit operand in whole words of two lanes.
 #pragma once
 
 #include "falchion/common/format.hpp"
@@ -15,11 +18,11 @@
 namespace falchion::detail {
 
 /// Changes whenever the meaning of a packed byte does.
-inline constexpr int kPackedLayoutVersion = 1;
+inline constexpr int kPackedLayoutVersion = 2;
 
-inline constexpr Format kPackedFormats[] = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8};
+inline constexpr Format kPackedFormats[] = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2};
 
-FALCHION_HOST_DEVICE constexpr bool can_pack(Format format) { return format <= Format::kMxfp8; }
+FALCHION_HOST_DEVICE constexpr bool has_packed_layout(Format format) { return format <= Format::kMxfp8E5M2; }
 
 inline constexpr int kGroupRows = 64;
 inline constexpr int kGroupLanes = 128;
@@ -29,9 +32,10 @@ inline constexpr int kStepSlices = 4;
 /// What the GEMM must know about a row's scales before it decodes any of them.
 struct RowSummary {
   static constexpr uint8_t kNan = 255;
+  static constexpr uint8_t kInfinite = 255;  ///< the span of a row that holds an Inf code
 
   uint8_t top;   ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
-  uint8_t span;  ///< how many exponents below `top` the smallest scale of a non-zero block lies
+  uint8_t span;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite
 };
 
 struct PackedLayout {
@@ -68,21 +72,29 @@ struct LaneCodes {
 
   Words4 plane[kPlanes];
 
+  /// Which word holds register r of a slice, and where: one of an Fp4Word's four places, or one of two 16-bit halves.
+  FALCHION_HOST_DEVICE static constexpr int word_of(int slice, int r) {
+    return kPlanes == 1 ? 2 * (r / 2) + slice / 2 : 4 * (r / 2) + slice;
+  }
+  FALCHION_HOST_DEVICE static constexpr int place_of(int slice, int r) {
+    return kPlanes == 1 ? 2 * (r % 2) + slice % 2 : r % 2;
+  }
+
+  /// Where word(index) lies in a unit. Neighbouring lanes trade places in the second plane, so that loads which take
+  /// both planes at once meet no bank conflict.
+  FALCHION_HOST_DEVICE static constexpr int offset(int lane, int index) {
+    return (index / 4 * kGroupLanes + (lane ^ index / 4)) * int{sizeof(Words4)} + index % 4 * 4;
+  }
+
   FALCHION_HOST_DEVICE static LaneCodes load(const uint8_t* unit, int lane) {
     LaneCodes codes;
-    for (int i = 0; i < kPlanes; ++i) codes.plane[i] = reinterpret_cast<const Words4*>(unit)[i * kGroupLanes + lane];
+    for (int i = 0; i < kPlanes; ++i) codes.plane[i] = *reinterpret_cast<const Words4*>(unit + offset(lane, 4 * i));
     return codes;
   }
   FALCHION_HOST_DEVICE void store(uint8_t* unit, int lane) const {
-    for (int i = 0; i < kPlanes; ++i) reinterpret_cast<Words4*>(unit)[i * kGroupLanes + lane] = plane[i];
+    for (int i = 0; i < kPlanes; ++i) *reinterpret_cast<Words4*>(unit + offset(lane, 4 * i)) = plane[i];
   }
 
-  /// Where word(index) lies in a unit.
-  FALCHION_HOST_DEVICE static constexpr int offset(int lane, int index) {
-    return (index / 4 * kGroupLanes + lane) * int{sizeof(Words4)} + index % 4 * 4;
-  }
-
-  /// A slice is one word of 4-bit codes, or two words of 8-bit codes in register order.
   FALCHION_HOST_DEVICE uint32_t& word(int index) { return plane[index / 4].word[index % 4]; }
   [[nodiscard]] FALCHION_HOST_DEVICE uint32_t word(int index) const { return plane[index / 4].word[index % 4]; }
 };
@@ -95,7 +107,7 @@ struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
   /// E4M3 scales are stored rotated to where BF16 wants their exponent and mantissa, which saves the GEMM a shift.
   static constexpr int kRotation = FormatTraits<F>::kMx ? 0 : 4;
 
-  /// The bits of a scale that count. See sign_flips().
+  /// The bits of a scale that count. Packing moves the sign of an E4M3 scale into the block's codes.
   static constexpr uint8_t kMagnitude = FormatTraits<F>::kMx ? 0xFF : 0x7F;
 
   uint32_t word[kWords];
@@ -119,41 +131,70 @@ struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
   [[nodiscard]] FALCHION_HOST_DEVICE uint8_t get(int row, int block) const {
     return uint8_t(rotate_right(word[word_of(row, block)], turn_of(row, block)));
   }
-  /// The place must still hold zero.
-  FALCHION_HOST_DEVICE void set(int row, int block, uint8_t code) {
-    word[word_of(row, block)] |= rotate_right(code, -turn_of(row, block));
+
+  /// Byte b of each argument is that row's scale for block b.
+  FALCHION_HOST_DEVICE static LaneScales of_rows(uint32_t first, uint32_t second) {
+    if constexpr (kWords == 1) {
+      return {{first | second << 16}};
+    } else {
+      return {{rotate_right(first, -kRotation), rotate_right(second, -kRotation)}};
+    }
+  }
+};
+
+/// Eight E2M1 codes in a word. Place p has its first code in nibble p of the low half and its second in nibble p of the
+/// high half, so that prmt can look whole nibbles up as FP8.
+struct NibbleFp4 {
+  static constexpr uint32_t kSigns = 0x80008000;
+  static constexpr uint32_t kMagnitudes = 0x01C001C0;
+
+  /// As ScatteredFp4::pair(), for a `lift` of 0 or 3. All places share the first rotation, and two share each merge:
+  /// those whose signs do not lie where the other's magnitude has turned to.
+  FALCHION_HOST_DEVICE static constexpr uint32_t pair(uint32_t word, int place, int lift = 0) {
+    const uint32_t signs = lift == 0 ? 0x00880088U << place / 2 * 8 : 0x08080808U << place % 2 * 4;
+    const uint32_t merged = (word & signs) | (rotate_right(word, 6 - lift) & ~signs);
+    return rotate_right(merged, 4 * place - 12) & (kSigns | kMagnitudes << lift);
   }
 
-  /// The GEMM ignores the sign of an E4M3 scale: packing moves it into the block's codes, by this exclusive-or.
-  FALCHION_HOST_DEVICE static constexpr uint32_t sign_flips(uint8_t code) {
-    return !FormatTraits<F>::kMx && code >= 0x80 ? 0x88 : 0;
+  /// Byte p of `bytes` holds place p's two codes, as the ecosystem's layout has them.
+  FALCHION_HOST_DEVICE static constexpr uint32_t scatter(uint32_t bytes) {
+    return exchange(exchange(bytes, 0x00F000F0, 4), 0x0000FF00, 8);
+  }
+  FALCHION_HOST_DEVICE static constexpr uint32_t gather(uint32_t word) {
+    return exchange(exchange(word, 0x0000FF00, 8), 0x00F000F0, 4);
+  }
+
+ private:
+  /// Swaps the bits under `mask` with those `distance` above them.
+  FALCHION_HOST_DEVICE static constexpr uint32_t exchange(uint32_t word, uint32_t mask, int distance) {
+    return (word & ~(mask | mask << distance)) | (word >> distance & mask) | (word & mask) << distance;
   }
 };
 
 /// Eight E2M1 codes in a word, with their bits scattered so that eight instructions make four BF16 pairs of them.
 ///
 /// A code whose sign is in bit 15 and whose magnitude is in bits 8 to 6 is the BF16 number value * 2^-126. Rotating
-/// the word right by 0, 3 and 6 brings three registers' codes there. The fourth register's take the bits left over, 0,
+/// the word right by 0, 3 and 6 brings three places' codes there. The fourth place's take the bits left over, 0,
 /// 1, 3 and 4 of each half, and one multiplication moves all four at once: its partial products do not overlap.
 struct ScatteredFp4 {
   static constexpr uint32_t kSigns = 0x80008000;
   static constexpr uint32_t kMagnitudes = 0x01C001C0;
 
-  /// Register r's two codes, with the magnitudes `lift` bits above their BF16 place.
+  /// Place r's two codes, with the magnitudes `lift` bits above their BF16 place.
   FALCHION_HOST_DEVICE static constexpr uint32_t pair(uint32_t word, int r, int lift = 0) {
     const uint32_t source = r < 3 ? word : (word & 0x001B001B) * (1 << 2 | 1 << 7 | 1 << 12);
     const int turn = r < 3 ? 3 * r : 0;
     return (rotate_right(source, turn) & kSigns) | (rotate_right(source, turn - lift) & kMagnitudes << lift);
   }
 
-  /// Byte r of `bytes` holds register r's two codes, as the ecosystem's layout has them.
+  /// Byte r of `bytes` holds place r's two codes, as the ecosystem's layout has them.
   FALCHION_HOST_DEVICE static constexpr uint32_t scatter(uint32_t bytes) {
-    uint32_t word = 0;
-    for (int r = 0; r < 4; ++r) {
-      const uint32_t codes = (bytes >> 8 * r & 0xF) | (bytes >> 8 * r & 0xF0) << 12;
-      const uint32_t placed = (codes << 12 & kSigns) | (codes << 6 & kMagnitudes);
-      word |= r < 3 ? rotate_right(placed, -3 * r)
-                    : (codes >> 1 & 0x00030003) | (codes & 0x00080008) | (codes << 4 & 0x00100010);
+    const uint32_t nibbles = NibbleFp4::scatter(bytes);
+    uint32_t word = (nibbles >> 13 & 0x00030003) | (nibbles >> 12 & 0x00080008) | (nibbles >> 8 & 0x00100010);
+    FALCHION_UNROLL
+    for (int r = 0; r < 3; ++r) {
+      word |=
+          (rotate_right(nibbles, r - 12) & rotate_right(kSigns, -3 * r)) | (nibbles << (6 - r) & kMagnitudes << 3 * r);
     }
     return word;
   }
@@ -168,5 +209,8 @@ struct ScatteredFp4 {
     return bytes;
   }
 };
+
+template <Format F>
+using Fp4Word = Either<FormatTraits<F>::kMx, NibbleFp4, ScatteredFp4>;
 
 }  // namespace falchion::detail

@@ -14,158 +14,230 @@ struct PackParams {
   PackedLayout layout;  ///< of one matrix
   int64_t matrices;
 
-  [[nodiscard]] FALCHION_HOST_DEVICE int64_t units() const { return matrices * layout.groups() * layout.steps(); }
-  [[nodiscard]] FALCHION_HOST_DEVICE int64_t padded_rows() const { return matrices * layout.groups() * kGroupRows; }
+  /// Of the padded matrices.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t row_pairs() const { return matrices * layout.groups() * kGroupRows / 2; }
 };
 
-/// One unit, and the part of the plain tensor that it stands for.
-template <Format F>
-class UnitMover {
-  using Traits = FormatTraits<F>;
-  static constexpr int kBlocksPerStep = LaneScales<F>::kPerRow;
-  static constexpr int kRegisterBytes = 2 / Traits::kPerByte;
-  static constexpr int kWordsPerBlock = Traits::kBlock / 16 * kRegisterBytes;
-
- public:
-  FALCHION_HOST_DEVICE UnitMover(const PackParams& params, int64_t unit) : plain_(params.plain) {
-    const PackedLayout& layout = params.layout;
-    const int64_t step = unit % layout.steps();
-    const int64_t group = unit / layout.steps() % layout.groups();
-    const int64_t matrix = unit / layout.steps() / layout.groups();
-    unit_ = params.packed + matrix * layout.bytes() + layout.unit_offset(group, step);
-    first_row_ = matrix * layout.rows + group * kGroupRows;
-    first_block_ = step * kBlocksPerStep;
-    rows_ = int(lesser(layout.rows - group * kGroupRows, kGroupRows));
-    blocks_ = int(lesser(plain_.blocks - first_block_, kBlocksPerStep));
-  }
-
-  FALCHION_HOST_DEVICE void pack(int lane) const {
-    LaneCodes<F> codes{};
-    LaneScales<F> scales{};
-    for_each_block(lane, [&](int row, int block, uint8_t& scale, uint8_t* bytes) {
-      const uint8_t scale_code = scale;
-      scales.set(row, block, scale_code);
-      for_each_byte(lane, row, block, [&](int64_t offset, int word, int shift) {
-        codes.word(word) |= (bytes[offset] ^ LaneScales<F>::sign_flips(scale_code)) << shift;
-      });
-    });
-    if constexpr (Traits::kPerByte == 2) {
-      for (int slice = 0; slice < kStepSlices; ++slice) codes.word(slice) = ScatteredFp4::scatter(codes.word(slice));
-    }
-    codes.store(unit_, lane);
-    if (lane % 4 == 0) scales.store(unit_, lane);
-  }
-
-  FALCHION_HOST_DEVICE void unpack(int lane) const {
-    auto codes = LaneCodes<F>::load(unit_, lane);
-    const auto scales = LaneScales<F>::load(unit_, lane);
-    if constexpr (Traits::kPerByte == 2) {
-      for (int slice = 0; slice < kStepSlices; ++slice) codes.word(slice) = ScatteredFp4::gather(codes.word(slice));
-    }
-    for_each_block(lane, [&](int row, int block, uint8_t& scale, uint8_t* bytes) {
-      const uint8_t scale_code = scales.get(row, block);
-      if (lane % 4 == 0) scale = scale_code;
-      for_each_byte(lane, row, block, [&](int64_t offset, int word, int shift) {
-        bytes[offset] = uint8_t(codes.word(word) >> shift ^ LaneScales<F>::sign_flips(scale_code));
-      });
-    });
-  }
-
- private:
-  /// Visits the blocks of the lane's two rows that are not padding, with their plain scale and row.
-  template <class Visit>
-  FALCHION_HOST_DEVICE void for_each_block(int lane, Visit visit) const {
-    FALCHION_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      if (lane / 4 * 2 + row >= rows_) continue;
-      const int64_t index = first_row_ + lane / 4 * 2 + row;
-      uint8_t* const bytes = plain_.data.row(index);
-      uint8_t* const scales = plain_.scales<F>(index);
-      FALCHION_UNROLL
-      for (int block = 0; block < kBlocksPerStep; ++block) {
-        if (block < blocks_) visit(row, block, scales[plain_.scale_offset(first_block_ + block)], bytes);
-      }
-    }
-  }
-
-  /// Visits the lane's quarter of a block: where each byte lies in the plain row, and where in the lane's words.
-  template <class Visit>
-  FALCHION_HOST_DEVICE void for_each_byte(int lane, int row, int block, Visit visit) const {
-    FALCHION_UNROLL
-    for (int i = 0; i < Traits::kBlockBytes / 4; ++i) {
-      const int octet = i / kRegisterBytes;  // eight columns: two for each of four lanes
-      const int64_t plain =
-          (first_block_ + block) * Traits::kBlockBytes + (4 * octet + lane % 4) * kRegisterBytes + i % kRegisterBytes;
-      if (plain >= plain_.data.width) continue;
-      const int packed = (2 * octet + row) * kRegisterBytes + i % kRegisterBytes;
-      visit(plain * plain_.data.column_stride, block * kWordsPerBlock + packed / 4, packed % 4 * 8);
-    }
-  }
-
-  const QuantizedRows& plain_;
-  uint8_t* unit_;
-  int64_t first_row_;
-  int64_t first_block_;
-  int rows_;
-  int blocks_;
-};
+/// On the GPU a CTA packs the rows of one warp of the GEMM, and its warps take the steps in turn.
+inline constexpr int kPackPairs = 8;
+inline constexpr int kPackThreads = 512;
 
 /// The range of a row's scales, gathered over its blocks in any order.
 struct ScaleRange {
-  uint32_t top = 0;
-  uint32_t bottom = 255;
+  /// A `bottom` from which every span is RowSummary::kInfinite.
+  static constexpr int kBottomless = -RowSummary::kInfinite;
+
+  int top = 0;
+  int bottom = 255;
 
   [[nodiscard]] FALCHION_HOST_DEVICE RowSummary summary() const {
-    return {uint8_t(top), uint8_t(top == RowSummary::kNan || bottom > top ? 0 : top - bottom)};
+    const int span = top == RowSummary::kNan ? 0 : greater(top - bottom, 0);
+    return {uint8_t(top), uint8_t(lesser(span, RowSummary::kInfinite))};
   }
 };
 
-/// One row of the padded matrices, and its RowSummary.
+/// Byte i of the result is the one that nibble i of `selector` names, among the eight of `low` and `high`.
+FALCHION_HOST_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, selector);
+#else
+  const uint64_t all = low | uint64_t{high} << 32;
+  uint32_t picked = 0;
+  FALCHION_UNROLL
+  for (int i = 0; i < 4; ++i) picked |= uint32_t(all >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return picked;
+#endif
+}
+
+/// Two rows that share four lanes, in both layouts. A `quarter` is one of those lanes.
 template <Format F>
-class RowSurvey {
+class RowPair {
   using Traits = FormatTraits<F>;
+  using Codes = LaneCodes<F>;
+  using Scales = LaneScales<F>;
+  static constexpr bool kNibbles = Traits::kPerByte == 2;
+  static constexpr int kBlocks = Scales::kPerRow;
+  static constexpr int kStepBytes = kStepColumns / Traits::kPerByte;
+  static constexpr int kRegisterBytes = 2 / Traits::kPerByte;
 
  public:
-  FALCHION_HOST_DEVICE RowSurvey(const PackParams& params, int64_t padded_row) : plain_(params.plain) {
+  FALCHION_HOST_DEVICE RowPair(const PackParams& params, int64_t pair) : plain_(params.plain) {
     const PackedLayout& layout = params.layout;
-    const int64_t matrix = padded_row / (layout.groups() * kGroupRows);
-    const int64_t row = padded_row % (layout.groups() * kGroupRows);
-    summary_ = reinterpret_cast<RowSummary*>(params.packed + matrix * layout.bytes() + layout.summary_offset(row));
-    row_ = matrix * layout.rows + row;
-    blocks_ = row < layout.rows ? plain_.blocks : 0;
-  }
+    const int64_t padded_rows = layout.groups() * kGroupRows;
+    const int64_t matrix = params.matrices == 1 ? 0 : 2 * pair / padded_rows;
+    const int64_t row = 2 * pair - matrix * padded_rows;
+    uint8_t* const packed = params.packed + matrix * layout.bytes();
+    units_ = packed + layout.unit_offset(row / kGroupRows, 0);
+    summaries_ = reinterpret_cast<RowSummary*>(packed + layout.summary_offset(row));
+    first_lane_ = int(row % kGroupRows * 2);
+    rows_ = int(lesser(layout.rows - row, 2));
 
-  /// The range over blocks `first`, `first + stride` and so on.
-  [[nodiscard]] FALCHION_HOST_DEVICE ScaleRange scan(int first, int stride) const {
-    ScaleRange range;
-    for (int64_t block = first; block < blocks_; block += stride) {
-      const uint32_t scale = plain_.scales<F>(row_)[plain_.scale_offset(block)];
-      if constexpr (Traits::kMx) {
-        constexpr uint32_t kMagnitudes = Traits::kPerByte == 2 ? 0x77 : 0x7F;
-        const uint8_t* const bytes = plain_.data.row(row_);
-        uint32_t peak = 0;
-        const int64_t end = lesser((block + 1) * Traits::kBlockBytes, plain_.data.width);
-        for (int64_t i = block * Traits::kBlockBytes; i < end; ++i) {
-          peak = greater(peak, bytes[i * plain_.data.column_stride] & kMagnitudes);
-        }
-        range.top = greater(range.top, peak == kE4M3Nan ? RowSummary::kNan : scale);
-        if (peak != 0) range.bottom = lesser(range.bottom, scale);
-      } else if ((scale & 0x7F) == kE4M3Nan) {
-        range.top = RowSummary::kNan;
-      }
+    bool aligned = rows_ == 2 && plain_.data.column_stride == 1 && plain_.scale.column_stride == 1;
+    FALCHION_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      data_[i] = i < rows_ ? plain_.data.row(matrix * layout.rows + row + i) : nullptr;
+      scales_[i] = i < rows_ ? plain_.scales<F>(matrix * layout.rows + row + i) : nullptr;
+      aligned = aligned && reinterpret_cast<uint64_t>(data_[i]) % sizeof(Words4) == 0 &&
+                reinterpret_cast<uint64_t>(scales_[i]) % kBlocks == 0;
     }
-    return range;
+    vector_steps_ = aligned ? int(layout.columns / kStepColumns) : 0;
   }
 
-  FALCHION_HOST_DEVICE void record(ScaleRange range) const { *summary_ = range.summary(); }
+  /// Also widens each row's range by what the lane holds of it.
+  FALCHION_HOST_DEVICE void pack(int step, int quarter, ScaleRange (&ranges)[2]) const {
+    Codes codes{};
+    uint32_t scales[2] = {};
+    if (step < vector_steps_) {
+      load_vectors(step, quarter, codes, scales);
+    } else {
+      for_each_scale(step, [&](int row, int block, uint8_t scale) { scales[row] |= uint32_t{scale} << 8 * block; });
+      for_each_byte(step, quarter,
+                    [&](int word, int shift, uint8_t byte) { codes.word(word) |= uint32_t{byte} << shift; });
+    }
+    survey(codes, scales, ranges);
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::scatter(codes.word(i) ^ sign_flips(scales, i));
+    }
+    codes.store(unit(step), first_lane_ + quarter);
+    if (quarter == 0) Scales::of_rows(scales[0], scales[1]).store(unit(step), first_lane_);
+  }
+
+  FALCHION_HOST_DEVICE void record(int row, ScaleRange range) const { summaries_[row] = range.summary(); }
+
+  FALCHION_HOST_DEVICE void unpack(int step, int quarter) const {
+    auto codes = Codes::load(unit(step), first_lane_ + quarter);
+    const auto stored = Scales::load(unit(step), first_lane_);
+    uint32_t scales[2] = {};
+    for_each_scale(step, [&](int row, int block, uint8_t& scale) {
+      scales[row] |= uint32_t{stored.get(row, block)} << 8 * block;
+      if (quarter == 0) scale = stored.get(row, block);
+    });
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::gather(codes.word(i)) ^ sign_flips(scales, i);
+    }
+    for_each_byte(step, quarter,
+                  [&](int word, int shift, uint8_t& byte) { byte = uint8_t(codes.word(word) >> shift); });
+  }
 
  private:
-  static constexpr uint32_t kE4M3Nan = 0x7F;
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* unit(int step) const {
+    return units_ + int64_t{step} * PackedLayout::unit_bytes(F);
+  }
+
+  /// Visits the step's plain scales that are not padding.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_scale(int step, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int row = i / kBlocks;
+      const int block = step * kBlocks + i % kBlocks;
+      if (row < rows_ && block < plain_.blocks) visit(row, i % kBlocks, scales_[row][plain_.scale_offset(block)]);
+    }
+  }
+
+  /// Visits the lane's plain bytes that are not padding, with the word and the bit at which the lane holds each.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_byte(int step, int quarter, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 4 * kStepSlices; ++i) {
+      const int slice = i / 4;
+      const int r = i % 4;
+      FALCHION_UNROLL
+      for (int byte = 0; byte < kRegisterBytes; ++byte) {
+        const int column = step * kStepBytes + (8 * slice + 4 * (r / 2) + quarter) * kRegisterBytes + byte;
+        if (r % 2 >= rows_ || column >= plain_.data.width) continue;
+        visit(Codes::word_of(slice, r), 8 * (Codes::place_of(slice, r) * kRegisterBytes + byte),
+              data_[r % 2][column * plain_.data.column_stride]);
+      }
+    }
+  }
+
+  /// The four lanes load the same vectors, which is one request to the cache, and each picks its own bytes.
+  FALCHION_HOST_DEVICE void load_vectors(int step, int quarter, Codes& codes, uint32_t (&scales)[2]) const {
+    constexpr int kVectors = kStepBytes / sizeof(Words4);
+    Words4 vectors[2][kVectors];
+    FALCHION_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      FALCHION_UNROLL
+      for (int i = 0; i < kVectors; ++i) vectors[row][i] = read<Words4>(data_[row] + step * kStepBytes + 16 * i);
+      scales[row] = read<Unsigned<kBlocks>>(scales_[row] + plain_.scale_offset(step * kBlocks));
+    }
+    // In both widths a word has two bytes from one vector of the first row, then the same two of the second row.
+    FALCHION_UNROLL
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const int half = i / kVectors;
+      const auto from = [&](int row) {
+        const uint32_t (&words)[4] = vectors[row][i % kVectors].word;
+        return kNibbles ? pick_bytes(words[half], words[2 + half], 0x40 + 0x11 * quarter)
+                        : pick_bytes(words[2 * half], words[2 * half + 1], 0x10 + 0x22 * quarter);
+      };
+      codes.word(i) = pick_bytes(from(0), from(1), 0x5410);
+    }
+  }
+
+  template <class T>
+  FALCHION_HOST_DEVICE static T read(const uint8_t* address) {
+    return *reinterpret_cast<const T*>(address);
+  }
+
+  /// The GEMM ignores the sign of an E4M3 scale. This exclusive-or moves it into a word's codes, or out again.
+  FALCHION_HOST_DEVICE static uint32_t sign_flips(const uint32_t (&scales)[2], int word) {
+    if constexpr (Traits::kMx) return 0;
+    const uint32_t signs = pick_bytes(scales[0], scales[1], word % 2 == 0 ? 0x5410 : 0x7632) & 0x80808080;
+    return signs | signs >> 4;
+  }
+
+  /// Bit 7 of each byte whose low seven bits are `code` or more.
+  FALCHION_HOST_DEVICE static uint32_t at_least(uint32_t bytes, uint32_t code) {
+    return ((bytes & 0x7F7F7F7F) + (0x80 - code) * 0x01010101) & 0x80808080;
+  }
+
+  /// Before they are scattered, each word has the first row's codes in its low half.
+  FALCHION_HOST_DEVICE static void survey(const Codes& codes, const uint32_t (&scales)[2], ScaleRange (&ranges)[2]) {
+    constexpr uint32_t kE4M3Nan = 0x7F;
+    constexpr uint32_t kE5M2Infinity = 0x7C;
+    constexpr bool kInfinities = kSame<typename Traits::Element, Float8E5M2>;
+    if constexpr (Traits::kMx) {
+      uint32_t any[kBlocks] = {};
+      uint32_t nan = 0;
+      uint32_t infinite = 0;
+      FALCHION_UNROLL
+      for (int i = 0; i < 4 * Codes::kPlanes; ++i) {
+        any[i / Codes::kPlanes % kBlocks] |= codes.word(i) & (kNibbles ? 0x77777777 : 0x7F7F7F7F);
+        if constexpr (!kNibbles) nan |= at_least(codes.word(i), kInfinities ? kE5M2Infinity + 1 : kE4M3Nan);
+        if constexpr (kInfinities) infinite |= at_least(codes.word(i), kE5M2Infinity);
+      }
+      FALCHION_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const uint32_t half = 0xFFFFU << 16 * row;
+        ScaleRange& range = ranges[row];
+        FALCHION_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          const int scale = int(scales[row] >> 8 * block & 0xFF);
+          range.top = greater(range.top, scale);
+          if (any[block] & half) range.bottom = lesser(range.bottom, scale);
+        }
+        if (nan & half) range.top = RowSummary::kNan;
+        if (infinite & half) range.bottom = ScaleRange::kBottomless;
+      }
+    } else {
+      FALCHION_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        if (at_least(scales[row], kE4M3Nan)) ranges[row].top = RowSummary::kNan;
+      }
+    }
+  }
 
   const QuantizedRows& plain_;
-  RowSummary* summary_;
-  int64_t row_;
-  int64_t blocks_;
+  uint8_t* data_[2];
+  uint8_t* scales_[2];
+  uint8_t* units_;
+  RowSummary* summaries_;
+  int first_lane_;
+  int rows_;          ///< that are not padding; may be negative
+  int vector_steps_;  ///< the first steps, whose plain bytes are all there and aligned
 };
 
 }  // namespace falchion::detail

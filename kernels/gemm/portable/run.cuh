@@ -90,26 +90,25 @@ class PackedRun {
   FALCHION_DEVICE void load(const FactorMatrix& /*matrix*/, int column) {
     const uint8_t* const unit = units_ + int64_t{column / kStepColumns} * PackedLayout::unit_bytes(F);
     const int lane = row_ / 2 * 4;
-    const int octet = column % kStepColumns / kRun;
+    const int word = LaneCodes<F>::word_of(slice_of(column), register_of(column));
     FALCHION_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      words_[i] = bits_at<uint32_t>(unit + LaneCodes<F>::offset(lane + i, octet / Traits::kPerByte));
-    }
+    for (int i = 0; i < 4; ++i) words_[i] = bits_at<uint32_t>(unit + LaneCodes<F>::offset(lane + i, word));
     scales_ = bits_at<uint32_t>(unit + Scales::offset(lane) + 4 * Scales::word_of(row_ % 2, block_of(column)));
   }
 
   FALCHION_DEVICE void widen(const FactorMatrix& /*matrix*/, int column, float (&values)[kRun]) const {
     const uint32_t code = rotate_right(scales_, Scales::turn_of(row_ % 2, block_of(column)));
     const float scale = value_of<typename Traits::Scale>(code & Scales::kMagnitude);
+    const int place = LaneCodes<F>::place_of(slice_of(column), register_of(column));
     FALCHION_UNROLL
     for (int i = 0; i < 4; ++i) {
       float2 pair;
       if constexpr (kNibbles) {
         constexpr float kUndo = power_of_two(BFloat16::kBias - Traits::Element::kBias);
-        pair = ptx::widen<BFloat16>(ScatteredFp4::pair(words_[i], column / kRun % 2 * 2 + row_ % 2));
+        pair = ptx::widen<BFloat16>(Fp4Word<F>::pair(words_[i], place));
         pair = {pair.x * kUndo, pair.y * kUndo};
       } else {
-        const uint32_t codes = words_[i] >> row_ % 2 * 16;
+        const uint32_t codes = words_[i] >> place * 16;
         pair = {value_of<typename Traits::Element>(codes), value_of<typename Traits::Element>(codes >> 8)};
       }
       values[2 * i] = pair.x * scale;
@@ -119,6 +118,8 @@ class PackedRun {
 
  private:
   FALCHION_DEVICE static int block_of(int column) { return column % kStepColumns / Traits::kBlock; }
+  FALCHION_DEVICE static int slice_of(int column) { return column % kStepColumns / (2 * kRun); }
+  [[nodiscard]] FALCHION_DEVICE int register_of(int column) const { return column / kRun % 2 * 2 + row_ % 2; }
 
   const uint8_t* units_;
   int row_;

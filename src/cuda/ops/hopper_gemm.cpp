@@ -167,7 +167,7 @@ class HopperGemm final : public Family<GemmProblem> {
 
   [[nodiscard]] const char* obstacle(const GemmProblem& p) const override {
     if (p.a.scaled || bytes_of(p.a.data.dtype) != 2) return "A must be bfloat16 or float16, with no scales";
-    if (!p.b.has_format || !can_pack(p.b.format)) return "B must be nvfp4, mxfp4 or mxfp8";
+    if (!p.b.has_format || !has_packed_layout(p.b.format)) return "B must be nvfp4, mxfp4 or mxfp8";
     if (p.b.matrices > 1) return "it takes no batch of B";
     if (p.k() == 0) return "K must not be 0";
     if (p.user_epilogue) return "it takes no epilogue";

@@ -1,19 +1,20 @@
-// The operators that only move bytes. Their kernels loop over a flat list of items.
+// The operators that only move bytes.
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
 
-KernelSource mover_source(std::string_view function, Format format) {
+KernelSource mover_source(std::string_view function, Format format, int threads) {
   return {.name = concat("falchion_", function, '_', info_of(format).name),
           .header = "quantize/pack.cuh",
           .function = concat("quantize::", function, '<', literal(format), '>'),
           .params = "PackParams",
-          .threads = kPlainThreads};
+          .threads = threads,
+          .resident = 2};
 }
 
-KernelSource unpack_kernel(const Format& format) { return mover_source("unpack", format); }
+KernelSource unpack_kernel(const Format& format) { return mover_source("unpack", format, kPlainThreads); }
 
 template <class Config, class Params>
 void launch(const Queue& queue, KernelSource (*source)(const Config&), const Config& config, int64_t items,
@@ -25,7 +26,7 @@ void launch(const Queue& queue, KernelSource (*source)(const Config&), const Con
 
 }  // namespace
 
-KernelSource pack_kernel(const Format& format) { return mover_source("pack", format); }
+KernelSource pack_kernel(const Format& format) { return mover_source("pack", format, kPackThreads); }
 
 KernelSource copy_kernel(const DType& dtype) {
   return {.name = concat("falchion_copy_", dtype),
@@ -36,12 +37,13 @@ KernelSource copy_kernel(const DType& dtype) {
 }
 
 void pack(const Queue& queue, const PackParams& params) {
-  launch(queue, pack_kernel, params.layout.format, params.units() * kGroupLanes + params.padded_rows() * 32, params);
+  const Grid grid{params.row_pairs() / kPackPairs};
+  if (grid.ctas > 0) kernel_for(queue, params.layout.format, pack_kernel).launch(queue, grid, params);
 }
 
 void unpack(const Queue& queue, const PackParams& params) {
   queue.clear(params.plain.scale.data, params.plain.bytes_to_clear());
-  launch(queue, unpack_kernel, params.layout.format, params.units() * kGroupLanes, params);
+  launch(queue, unpack_kernel, params.layout.format, params.row_pairs() * 4 * params.layout.steps(), params);
 }
 
 void copy(const Queue& queue, const CopyParams& params) {
