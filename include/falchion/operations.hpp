@@ -67,7 +67,8 @@ void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream =
 /// Fills `buffer`: packed_bytes() contiguous bytes, 16-byte aligned. The result refers to it and to q.global_scale.
 PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream stream = nullptr);
 
-/// Writes the codes and scales that `w` was packed from. out.global_scale is not touched.
+/// Writes the codes and scales that `w` was packed from. out.global_scale is not touched. FP32 scales are written
+/// as FP32, and matrices may share one only if they did when they were packed.
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream = nullptr);
 
 /// Either side of linear(). A dense one is FP32, FP16 or BF16.

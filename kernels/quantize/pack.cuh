@@ -42,4 +42,10 @@ FALCHION_DEVICE void unpack(const PackParams& params) {
                 [&](int64_t pair, int64_t i) { RowPair<F>(params, pair).unpack(int(i / 4), int(i % 4)); });
 }
 
+template <Format F>
+FALCHION_DEVICE void pack_scales(const QuantizedCopy& params) {
+  for_each_cell(params.bands(), params.to.blocks,
+                [&](int64_t band, int64_t block) { params.copy_scale<F>(band, block); });
+}
+
 }  // namespace falchion::detail::quantize

@@ -109,7 +109,7 @@ FALCHION_DEVICE void peak_to_scale(const QuantizeParams& params) {
   });
 }
 
-template <QuantizeConfig C>
+template <QuantizeConfig C, bool Scaled = true>
 FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
   using Element = FormatTraits<C.format>::Element;
   const Place place = place_in_strip<C.walk>(params.dense, blockIdx.x);
@@ -122,7 +122,7 @@ FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
   float scales[C.walk.chunks];
   FALCHION_UNROLL
   for (int i = 0; i < C.walk.chunks; ++i) {
-    scales[i] = q.codes.has(i) ? scale_value<C.format>(q.scale(i), params.quantized.scale.dtype) : 0;
+    scales[i] = Scaled && q.codes.has(i) ? scale_value<C.format>(q.scale(i), params.quantized.scale.dtype) : 1;
   }
   FALCHION_UNROLL
   for (int i = 0; i < C.walk.chunks; ++i) {
@@ -132,6 +132,12 @@ FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
                 return value_of<Element>(codes.word[bit / 32] >> bit % 32) * scales[i] * q.global_scale();
               }));
   }
+}
+
+/// The elements alone.
+template <QuantizeConfig C>
+FALCHION_DEVICE void widen(const QuantizeParams& params) {
+  dequantize<C, false>(params);
 }
 
 }  // namespace falchion::detail::quantize

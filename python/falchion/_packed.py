@@ -18,6 +18,7 @@ class PackedWeight:
     _shape: tuple[int, ...]
     _format: str
     _global_scale: Tensor | None
+    _scale_shape: tuple[int, ...]
     _swizzled: bool
     _layout_version: int
 
@@ -43,7 +44,7 @@ class PackedWeight:
     def __reduce__(self) -> tuple[Callable[[QuantizedTensor], "PackedWeight"], tuple[QuantizedTensor]]:
         q = unpack(self)
         as_bytes = framework_of("unpack", "w", self._buffer).as_bytes  # PyTorch cannot pickle its FP8 types
-        q.data, q.scale = as_bytes(q.data), as_bytes(q.scale)
+        q.data, q.scale = (as_bytes(part) if part.itemsize == 1 else part for part in (q.data, q.scale))
         return pack, (q,)
 
     @property
@@ -70,15 +71,17 @@ def pack(q: QuantizedTensor) -> PackedWeight:
     w = PackedWeight.__new__(PackedWeight)
     w._shape = tvm_ffi.Shape(q.shape)  # a tuple that needs no conversion on each call
     w._format, w._global_scale, w._swizzled = q.format, _copy_of(q.global_scale), q.swizzled
+    w._scale_shape = tuple(q.scale.shape)
     w._buffer = framework_of("pack", "data", q.data).empty(q.data, (native.packed_bytes(w._shape, q.format),), "uint8")
     w._layout_version = native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
     return w
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
-    """The bytes that `w` was packed from."""
+    """The bytes that `w` was packed from, except that 16-bit scales come back as FP32."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
-    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, _copy_of(w._global_scale))
+    global_scale = _copy_of(w._global_scale)
+    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, global_scale, w._scale_shape)
     native.unpack(*w._export("unpack"), *q._export("unpack"))
     return q

@@ -73,15 +73,16 @@ class QuantizedTensor:
         format: str,
         swizzled: bool,
         global_scale: Tensor | None,
+        scale_shape: tuple[int, ...] | None = None,
     ) -> "QuantizedTensor":
         """Unwritten codes and scales. The native function that fills them checks them."""
         framework = framework_of(operation, "x", like)
-        data_shape, data_type, scale_shape, scale_type = native.quantized_storage(
+        data_shape, data_type, usual_shape, scale_type = native.quantized_storage(
             operation, tuple(shape), format, swizzled
         )
         q = cls.__new__(cls)
         q.data = framework.empty(like, tuple(data_shape), data_type)
-        q.scale = framework.empty(like, tuple(scale_shape), scale_type)
+        q.scale = framework.empty(like, tuple(usual_shape) if scale_shape is None else scale_shape, scale_type)
         q.format, q.global_scale, q.swizzled = format, global_scale, swizzled
         return q
 

@@ -30,6 +30,13 @@ void run(const Problem& problem, Device device, Stream stream, void (*on_cpu)(co
   on_gpu(detail::cuda::Queue(device.index, stream), problem);
 }
 
+void run(const detail::PackProblem& problem, Device device, Stream stream, void (*on_cpu)(const detail::PackParams&),
+         void (*on_gpu)(const detail::cuda::Queue&, const detail::PackParams&)) {
+  const auto* const copy = std::get_if<detail::QuantizedCopy>(&problem);
+  if (copy) return run(*copy, device, stream, detail::cpu::copy_quantized, detail::cuda::copy_quantized);
+  run(std::get<detail::PackParams>(problem), device, stream, on_cpu, on_gpu);
+}
+
 void run_norm(const detail::NormTensors& tensors, const RmsNormOptions& options, Stream stream) {
   run_best(tensors.check(), detail::norm_problem(tensors, options), tensors.x.device, stream);
 }

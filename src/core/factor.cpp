@@ -138,6 +138,7 @@ class FactorChecker {
 
   CheckedFactor operator()(const PackedWeight& w) const {
     CheckedFactor checked{{.global_scale = check_packed(check_, w, first_)}, {}};
+    if (!has_packed_layout(w.format)) return (*this)(stored_tensor(w));
     checked.factor.data.data = static_cast<uint8_t*>(w.buffer.data);
     checked.factor.is_packed = true;
     set_shape(checked, w.shape);

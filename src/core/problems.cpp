@@ -6,9 +6,12 @@
 namespace falchion::detail {
 namespace {
 
-PackParams both_layouts(const Check& check, const QuantizedRows& plain, void* packed, const Dims& shape,
-                        Format format) {
-  return {plain, static_cast<uint8_t*>(packed), packed_layout(check, shape, format), matrices_in(shape)};
+PackParams both_layouts(const Check& check, const QuantizedRows& plain, const PackedWeight& w) {
+  return {plain, static_cast<uint8_t*>(w.buffer.data), packed_layout(check, w.shape, w.format), matrices_in(w.shape)};
+}
+
+QuantizedRows stored_rows(const Check& check, const PackedWeight& w) {
+  return checked_rows(check, stored_tensor(w), {"w", w.buffer});
 }
 
 }  // namespace
@@ -61,15 +64,18 @@ QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& ou
   return {rows_of(out), quantized, Rounding::kUp};
 }
 
-PackParams pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
+PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
   const Check check("pack");
   const QuantizedRows plain = checked_rows(check, q, {"data", q.data});
   check_packed(check, out, {"data", q.data});
   check_disjoint(check, {"the buffer", out.buffer}, q);
-  return both_layouts(check, plain, out.buffer.data, out.shape, out.format);
+  if (has_packed_layout(out.format)) return both_layouts(check, plain, out);
+  // Copying leaves out the ends of ragged rows, and the scale of a matrix that has no rows.
+  const bool has_gaps = plain.data.width % alignof(Words4) != 0 || plain.data.count == 0;
+  return QuantizedCopy{plain, stored_rows(check, out), has_gaps ? out.buffer.shape[0] : 0};
 }
 
-PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
+PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
   const Check check("unpack");
   const Argument input{"w", w.buffer};
   check_packed(check, w, input);
@@ -77,7 +83,9 @@ PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
   check.value(out.format == w.format, "out is ", info_of(out.format).name, " but w is ", info_of(w.format).name);
   check.value(out.shape() == w.shape, "out has logical shape ", out.shape(), " but w has ", w.shape);
   check_writable(check, out, input);
-  return both_layouts(check, plain, w.buffer.data, w.shape, w.format);
+  if (has_packed_layout(w.format)) return both_layouts(check, plain, w);
+  check.type(out.scale.dtype == DType::kFloat32, "scale is written as float32, but is ", out.scale.dtype);
+  return QuantizedCopy{stored_rows(check, w), plain, 0};
 }
 
 }  // namespace falchion::detail

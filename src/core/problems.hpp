@@ -1,6 +1,8 @@
 // The rules of the changes of representation, and the checked forms that both back ends start from.
 #pragma once
 
+#include <variant>
+
 #include "core/check.hpp"
 #include "falchion/common/packing.hpp"
 #include "falchion/common/quantize_params.hpp"
@@ -18,6 +20,8 @@ struct QuantizeProblem {
   }
 };
 
+using PackProblem = std::variant<PackParams, QuantizedCopy>;
+
 void check_dense_input(const Check& check, Argument x);
 void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first);
 /// A norm's weight or a layer's bias: a number for each column of `matrix`.
@@ -26,7 +30,7 @@ Rows per_column(const Check& check, std::string_view name, const std::optional<T
 
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options);
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out);
-PackParams pack_problem(const QuantizedTensor& q, const PackedWeight& out);
-PackParams unpack_problem(const PackedWeight& w, const QuantizedTensor& out);
+PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out);
+PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out);
 
 }  // namespace falchion::detail

@@ -67,6 +67,9 @@ void check_shape(const Check& check, const Dims& shape, Format format) {
               "even last axis, but the shape is ", shape);
 }
 
+/// Of the rows of a stored_tensor(). TMA needs this.
+int64_t pitch_of(const Dims& shape) { return round_up(shape.back(), alignof(Words4)); }
+
 }  // namespace
 
 Format parse_format(const Check& check, std::string_view name) {
@@ -116,15 +119,29 @@ PackedLayout packed_layout(const Check& check, const Dims& shape, Format format)
   constexpr int64_t kLimit = int64_t{1} << 30;
   check.value(shape.size() >= 2, "a packed weight needs at least 2 dimensions, but the shape is ", shape);
   check_shape(check, shape, format);
-  check.value(has_packed_layout(format), info_of(format).name,
-              " has no packed layout; linear takes the quantized tensor as it is");
   check.value(matrix_rows_in(shape) <= kLimit && shape.back() <= kLimit,
               "N and K may be at most 2^30, but the shape is ", shape);
   return {format, matrix_rows_in(shape), shape.back()};
 }
 
 int64_t packed_bytes(const Check& check, const Dims& shape, Format format) {
-  return Dims{packed_layout(check, shape, format).bytes(), matrices_in(shape)}.product();
+  const PackedLayout layout = packed_layout(check, shape, format);
+  if (has_packed_layout(format)) return Dims{layout.bytes(), matrices_in(shape)}.product();
+  const FormatInfo info = info_of(format);
+  const int64_t scales = blocks_along(layout.rows, info.block_rows) * blocks_along(layout.columns, info.block);
+  return Dims{layout.rows * pitch_of(shape) + scales * int{sizeof(float)}, matrices_in(shape)}.product();
+}
+
+QuantizedTensor stored_tensor(const PackedWeight& w) {
+  const FormatInfo info = info_of(w.format);
+  const Dims padded = with_width(w.shape, pitch_of(w.shape));
+  Dims grid = with_width(w.shape, blocks_along(w.shape.back(), info.block));
+  grid[grid.size() - 2] = blocks_along(matrix_rows_in(w.shape), info.block_rows);
+  const auto* const start = static_cast<const uint8_t*>(w.buffer.data);
+  QuantizedTensor q{TensorSpan::contiguous(start, info.element, padded, w.buffer.device),
+                    TensorSpan::contiguous(start + padded.product(), info.scale, grid, w.buffer.device), w.format};
+  q.data.shape = w.shape;
+  return q;
 }
 
 QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argument first) {

@@ -17,6 +17,10 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
 PackedLayout packed_layout(const Check& check, const Dims& shape, Format format);
 int64_t packed_bytes(const Check& check, const Dims& shape, Format format);
 
+/// The buffer of a checked weight whose format has no packed layout: all its codes, with rows on a 16-byte pitch, then
+/// all its scales in FP32.
+QuantizedTensor stored_tensor(const PackedWeight& w);
+
 /// How many matrices a tensor is a stack of, and how many rows each has.
 int64_t matrices_in(const Dims& shape);
 int64_t matrix_rows_in(const Dims& shape);

@@ -13,6 +13,7 @@ void quantize(const QuantizeProblem& problem);
 void dequantize(const QuantizeParams& params);
 void pack(const PackParams& params);
 void unpack(const PackParams& params);
+void copy_quantized(const QuantizedCopy& params);
 void gemm(const GemmProblem& problem);
 
 }  // namespace falchion::detail::cpu

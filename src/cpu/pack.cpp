@@ -35,4 +35,25 @@ void unpack(const PackParams& params) {
   });
 }
 
+void copy_quantized(const QuantizedCopy& params) {
+  const QuantizedRows& to = params.to;
+  std::fill_n(to.data.data, params.codes_to_clear, 0);
+  std::fill_n(to.scale.data, to.bytes_to_clear(), 0);
+  parallel_for(to.data.count, to.data.width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      for_each_element<uint8_t>(params.from.data, row,
+                                [codes = to.data.row(row), stride = to.data.column_stride](int64_t i, uint8_t code) {
+                                  codes[i * stride] = code;
+                                });
+    }
+  });
+  with_format(to.format, [&]<Format F>() {
+    if constexpr (!has_packed_layout(F)) {
+      for (int64_t band = 0; band < params.bands(); ++band) {
+        for (int64_t block = 0; block < to.blocks; ++block) params.copy_scale<F>(band, block);
+      }
+    }
+  });
+}
+
 }  // namespace falchion::detail::cpu

@@ -17,6 +17,7 @@ std::vector<cuda::KernelSource> catalog(int target) {
   const auto append = [&](const auto& more) { sources.insert(sources.end(), more.begin(), more.end()); };
   append(cuda::rms_norm_catalog(target));
   append(cuda::pack_catalog());
+  append(cuda::prepare_catalog(target));
   append(cuda::portable_gemm_catalog());
   if (target == 90) append(cuda::hopper_gemm_catalog());
   return sources;

@@ -5,6 +5,7 @@
 #include "gemm/hopper.cuh"
 #include "gemm/portable/portable.cuh"
 #include "norm/backward.cuh"
+#include "quantize/align.cuh"
 #include "quantize/pack.cuh"
 #include "quantize/quantize.cuh"
 
@@ -14,13 +15,23 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 constexpr DType kFp32 = DType::kFloat32;
 
-__device__ void every_family(const GemmParams& product, const PackParams& layouts, const CopyParams& views) {
+__device__ void every_family(const GemmParams& product, const PackParams& layouts, const CopyPlan& views) {
   gemm::hopper<GemmConfig{Format::kNvfp4, kBf16, kBf16, GemmStore::kStaged, {256, 2, 1, 1}}>(product);
   gemm::hopper<GemmConfig{Format::kMxfp4, kFp16, kFp16, GemmStore::kReduce, {16, 2, 2, 2}}>(product);
   gemm::hopper<GemmConfig{Format::kMxfp8, kBf16, kFp32, GemmStore::kDirect, {8, 1, 2, 4}}>(product);
   quantize::pack<Format::kNvfp4>(layouts);
   quantize::unpack<Format::kMxfp8>(layouts);
-  copy<kBf16>(views);
+  copy<2>(views);
+}
+
+__device__ void preparing(const QuantizeParams& values, const AlignParams& blocks, const FactorScalesParams& scales,
+                          const QuantizedCopy& both) {
+  constexpr Walk kStrip{RowAccess::kRagged, 16, 4, 128, 8};
+  quantize::widen<QuantizeConfig{Format::kMxfp8, kBf16, kStrip}>(values);
+  quantize::align_blocks<Format::kMxfp4, kStrip>(blocks);
+  quantize::align_blocks<Format::kMxfp8E5M2, kStrip>(blocks);
+  copy_scales<DType::kFloat8E8M0FNU>(scales);
+  quantize::pack_scales<Format::kFp8Row>(both);
 }
 
 __device__ void row_families(const NormParams& rows, const NormBackwardParams& gradients,

@@ -18,6 +18,30 @@ struct PackParams {
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t row_pairs() const { return matrices * layout.groups() * kGroupRows / 2; }
 };
 
+/// Formats with FP32 scales have no layout of their own: packing them is a copy between two tensors of one shape.
+struct QuantizedCopy {
+  QuantizedRows from;
+  QuantizedRows to;        ///< with FP32 scales
+  int64_t codes_to_clear;  ///< bytes from the start of its codes, which cover their padding
+
+  /// How many rows share a scale, and how many such bands there are in all.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t band_rows() const {
+    const int rows = info_of(to.format).block_rows;
+    return rows == FormatInfo::kWhole ? to.matrix_rows : rows;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t bands() const {
+    return to.data.count == 0 ? 0 : to.data.count / to.matrix_rows * ceil_div(to.matrix_rows, band_rows());
+  }
+
+  template <Format F>
+  FALCHION_HOST_DEVICE void copy_scale(int64_t band, int64_t block) const {
+    const int64_t per_matrix = ceil_div(to.matrix_rows, band_rows());
+    const int64_t row = band / per_matrix * to.matrix_rows + band % per_matrix * band_rows();
+    *reinterpret_cast<float*>(to.scales<F>(row) + to.scale_offset(block)) =
+        scale_value<F>(from.scales<F>(row) + from.scale_offset(block), from.scale.dtype);
+  }
+};
+
 /// On the GPU a CTA packs the rows of one warp of the GEMM, and its warps take the steps in turn.
 inline constexpr int kPackPairs = 8;
 inline constexpr int kPackThreads = 512;

@@ -24,10 +24,25 @@ void dequantize(const Queue& queue, const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);
 void unpack(const Queue& queue, const PackParams& params);
 KernelSource pack_kernel(const Format& format);
+void copy_quantized(const Queue& queue, const QuantizedCopy& params);
 
 /// Between rows of the same count, width and type.
 void copy(const Queue& queue, const CopyParams& params);
 KernelSource copy_kernel(const DType& dtype);
+
+// Passes before a GEMM. `from` is not packed. Rows that they write hold all of its matrices, on a 16-byte pitch.
+
+/// To BF16 or FP16: elements times their block's scale in NVFP4 and MX, and otherwise FP8 elements alone.
+void widen(const Queue& queue, const Factor& from, const Rows& to);
+KernelSource widen_kernel(const Factor& from, DType to);
+
+/// From MX to FP8 codes, E5M2 if `from` is, and contiguous powers of two for each 128 columns. Needs sm_90.
+void align_blocks(const Queue& queue, const Factor& from, const Rows& codes, float* scales);
+KernelSource align_kernel(const Factor& from);
+
+/// To contiguous FP32, with one for each block of each matrix.
+void copy_scales(const Queue& queue, const Factor& from, float* to);
+KernelSource copy_scales_kernel(const Factor& from);
 
 /// Every way in which the Hopper family can run a problem that it takes, the cost model's choice first.
 std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem);
@@ -38,6 +53,7 @@ void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmP
 std::vector<KernelSource> rms_norm_catalog(int sm);
 std::vector<KernelSource> quantize_catalog(int sm);
 std::vector<KernelSource> pack_catalog();
+std::vector<KernelSource> prepare_catalog(int sm);
 std::vector<KernelSource> hopper_gemm_catalog();
 std::vector<KernelSource> portable_gemm_catalog();
 

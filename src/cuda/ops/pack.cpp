@@ -1,6 +1,7 @@
-// The operators that only move bytes.
+// Between the ecosystem's layout and the packed one.
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/plain.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
@@ -16,25 +17,15 @@ KernelSource mover_source(std::string_view function, Format format, int threads)
 
 KernelSource unpack_kernel(const Format& format) { return mover_source("unpack", format, kPlainThreads); }
 
-template <class Config, class Params>
-void launch(const Queue& queue, KernelSource (*source)(const Config&), const Config& config, int64_t items,
-            const Params& params) {
-  constexpr int64_t kMostCtas = 1 << 24;
-  if (items == 0) return;
-  kernel_for(queue, config, source).launch(queue, {lesser(ceil_div(items, kPlainThreads), kMostCtas)}, params);
+KernelSource pack_scales_kernel(const Format& format) {
+  KernelSource source = mover_source("pack_scales", format, kPlainThreads);
+  source.params = "QuantizedCopy";
+  return source;
 }
 
 }  // namespace
 
 KernelSource pack_kernel(const Format& format) { return mover_source("pack", format, kPackThreads); }
-
-KernelSource copy_kernel(const DType& dtype) {
-  return {.name = concat("falchion_copy_", dtype),
-          .header = "copy.cuh",
-          .function = concat("copy<", literal(dtype), ">"),
-          .params = "CopyParams",
-          .threads = kPlainThreads};
-}
 
 void pack(const Queue& queue, const PackParams& params) {
   const Grid grid{params.row_pairs() / kPackPairs};
@@ -43,18 +34,22 @@ void pack(const Queue& queue, const PackParams& params) {
 
 void unpack(const Queue& queue, const PackParams& params) {
   queue.clear(params.plain.scale.data, params.plain.bytes_to_clear());
-  launch(queue, unpack_kernel, params.layout.format, params.row_pairs() * 4 * params.layout.steps(), params);
+  launch_items(queue, unpack_kernel, params.layout.format, params.row_pairs() * 4 * params.layout.steps(), params);
 }
 
-void copy(const Queue& queue, const CopyParams& params) {
-  launch(queue, copy_kernel, params.to.dtype, params.to.count * params.to.width, params);
+void copy_quantized(const Queue& queue, const QuantizedCopy& params) {
+  const QuantizedRows& to = params.to;
+  queue.clear(to.data.data, params.codes_to_clear);
+  queue.clear(to.scale.data, to.bytes_to_clear());
+  copy(queue, {params.from.data, to.data});
+  launch_items(queue, pack_scales_kernel, to.format, params.bands() * to.blocks, params);
 }
 
 std::vector<KernelSource> pack_catalog() {
-  std::vector<KernelSource> sources = {copy_kernel(DType::kBFloat16), copy_kernel(DType::kFloat32)};
-  for (const Format format : kPackedFormats) {
-    sources.push_back(pack_kernel(format));
-    sources.push_back(unpack_kernel(format));
+  std::vector<KernelSource> sources;
+  for (const Format format : kFormats) {
+    sources.push_back(has_packed_layout(format) ? pack_kernel(format) : pack_scales_kernel(format));
+    if (has_packed_layout(format)) sources.push_back(unpack_kernel(format));
   }
   return sources;
 }

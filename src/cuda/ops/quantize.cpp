@@ -3,6 +3,7 @@
 
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/plain.hpp"
 #include "cuda/ops/spread.hpp"
 
 namespace falchion::detail::cuda {
@@ -83,9 +84,21 @@ StripKernel dequantize_kernel(const QuantizeParams& params) {
   return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
 }
 
-int64_t ctas_for(const StripKernel& kernel, const Rows& dense) {
-  const Walk& walk = kernel.config.walk;
-  return ceil_div(dense.count * ceil_div(dense.width, walk.columns()) * walk.lanes, kPlainThreads);
+bool has_byte_scales(const Factor& factor) { return factor.has_format && !is_floating(info_of(factor.format).scale); }
+
+/// The rows of a factor as widen() reads them. Without byte scales the format names only the element.
+QuantizedRows rows_to_widen(const Factor& from) {
+  QuantizedRows rows = from.quantized_rows();
+  rows.global_scale = {};
+  if (has_byte_scales(from)) return rows;
+  return {.data = rows.data, .format = from.data.dtype == DType::kFloat8E5M2 ? Format::kMxfp8E5M2 : Format::kMxfp8};
+}
+
+/// The result's rows are aligned, and ragged only where the factor's are, so they have no say.
+StripKernel widening_kernel(const Factor& from, DType to) {
+  StripKernel kernel = dequantize_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
+  if (!has_byte_scales(from)) kernel.function = "widen";
+  return kernel;
 }
 
 /// Calls visit(kernel, grid) for each launch, in order.
@@ -100,7 +113,7 @@ void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors
   if (q.format == Format::kFp8Block128x128) return visit(square_kernel(params), Grid{q.scale.count * q.blocks});
 
   const StripKernel kernel = strip_kernel("quantize", params);
-  const int64_t ctas = ctas_for(kernel, params.dense);
+  const int64_t ctas = strip_ctas(kernel.config.walk, params.dense);
   if (problem.find_tensor_scale) {
     const int few_ctas = 16 * multiprocessors;  // each ends with an atomic on one address
     visit(StripKernel{"find_peak", kernel.config}, Grid{lesser(ctas, few_ctas)});
@@ -146,7 +159,14 @@ const Family<QuantizeProblem>& quantize_family() {
 
 void dequantize(const Queue& queue, const QuantizeParams& params) {
   const StripKernel kernel = dequantize_kernel(params);
-  launch(queue, kernel, {ctas_for(kernel, params.dense)}, params);
+  launch(queue, kernel, {strip_ctas(kernel.config.walk, params.dense)}, params);
+}
+
+KernelSource widen_kernel(const Factor& from, DType to) { return source_of(widening_kernel(from, to)); }
+
+void widen(const Queue& queue, const Factor& from, const Rows& to) {
+  const StripKernel kernel = widening_kernel(from, to.dtype);
+  launch(queue, kernel, {strip_ctas(kernel.config.walk, to)}, {to, rows_to_widen(from)});
 }
 
 std::vector<KernelSource> quantize_catalog(int sm) {
