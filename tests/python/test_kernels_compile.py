@@ -10,7 +10,9 @@ from falchion._native import native
 
 SMALL_KERNEL = "falchion_copy_16bit"
 STREAMING = "norm|quantize|peak"  # the families that every architecture has its own variants of
-WANTED = {90: "", 80: f"{STREAMING}|bfloat16|pack|copy"} | dict.fromkeys((89, 100, 120), f"({STREAMING}).*bfloat16|128x128")
+WANTED = {90: "", 80: f"{STREAMING}|bfloat16|pack|copy"} | dict.fromkeys(
+    (89, 100, 120), f"({STREAMING}).*bfloat16|128x128"
+)
 KERNELS = [
     (target, name)
     for target, pattern in WANTED.items()
