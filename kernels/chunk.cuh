@@ -2,8 +2,8 @@
 #pragma once
 
 #include "falchion/common/dtype.hpp"
-#include "ptx/mma.cuh"
 #include "ptx/pair.cuh"
+#include "ptx/registers.cuh"
 
 namespace falchion::detail {
 

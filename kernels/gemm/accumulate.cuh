@@ -1,122 +1,122 @@
-// The consumers' main loop: a warpgroup multiplies 64 weight rows by the tile's tokens.
-//
-// Weights are wgmma's A operand, since only that one may come from registers, and tokens are its N dimension, which
-// goes down to 8. Accumulator 4j + 2r + c of lane l belongs to the lane's row r and to token 8j + 2(l%4) + c.
+// The main loops in which the tensor cores keep the sums to the end. They cover the first `Width` rows on the right.
 #pragma once
 
 #include "gemm/decode.cuh"
-#include "gemm/pipeline.cuh"
-#include "ptx/mma.cuh"
+#include "gemm/reader.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/warp_mma.cuh"
 
 namespace falchion::detail::gemm {
 
-template <GemmConfig C>
-using Accumulators = float[C.tile.tokens / 2];
-
-template <GemmConfig C>
-class Mainloop {
-  using T = TypeOf<C.activation>;
-  using Step = PackedStep<C.format>;
-  static constexpr int kStageSteps = C.tile.steps;
-  static constexpr int kUnitBytes = PackedLayout::unit_bytes(C.format);
-  static constexpr int kTokenStepBytes = C.token_bytes() / kStageSteps;
-  static constexpr int kSliceBytes = GemmConfig::kTokenRowBytes / kStepSlices;
-
- public:
-  FALCHION_DEVICE Mainloop(SharedMemory<C> shared, int warpgroup, int lane)
-      : shared_(shared), ring_(shared), warpgroup_(warpgroup), lane_(lane) {}
-
-  /// Decodes one step while the tensor cores work on the one before.
-  FALCHION_DEVICE void run(const Decoder<C.format, T>& decode, int steps, Accumulators<C>& sums) {
-    Fragment fragments[2][kStepSlices];
-    int in_flight = -1;  // the stage that the last group of wgmmas reads
-    ptx::pin(sums);
+/// Both operands come straight from shared memory.
+template <int Width, GemmConfig C, class Sum>
+FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int spans, Sum (&sums)[C.tile.width / 2]) {
+  using Product = ptx::Wgmma<Width, TypeOf<C.left.element>, typename Reader<C>::Right>;
+  int in_flight = -1;  // the stage that the last group of wgmmas reads
+  ptx::pin(sums);
+  FALCHION_ROLLED
+  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+    const int stage = reader.ring.next_to_read();
+    const typename Reader<C>::LeftTile left(reader.left(stage));
+    const auto right = reader.right(stage);
     ptx::wgmma_fence();
-    for (int step = 0; step < steps; step += 2) {
-      FALCHION_UNROLL
-      for (int first = 0; first < 2; first += kStageSteps) {
-        const int stage = ring_.next_to_read();
-        const auto tokens = ptx::TileDescriptor::at(ptx::shared_address(shared_.tokens(stage)));
-        Step packed[kStageSteps];
-        FALCHION_UNROLL
-        for (int i = 0; i < kStageSteps; ++i) packed[i] = load(stage, i);
-        FALCHION_UNROLL
-        for (int i = 0; i < kStageSteps; ++i) {
-          start_step(decode, packed[i], fragments[first + i], tokens.plus(i * kTokenStepBytes), sums);
-          ptx::wgmma_wait<1>();  // the step before is done: its fragments, and perhaps its stage, are free
-          if (i == 0 && in_flight >= 0) ring_.release(in_flight);
-        }
-        in_flight = stage;
-      }
-    }
-    ptx::wgmma_wait<0>();
-    ptx::pin(sums);
-    ring_.release(in_flight);
-  }
-
-  /// For MX rows whose scales span more than T can. TF32 holds every MX value and every 16-bit token as it is, and
-  /// mma.sync lays out its accumulators as wgmma does, so nothing around this loop changes. It is several times slower.
-  FALCHION_DEVICE void run_wide(int steps, Accumulators<C>& sums) {
-    for (int step = 0; step < steps; step += kStageSteps) {
-      const int stage = ring_.next_to_read();
-      FALCHION_ROLLED
-      for (int i = 0; i < kStageSteps; ++i) {
-        wide_step(load(stage, i), shared_.tokens(stage) + i * kTokenStepBytes, sums);
-      }
-      __syncwarp();
-      ring_.release(stage);
-    }
-  }
-
- private:
-  [[nodiscard]] FALCHION_DEVICE Step load(int stage, int step) const {
-    return Step::load(shared_.weights(stage, warpgroup_) + step * kUnitBytes, lane_);
-  }
-
-  FALCHION_DEVICE static void start_step(const Decoder<C.format, T>& decode, const Step& packed,
-                                         Fragment (&fragments)[kStepSlices], ptx::TileDescriptor tokens,
-                                         Accumulators<C>& sums) {
     FALCHION_UNROLL
-    for (int slice = 0; slice < kStepSlices; ++slice) decode(packed, slice, fragments[slice]);
+    for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
+      Product::start(sums, left.slice(slice), right.slice(slice), true);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    if (in_flight >= 0) reader.ring.release(in_flight);
+    in_flight = stage;
+  }
+  ptx::wgmma_wait<0>();
+  ptx::pin(sums);
+  reader.ring.release(in_flight);
+}
+
+/// Decodes one step of packed weights to 16 bits while the tensor cores work on the one before.
+template <int Width, GemmConfig C, Format F, class T>
+FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& decode, int spans, Sums<C>& sums) {
+  constexpr int kStageSteps = C.stage_columns() / kStepColumns;
+  Fragment fragments[2][kStepSlices];
+  const auto start_step = [&](const PackedStep<F>& packed, Fragment(&mine)[kStepSlices], auto right, int first_slice) {
     FALCHION_UNROLL
-    for (Fragment& fragment : fragments) ptx::pin(fragment);
+    for (int slice = 0; slice < kStepSlices; ++slice) decode(packed, slice, mine[slice]);
+    FALCHION_UNROLL
+    for (Fragment& fragment : mine) ptx::pin(fragment);
     ptx::wgmma_fence();
     FALCHION_UNROLL
     for (int slice = 0; slice < kStepSlices; ++slice) {
-      ptx::wgmma<T>(sums, fragments[slice], tokens.plus(slice * kSliceBytes));
+      ptx::Wgmma<Width, T, T>::start(sums, mine[slice], right.slice(first_slice + slice), true);
     }
     ptx::wgmma_commit();
-  }
+  };
 
-  FALCHION_DEVICE void wide_step(const Step& packed, const uint8_t* tokens, Accumulators<C>& sums) const {
-    using Traits = FormatTraits<C.format>;
+  int in_flight = -1;
+  ptx::pin(sums);
+  ptx::wgmma_fence();
+  for (int span = 0; span < spans; ++span) {
+    FALCHION_UNROLL
+    for (int first = 0; first < 2; first += kStageSteps) {
+      const int stage = reader.ring.next_to_read();
+      const auto right = reader.right(stage);
+      PackedStep<F> packed[kStageSteps];
+      FALCHION_UNROLL
+      for (int i = 0; i < kStageSteps; ++i) packed[i] = PackedStep<F>::load(reader.left(stage), i, reader.seat.lane);
+      FALCHION_UNROLL
+      for (int i = 0; i < kStageSteps; ++i) {
+        start_step(packed[i], fragments[first + i], right, i * kStepSlices);
+        ptx::wgmma_wait<1>();  // the step before is done: its fragments, and perhaps its stage, are free
+        if (i == 0 && in_flight >= 0) reader.ring.release(in_flight);
+      }
+      in_flight = stage;
+    }
+  }
+  ptx::wgmma_wait<0>();
+  ptx::pin(sums);
+  reader.ring.release(in_flight);
+}
+
+/// For MX rows whose scales span more than a 16-bit type can. TF32 holds MX values and 16-bit tokens as they are, and
+/// mma.sync lays out its sums as wgmma does, so nothing around this loop changes. It is several times slower.
+template <GemmConfig C>
+FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums) {
+  constexpr Format kFormat = C.left.format;
+  using Traits = FormatTraits<kFormat>;
+  const int lane = reader.seat.lane;
+  const auto step = [&](const PackedStep<kFormat>& packed, const uint8_t* tokens) {
     FALCHION_UNROLL
     for (int octet = 0; octet < kStepColumns / 8; ++octet) {
       float2 weights[2];
       FALCHION_UNROLL
       for (int row = 0; row < 2; ++row) {
-        constexpr float kUndo = power_of_two(BFloat16::kBias - Traits::Element::kBias);
-        const auto placed = place_elements<C.format, BFloat16>(packed.codes, octet / 2, octet % 2 * 2 + row);
+        constexpr float kUndo = power_of_two(Float16::kBias - Traits::Element::kBias);
+        const auto placed = place_elements<kFormat, Float16>(packed.codes, octet / 2, octet % 2 * 2 + row);
         const auto scale = float(Traits::Scale::from_bits(packed.scales.get(row, 8 * octet / Traits::kBlock)));
-        const float2 elements = ptx::widen<BFloat16>(placed);
+        const float2 elements = ptx::widen<Float16>(placed);
         weights[row] = {elements.x * kUndo * scale, elements.y * kUndo * scale};
       }
       // The instruction takes columns t and t + 4 from lane t. Both operands give it 2t and 2t + 1 instead.
-      const uint8_t* const mine = tokens + ptx::swizzled(lane_ % 32 / 4, 16 * octet + 4 * (lane_ % 4));
+      const uint8_t* const mine = tokens + ptx::swizzled(lane % 32 / 4, 16 * octet + 4 * (lane % 4));
       FALCHION_UNROLL
-      for (int j = 0; j < C.tile.tokens / 8; ++j) {
-        const auto pair = *reinterpret_cast<const volatile uint32_t*>(mine + 8 * j * GemmConfig::kTokenRowBytes);
-        ptx::mma_tf32(&sums[4 * j], {weights[0].x, weights[1].x, weights[0].y, weights[1].y}, ptx::widen<T>(pair));
+      for (int j = 0; j < C.tile.width / 8; ++j) {
+        const auto pair = *reinterpret_cast<const volatile uint32_t*>(mine + 8 * j * kLineBytes);
+        ptx::mma_tf32(&sums[4 * j], {weights[0].x, weights[1].x, weights[0].y, weights[1].y},
+                      ptx::widen<typename Reader<C>::Right>(pair));
       }
     }
-  }
+  };
 
-  SharedMemory<C> shared_;
-  Ring<C> ring_;
-  int warpgroup_;
-  int lane_;
-};
+  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+    const int stage = reader.ring.next_to_read();
+    FALCHION_ROLLED
+    for (int line = 0; line < C.stage_columns() / kStepColumns; ++line) {
+      step(PackedStep<kFormat>::load(reader.left(stage), line, lane),
+           reader.shared.right(stage) + line * C.tile.width * kLineBytes);
+    }
+    __syncwarp();
+    reader.ring.release(stage);
+  }
+}
 
 }  // namespace falchion::detail::gemm

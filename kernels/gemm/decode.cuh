@@ -7,11 +7,9 @@
 
 #include "falchion/common/packed_layout.hpp"
 #include "ptx/pair.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace falchion::detail::gemm {
-
-/// A thread's share of a 64 x 16 operand.
-using Fragment = uint32_t[4];
 
 FALCHION_DEVICE constexpr uint32_t both_halves(uint32_t bits) { return (bits & 0xFFFF) * 0x10001; }
 
@@ -19,12 +17,13 @@ FALCHION_DEVICE constexpr uint32_t both_halves(uint32_t bits) { return (bits & 0
 template <Format F, class T>
 FALCHION_DEVICE uint32_t place_elements(const LaneCodes<F>& codes, int slice, int r) {
   using Element = FormatTraits<F>::Element;
+  const uint32_t word = codes.word(LaneCodes<F>::word_of(slice, r));
+  const int place = LaneCodes<F>::place_of(slice, r);
   if constexpr (Element::kWidth == 4) {
-    return ScatteredFp4::pair(codes.word(slice), r, T::kMantissaBits - BFloat16::kMantissaBits);
+    return Fp4Word<F>::pair(word, place, T::kMantissaBits - BFloat16::kMantissaBits);
   } else {
     constexpr int kShift = T::kMantissaBits - Element::kMantissaBits;
-    return ptx::spread_bytes(codes.word(2 * slice + r / 2), r % 2, true) << kShift &
-           both_halves(0x8000 | 0x7F << kShift);
+    return ptx::spread_bytes(word, place, true) << kShift & both_halves(0x8000 | 0x7F << kShift);
   }
 }
 
@@ -64,21 +63,22 @@ template <Format F, class T>
 class MxScaling {
   using Element = FormatTraits<F>::Element;
   static constexpr bool kHalf = kSame<T, Float16>;
+  static constexpr bool kE5M2 = kSame<Element, Float8E5M2>;
 
  public:
   /// The widest RowSummary::span that decodes exactly. In FP16 the smallest weight is then 2^-24 or more. BF16 is cut
   /// well short of its own limit, to leave the FP32 accumulators room.
-  static constexpr int kMaxSpan = kHalf ? 22 : 64;
+  static constexpr int kMaxSpan = !kHalf ? 64 : kE5M2 ? 8 : 22;
 
   FALCHION_DEVICE explicit MxScaling(RowSummary row) {
-    // Decoded weights are the true ones times 2^lift. The row's top multiplier sets the ceiling. BF16 needs no more
-    // than lifts the smallest MX value, 2^-136, out of its subnormals.
-    const int ceiling = 127 + Element::kBias - row.top;
-    lift_ = kHalf ? ceiling : lesser(ceiling, 10);
+    // Decoded weights are the true ones times 2^lift. The row's top multiplier sets the ceiling, but E5M2 fills FP16's
+    // range as it is. BF16 needs no more than lifts the smallest MX value, 2^-136 or 2^-143, out of its subnormals.
+    const int ceiling = 127 + (kHalf && kE5M2 ? 0 : Element::kBias) - row.top;
+    lift_ = kHalf ? ceiling : lesser(ceiling, kE5M2 ? 17 : 10);
     to_exponent_field_ = both_halves(lift_ + 2 * T::kBias - Element::kBias - 127);
   }
 
-  [[nodiscard]] FALCHION_DEVICE float correction() const { return power_of_two(-lift_); }
+  [[nodiscard]] FALCHION_DEVICE float correction() const { return power_of_two(lesser(-lift_, 127)); }
 
   /// Blocks of zeros may have any scale below the top, so the exponent is kept from going negative.
   [[nodiscard]] FALCHION_DEVICE uint32_t multiplier(const LaneScales<F>& scales, int row, int slice) const {
@@ -106,7 +106,8 @@ struct PackedStep {
   LaneCodes<F> codes;
   LaneScales<F> scales;
 
-  FALCHION_DEVICE static PackedStep load(const uint8_t* unit, int lane) {
+  FALCHION_DEVICE static PackedStep load(const uint8_t* units, int step, int lane) {
+    const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
     return {LaneCodes<F>::load(unit, lane), LaneScales<F>::load(unit, lane)};
   }
 };
@@ -120,7 +121,7 @@ struct Decoder {
 
   FALCHION_DEVICE Decoder(RowSummary first, RowSummary second) : scaling{Scaling(first), Scaling(second)} {}
 
-  FALCHION_DEVICE void operator()(const PackedStep<F>& step, int slice, Fragment& fragment) const {
+  FALCHION_DEVICE void operator()(const PackedStep<F>& step, int slice, ptx::Fragment& fragment) const {
     FALCHION_UNROLL
     for (int r = 0; r < 4; ++r) {
       fragment[r] = ptx::multiply<T>(place_elements<F, T>(step.codes, slice, r),

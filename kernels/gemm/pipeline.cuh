@@ -2,7 +2,7 @@
 #pragma once
 
 #include "falchion/common/gemm_params.hpp"
-#include "ptx/barrier.cuh"
+#include "ptx/cluster.cuh"
 
 namespace falchion::detail::gemm {
 
@@ -12,40 +12,54 @@ struct SharedMemory {
   uint8_t* base;
   int stages;
 
-  [[nodiscard]] FALCHION_DEVICE uint8_t* tokens(int stage) const { return base + stage * C.token_bytes(); }
-  [[nodiscard]] FALCHION_DEVICE uint8_t* store_buffer() const { return tokens(stages); }
-  [[nodiscard]] FALCHION_DEVICE uint8_t* weights(int stage, int warpgroup) const {
-    return store_buffer() + C.store_bytes() + stage * C.weight_bytes() + warpgroup * C.group_bytes();
+  [[nodiscard]] FALCHION_DEVICE uint8_t* right(int stage) const { return base + stage * C.tile_bytes(); }
+  [[nodiscard]] FALCHION_DEVICE uint8_t* store_buffer() const { return right(stages); }
+  /// Packed units go warpgroup by warpgroup, and tiles line by line.
+  [[nodiscard]] FALCHION_DEVICE uint8_t* left(int stage, int warpgroup) const {
+    if constexpr (C.packed()) return others(stage) + warpgroup * (C.left_bytes() / C.tile.warpgroups);
+    return right(stage) + C.right_bytes() + warpgroup * kGroupRows * kLineBytes;
+  }
+  [[nodiscard]] FALCHION_DEVICE float* right_scales(int stage) const {
+    return reinterpret_cast<float*>(others(stage) + (C.packed() ? C.left_bytes() : 0));
+  }
+  [[nodiscard]] FALCHION_DEVICE float* left_scales(int stage) const {
+    return right_scales(stage) + C.right.scale_slots(C.tile.width);
   }
 
   [[nodiscard]] FALCHION_DEVICE ptx::Barrier full(int stage) const { return barrier(stage); }
   [[nodiscard]] FALCHION_DEVICE ptx::Barrier empty(int stage) const { return barrier(kMaxStages + stage); }
   [[nodiscard]] FALCHION_DEVICE ptx::Barrier inbox_full() const { return barrier(2 * kMaxStages); }
 
+  [[nodiscard]] FALCHION_DEVICE uint8_t* others(int stage) const {
+    return store_buffer() + C.store_bytes() + stage * (C.stage_bytes() - C.tile_bytes());
+  }
   [[nodiscard]] FALCHION_DEVICE ptx::Barrier barrier(int index) const {
-    return {ptx::shared_address(weights(stages, 0)) + 8 * index};
+    return {ptx::shared_address(others(stages)) + 8 * index};
   }
 };
 
-/// One thread's position in the ring. Stages are taken in order, and each is known by its index.
+template <GemmConfig C>
+FALCHION_DEVICE int pair_size(const GemmParams& params) {
+  return C.can_pair() ? params.pair : 1;
+}
+
+/// One warp's position in the ring. Stages are taken in order, and each is known by its index.
 template <GemmConfig C>
 class Ring {
  public:
-  FALCHION_DEVICE explicit Ring(SharedMemory<C> shared) : shared_(shared) {}
+  FALCHION_DEVICE Ring(const GemmParams& params, SharedMemory<C> shared) : shared_(shared), pair_(pair_size<C>(params)) {}
 
-  /// By one thread.
-  FALCHION_DEVICE static void init(SharedMemory<C> shared) {
-    for (int stage = 0; stage < shared.stages; ++stage) {
-      shared.full(stage).init(1);
-      shared.empty(stage).init(C.tile.consumers() / 32);
+  /// By one thread. Scales come with an arrival from each of the producer's lanes.
+  FALCHION_DEVICE void init() const {
+    for (int stage = 0; stage < shared_.stages; ++stage) {
+      shared_.full(stage).init(C.has_stage_scales() ? 33 : 1);
+      shared_.empty(stage).init(pair_ * C.tile.consumers() / 32);
     }
   }
 
-  /// For the producer: the next stage, once every consumer warp has released it. Its copies must bring `bytes` to
-  /// full().
-  FALCHION_DEVICE int next_to_fill(int bytes) {
+  /// For the producer: the next stage, once every consumer warp of the pair has released it.
+  FALCHION_DEVICE int next_to_fill() {
     shared_.empty(stage_).wait(parity_ ^ 1);
-    shared_.full(stage_).arrive_and_expect(bytes);
     return advance();
   }
 
@@ -57,7 +71,15 @@ class Ring {
 
   /// By a whole consumer warp, when nothing of its own reads the stage any more.
   FALCHION_DEVICE void release(int stage) const {
-    if (threadIdx.x % 32 == 0) shared_.empty(stage).arrive();
+    const int lane = int(threadIdx.x % 32);
+    if (lane >= pair_) return;
+    if constexpr (C.can_pair()) ptx::arrive_in_peer(shared_.empty(stage), lane);
+    if constexpr (!C.can_pair()) shared_.empty(stage).arrive();
+  }
+
+  /// For the producer, last of all: a CTA must outlive its peer's arrivals.
+  FALCHION_DEVICE void drain() {
+    for (int i = 0; pair_ > 1 && i < shared_.stages; ++i) next_to_fill();
   }
 
  private:
@@ -71,6 +93,7 @@ class Ring {
   }
 
   SharedMemory<C> shared_;
+  int pair_;
   int stage_ = 0;
   int parity_ = 0;
 };

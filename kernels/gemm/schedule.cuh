@@ -1,16 +1,28 @@
 // Which work a CTA does. The producer and the consumers each walk the same list, so they need not talk about it.
 #pragma once
 
-#include "falchion/common/gemm_params.hpp"
+#include "gemm/groups.cuh"
+#include "gemm/pipeline.cuh"
 
 namespace falchion::detail::gemm {
 
-/// One output tile over a range of K. The number of steps is even, and at least two.
+/// Where a tile begins in one operand.
+struct Origin {
+  int matrix;
+  int row;
+};
+
+/// One tile of the result, over one span of K or more.
+template <GemmConfig C>
 struct Work {
-  int first_group;  ///< of weight rows
-  int first_token;
-  int first_step;
-  int steps;
+  Origin tokens;
+  Origin weights;
+  int end_token;  ///< of the matrix or the group
+  int first_span;
+  int spans;
+
+  [[nodiscard]] FALCHION_DEVICE Origin left() const { return C.tile.tokens_left ? tokens : weights; }
+  [[nodiscard]] FALCHION_DEVICE Origin right() const { return C.tile.tokens_left ? weights : tokens; }
 };
 
 template <GemmConfig C>
@@ -18,45 +30,77 @@ class Schedule {
  public:
   FALCHION_DEVICE explicit Schedule(const GemmParams& params) : params_(params) {}
 
-  /// With K split, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
+  /// By whole warps. With K split, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
   template <class Visit>
   FALCHION_DEVICE void for_each(Visit visit) const {
     if constexpr (kSplit) {
       visit(first());
+    } else if constexpr (C.grouped) {
+      GroupFinder<C.tile.tokens()> finder;
+      for (uint32_t index = in_pairs(blockIdx.x);; index += in_pairs(gridDim.x)) {
+        const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
+        if (group.index < 0) return;
+        Work<C> work = tile(index - group.first_tile * params_.row_tiles,
+                            ceil_div(uint32_t(group.end_token - group.first_token), C.tile.tokens()));
+        work.tokens.row += group.first_token;
+        work.weights.matrix = group.index;
+        work.end_token = group.end_token;
+        visit(work);
+      }
     } else {
-      for (uint32_t index = blockIdx.x; index < row_tiles() * token_tiles(); index += gridDim.x) visit(tile(index));
+      const uint32_t tiles = params_.batches * params_.token_tiles * params_.row_tiles;
+      for (uint32_t index = in_pairs(blockIdx.x); index < tiles; index += in_pairs(gridDim.x)) visit(of_batch(index));
     }
   }
 
-  [[nodiscard]] FALCHION_DEVICE Work first() const {
-    if constexpr (!kSplit) return tile(blockIdx.x);
-    Work work = tile(blockIdx.x / params_.split);
-    const uint32_t pairs = params_.steps / 2;
-    work.first_step = int(pairs * rank() / params_.split * 2);
-    work.steps = int(pairs * (rank() + 1) / params_.split * 2) - work.first_step;
+  /// Not for groups, whose offsets the previous kernel may still be writing.
+  [[nodiscard]] FALCHION_DEVICE Work<C> first() const {
+    if constexpr (!kSplit) return of_batch(in_pairs(blockIdx.x));
+    Work<C> work = of_batch(blockIdx.x / params_.split);
+    work.first_span = int(uint32_t(params_.spans) * rank() / params_.split);
+    work.spans = int(uint32_t(params_.spans) * (rank() + 1) / params_.split) - work.first_span;
     return work;
   }
 
   /// This CTA's place in its cluster.
-  [[nodiscard]] FALCHION_DEVICE int rank() const { return int(blockIdx.x % params_.split); }
-
-  [[nodiscard]] FALCHION_DEVICE uint32_t token_tiles() const { return ceil_div(uint32_t(params_.m), C.tile.tokens); }
+  [[nodiscard]] FALCHION_DEVICE int rank() const {
+    return int(kSplit ? blockIdx.x % params_.split : blockIdx.x & (pair_size<C>(params_) - 1));
+  }
 
  private:
   static constexpr bool kSplit = C.store == GemmStore::kReduce;
-  /// Tiles go through the weights with one band of tokens at a time, which stays in the L2 meanwhile.
-  static constexpr uint32_t kBandTiles = 1024 / C.tile.tokens;
 
-  [[nodiscard]] FALCHION_DEVICE uint32_t row_tiles() const { return ceil_div(uint32_t(params_.n), C.tile.rows()); }
+  [[nodiscard]] FALCHION_DEVICE uint32_t in_pairs(uint32_t ctas) const { return ctas >> (pair_size<C>(params_) - 1); }
 
-  [[nodiscard]] FALCHION_DEVICE Work tile(uint32_t index) const {
-    const uint32_t band_start = index / (kBandTiles * row_tiles()) * kBandTiles;
-    const uint32_t band_tiles = lesser(token_tiles() - band_start, kBandTiles);
-    const uint32_t in_band = index - band_start * row_tiles();
-    return {.first_group = int(in_band / band_tiles) * C.tile.warpgroups,
-            .first_token = int(band_start + in_band % band_tiles) * C.tile.tokens,
-            .first_step = 0,
-            .steps = params_.steps};
+  [[nodiscard]] FALCHION_DEVICE Work<C> of_batch(uint32_t index) const {
+    const uint32_t tiles = params_.token_tiles * params_.row_tiles;
+    const uint32_t batch = index < tiles ? 0 : index / tiles;
+    Work<C> work = tile(index - batch * tiles, params_.token_tiles);
+    work.tokens.matrix = int(batch);
+    work.weights.matrix = params_.weight_for_each_batch ? int(batch) : 0;
+    return work;
+  }
+
+  /// Tiles go through the weights with one band of tokens at a time, so those that run together share them in the L2.
+  [[nodiscard]] FALCHION_DEVICE Work<C> tile(uint32_t index, uint32_t token_tiles) const {
+    uint32_t token_tile = 0;
+    uint32_t row_tile = index;
+    if (token_tiles > 1) {
+      const uint32_t band_start = index / (params_.band_tiles * params_.row_tiles) * params_.band_tiles;
+      const uint32_t band_tiles = lesser(token_tiles - band_start, params_.band_tiles);
+      const uint32_t in_band = index - band_start * params_.row_tiles;
+      token_tile = band_start + in_band % band_tiles;
+      row_tile = in_band / band_tiles;
+    }
+    if constexpr (C.can_pair()) {
+      uint32_t& left_tile = C.tile.tokens_left ? token_tile : row_tile;
+      left_tile = left_tile * params_.pair + rank();
+    }
+    return {.tokens = {0, int(token_tile) * C.tile.tokens()},
+            .weights = {0, int(row_tile) * C.tile.weight_rows()},
+            .end_token = C.tile.tokens_left ? params_.left.rows : params_.right.rows,
+            .first_span = 0,
+            .spans = params_.spans};
   }
 
   const GemmParams& params_;

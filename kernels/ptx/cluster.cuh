@@ -9,9 +9,18 @@ namespace falchion::detail::ptx {
 FALCHION_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 FALCHION_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
+/// Both halves, and what the threads wrote before it is seen after it.
+FALCHION_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 FALCHION_DEVICE uint32_t address_in_peer(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+FALCHION_DEVICE void arrive_in_peer(Barrier barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_peer(barrier.address, rank)) : "memory");
 }
 
 /// Writes to `address` in CTA `rank`, and credits the bytes to that CTA's `barrier`.

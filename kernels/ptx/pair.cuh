@@ -88,12 +88,17 @@ FALCHION_DEVICE uint32_t add_or_zero(uint32_t a, uint32_t b) {
   return sum;
 }
 
+/// Four of the eight bytes of `low` and `high`, one for each of the selector's first four nibbles. A nibble's top bit
+/// asks for that byte's sign instead.
+FALCHION_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
 /// Bytes 2 * `index` and the next, each extended to 16 bits with zeros or with its sign.
 FALCHION_DEVICE uint32_t spread_bytes(uint32_t word, int index, bool with_sign) {
-  const uint32_t selector = with_sign ? 0x9180 + index * 0x2222 : 0x4140 + index * 0x0202;
-  uint32_t pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(selector));
-  return pair;
+  return pick_bytes(word, 0, with_sign ? 0x9180 + index * 0x2222 : 0x4140 + index * 0x0202);
 }
 
 }  // namespace falchion::detail::ptx

@@ -65,7 +65,7 @@ Operator<Problem> Dispatch<Problem>::best() const {
   const char* obstacle = nullptr;
   for (const cuda::Family<Problem>* family : entry<Problem>().on_gpu) {
     if (!family->info().runs_on(sm)) continue;
-    obstacle = family->obstacle(problem_);
+    obstacle = family->obstacle(problem_, cuda::kBestTile);
     if (!obstacle) return {family, cuda::kBestTile};
   }
   check_.fail(Error::Kind::kValue, obstacle);
@@ -78,7 +78,7 @@ std::vector<Operator<Problem>> Dispatch<Problem>::ranked(std::optional<int> targ
   std::optional<cuda::Queue> queue;
   std::vector<Operator<Problem>> operators;
   for (const cuda::Family<Problem>* family : entry<Problem>().on_gpu) {
-    if (obstacle({family, 0}, target)) continue;
+    if (obstacle({family, cuda::kBestTile}, target)) continue;
     if (!queue && present && target.value_or(*present) == present) queue.emplace(device_.index, nullptr);
     std::vector<int> tiles(family->info().tiles.size());
     std::iota(tiles.begin(), tiles.end(), 0);
@@ -99,7 +99,7 @@ std::optional<std::string> Dispatch<Problem>::obstacle(Operator<Problem> op, std
   if (const std::optional<int> sm = target ? target : sm_of(device_); sm && !info.runs_on(*sm)) {
     return concat("it needs sm_", info.sm, info.later_too ? " or later" : "", ", but the GPU is sm_", *sm);
   }
-  const char* const obstacle = op.family->obstacle(problem_);
+  const char* const obstacle = op.family->obstacle(problem_, op.tile);
   return obstacle ? std::optional<std::string>(obstacle) : std::nullopt;
 }
 

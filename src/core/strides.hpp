@@ -1,6 +1,8 @@
 // What a tensor's strides say about the memory that it covers.
 #pragma once
 
+#include <optional>
+
 #include "falchion/common/rows.hpp"
 #include "falchion/tensor.hpp"
 
@@ -11,6 +13,25 @@ Rows rows_of(const TensorSpan& tensor);
 
 /// Rows of the same count, width and type as `like`, with no gaps.
 Rows contiguous_rows(void* data, const Rows& like);
+
+/// Evenly spaced matrices of evenly spaced rows. Strides are in bytes.
+struct Stack {
+  uint8_t* data;
+  DType dtype;
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  int64_t matrix_stride;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  [[nodiscard]] Stack transposed() const {
+    return {data, dtype, matrices, columns, rows, matrix_stride, column_stride, row_stride};
+  }
+};
+
+/// The same rows as matrices of `matrix_rows` each, if their strides allow.
+std::optional<Stack> stack_of(const Rows& rows, int64_t matrix_rows);
 
 /// `shape` with another last size.
 Dims with_width(Dims shape, int64_t width);

@@ -149,7 +149,7 @@ FALCHION_FFI(linear_with_plan, "linear") {
   const auto index = call.value<size_t>("plan", "an int");
   call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
   call.check().value(cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0) == 0, "a plan takes no workspace");
-  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index]);
+  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index], nullptr);
   return {};
 }
 

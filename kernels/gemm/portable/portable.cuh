@@ -4,9 +4,9 @@
 // it is a plain multistage GEMM: every warp loads, and every warp multiplies.
 #pragma once
 
+#include "gemm/patch.cuh"
 #include "gemm/portable/load.cuh"
 #include "gemm/portable/multiply.cuh"
-#include "gemm/portable/patch.cuh"
 
 namespace falchion::detail::gemm {
 

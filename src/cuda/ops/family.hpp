@@ -27,7 +27,7 @@ struct FamilyInfo {
 /// Leaves the choice of tile to the family, which makes it faster than rank() would.
 inline constexpr int kBestTile = -1;
 
-/// One operator for each tile. All of them take the same problems. A problem with nothing to write is never ranked,
+/// One operator for each tile. A problem with nothing to write is never ranked,
 /// given workspace or run.
 template <class Problem>
 class Family {
@@ -37,10 +37,10 @@ class Family {
 
   [[nodiscard]] const FamilyInfo& info() const { return info_; }
 
-  /// Why the family cannot run the problem, or null.
-  [[nodiscard]] virtual const char* obstacle(const Problem& /*problem*/) const { return nullptr; }
+  /// Why the tile cannot run the problem, or for kBestTile why none can; or null.
+  [[nodiscard]] virtual const char* obstacle(const Problem& /*problem*/, int /*tile*/) const { return nullptr; }
 
-  /// The tiles' indices, the fastest first. With no queue, the ranking is for an H100.
+  /// The indices of the tiles with no obstacle, the fastest first. With no queue, the ranking is for an H100.
   [[nodiscard]] virtual std::vector<int> rank(const Problem& /*problem*/, const Queue* /*queue*/) const { return {0}; }
 
   /// Enough for kBestTile on any GPU, if that is what is asked about.

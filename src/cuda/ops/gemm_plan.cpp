@@ -1,125 +1,119 @@
 #include "cuda/ops/gemm_plan.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <optional>
 
 #include "core/check.hpp"
+#include "cuda/ops/gemm_cost.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
 
-// {tokens, warpgroups, steps, resident}
+// {width, warpgroups, resident, tokens on the left}
 constexpr GemmTile kTiles[] = {
-    {8, 1, 2, 4},   {16, 1, 2, 4},  {16, 2, 2, 2},  {32, 1, 2, 3},  {32, 2, 2, 2},
-    {64, 1, 2, 2},  {64, 2, 2, 2},  {64, 3, 2, 1},  {64, 4, 2, 1},  {96, 2, 2, 1},
-    {128, 1, 2, 1}, {128, 2, 2, 1}, {128, 3, 1, 1}, {192, 2, 1, 1}, {256, 2, 1, 1},
+    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},        {32, 1, 3},        {32, 2, 2},        {64, 1, 2},  {64, 2, 2},
+    {64, 3, 1},  {64, 4, 1},  {96, 2, 1},        {128, 1, 1},       {128, 2, 1},       {128, 3, 1}, {192, 2, 1},
+    {256, 2, 1}, {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
 };
 
-// The cost model's constants, in nanoseconds, fitted to timings of every plausible plan on an H100.
-constexpr float kLoneStep = 107;      // a warpgroup's step when nothing competes with it
-constexpr float kDecode = 85;         // the SM's time for one warpgroup's step: decoding,
-constexpr float kMultiply = 1.15F;    // and the tensor cores, per token
-constexpr float kFill = 0.00885F;     // per byte from the L2 into an SM
-constexpr float kCopyLatency = 483;   // which the stages in flight must cover
-constexpr float kMemory = 0.000288F;  // per byte from device memory
-constexpr float kRound = 1430;        // filling the pipeline and storing a tile
-constexpr float kReduce = 10.6F;      // per token and warpgroup, when K is split
-constexpr float kNoHeadStart = 490;   // when the next kernel finds no room to start early
-constexpr float kCrowding = 0.33F;    // CTAs that spare room adds to the busiest SM, by uneven placement
-
-/// A maximum with a rounded corner: resources that are all nearly busy also delay each other.
-float bottleneck(std::initializer_list<float> times) {
-  double sum = 0;
-  for (const double time : times) sum += time * time * time * time;
-  return float(std::sqrt(std::sqrt(sum)));
-}
-
-/// CTAs that the busiest SM runs, at once or in turn.
-int64_t load_of(const GemmMachine& machine, int64_t tiles, int split) {
-  if (split == 1) return ceil_div(tiles, machine.multiprocessors);
-  return 1 + std::ranges::count_if(machine.clusters, [&](const auto& clusters) { return clusters[split - 1] < tiles; });
-}
-
-float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan, int64_t tiles) {
-  const GemmTile& tile = plan.config.tile;
-  const PackedLayout weights{shape.format, shape.n, shape.k};
-  const auto step_bytes = float(int64_t{tile.warpgroups} * PackedLayout::unit_bytes(shape.format) +
-                                lesser(shape.m, tile.tokens) * GemmConfig::kTokenRowBytes);
-  const float work = float(tile.warpgroups) * std::hypot(kDecode, kMultiply * float(tile.tokens));
-  const float starved = kCopyLatency / ((float(plan.stages) - 1.5F) * float(tile.steps));
-  const auto step_with = [&](float ctas) {
-    return bottleneck({kLoneStep, starved, ctas * work, ctas * kFill * step_bytes});
-  };
-
-  const int64_t load = load_of(machine, tiles, plan.split);
-  const int64_t rounds = ceil_div(load, plan.resident);
-  const int64_t spare = plan.resident > 2 ? greater(plan.resident - load, 0) : 0;
-  const float last_round = float(load - (rounds - 1) * plan.resident) + kCrowding * float(spare);
-  const auto steps = float(2 * ceil_div(weights.steps() / 2, plan.split));
-  const float on_chip = steps * (float(rounds - 1) * step_with(float(plan.resident)) + step_with(last_round));
-  const float memory = kMemory * float(weights.bytes() + 2 * shape.m * shape.k);
-
-  return bottleneck({on_chip, memory}) + kRound * float(rounds) +
-         (plan.split > 1 ? kReduce * float(tile.tokens * tile.warpgroups) : 0) +
-         (load >= plan.resident ? kNoHeadStart : 0);
-}
+constexpr int kFewestStages = 3;  // two are being read while a third loads
 
 /// As much as device memory delivers between one kernel's last load and the next one's first. More only gets in the
 /// way of the kernel that is still running.
-int prefetch_steps(const GemmConfig& config, int ctas) {
+int prefetch_spans(const GemmConfig& config, int ctas) {
   constexpr int kBytes = 5'500'000;
-  const int step_bytes = ctas * config.tile.warpgroups * PackedLayout::unit_bytes(config.format);
-  return std::clamp(kBytes / step_bytes / 2 * 2, 4, 32);
+  return std::clamp(kBytes / (ctas * config.left_bytes(kSpanColumns)), config.packed() ? 2 : 1, 16);
 }
 
-std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& machine, const GemmTile& tile, int split,
-                                 int resident) {
-  const GemmConfig config{shape.format, shape.activation, shape.out, store_for(tile, split, shape.tma_out), tile};
+std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& machine, const GemmConfig& config,
+                                 int split, int pair, int resident) {
   const int room = machine.shared_bytes(resident) - config.shared_bytes(0);
   const int stages = lesser(room / config.stage_bytes(), kMaxStages);
-  if (stages < 3) return std::nullopt;  // two are being read while a third loads
+  if (stages < kFewestStages) return std::nullopt;
 
-  const int64_t tiles = ceil_div(shape.m, tile.tokens) * ceil_div(shape.n, tile.rows());
-  const int capacity = machine.clusters[resident - 1][split - 1];
+  const auto [token_tiles, row_tiles] = tile_counts(shape, config.tile, pair);
+  // Each group may end in a tile that is not full.
+  const int64_t clusters = shape.batches * lesser(token_tiles + shape.groups, shape.m) * row_tiles;
+  const int capacity = machine.clusters[resident - 1][split * pair - 1];
   if (split > 1) {
     const bool inbox_fits = !config.inbox_reuses_stages() || config.inbox_bytes() <= stages * config.stage_bytes();
-    if (!inbox_fits || tiles > capacity || split > ceil_div(shape.k, 2 * kStepColumns)) return std::nullopt;
+    if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kSpanColumns)) return std::nullopt;
   }
-  const int ctas = int(lesser(tiles, capacity)) * split;
-  GemmPlan plan{config, split, resident, stages, ctas, prefetch_steps(config, ctas), 0};
-  plan.microseconds = predict_nanoseconds(shape, machine, plan, tiles) / 1e3F;
+  const int ctas = int(lesser(clusters, capacity)) * split * pair;
+  GemmPlan plan{config, split, pair, resident, stages, ctas, prefetch_spans(config, ctas), 0};
+  plan.microseconds = predict_nanoseconds(shape, machine, plan) / 1e3F;
   return plan;
+}
+
+std::string label(const GemmSide& side) {
+  constexpr const char* kScales[] = {"", "_128x128", "_1x128"};
+  if (side.feed == Feed::kPacked) return info_of(side.format).name;
+  return concat(side.element, side.feed == Feed::kTransposed ? "_down" : "", kScales[int(side.scales)]);
 }
 
 }  // namespace
 
 std::span<const GemmTile> gemm_tiles() { return kTiles; }
 
-GemmStore store_for(const GemmTile& tile, int split, bool tma_out) {
-  if (split > 1) return GemmStore::kReduce;
-  return tma_out && tile.tokens >= 64 ? GemmStore::kStaged : GemmStore::kDirect;
+TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair) {
+  return {ceil_div(shape.m, tile.tokens() * (tile.tokens_left ? pair : 1)),
+          ceil_div(shape.n, tile.weight_rows() * (tile.tokens_left ? 1 : pair))};
+}
+
+std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, bool split) {
+  GemmConfig config{shape.w, shape.x, tile, shape.store, shape.out, shape.activation, shape.groups > 0};
+  if (tile.tokens_left) {
+    // A row's bits depend on which side it is on, and on where K is cut.
+    if (config.left_in_registers() || config.grouped || shape.batch_invariant) return std::nullopt;
+    std::swap(config.left, config.right);
+  } else if (config.right.scales == StageScales::kShared) {
+    config.right.scales = StageScales::kEach;
+  }
+  if (split) {
+    if (config.grouped || shape.batch_invariant || shape.store == GemmStore::kProgram) return std::nullopt;
+    config.store = GemmStore::kReduce;
+  }
+  if (config.store == GemmStore::kStaged && tile.width < 64) config.store = GemmStore::kDirect;
+
+  const bool by_64 = config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
+  if (tile.width % (config.right.scales == StageScales::kShared ? 128 : by_64 ? 64 : 8) != 0) return std::nullopt;
+  const int beside = config.store == GemmStore::kProgram              ? 64
+                     : config.left_in_registers() && !config.in_fp8() ? 64
+                                                                      : 40;
+  if (config.accumulators() + beside > config.registers().consumer) return std::nullopt;
+  if (config.shared_bytes(kFewestStages) > kH100.shared_bytes(1)) return std::nullopt;
+  return config;
 }
 
 std::string kernel_name(const GemmConfig& config) {
-  constexpr const char* kStores[] = {"direct", "staged", "reduce"};
-  return concat("falchion_gemm_", config.activation, '_', info_of(config.format).name,
-                config.out == config.activation ? "" : concat("_to_", config.out), '_', config.tile.tokens, 'x',
-                config.tile.rows(), '_', kStores[int(config.store)]);
+  constexpr const char* kStores[] = {"direct", "staged", "reduce", "program"};
+  const GemmTile& tile = config.tile;
+  const GemmSide& x = tile.tokens_left ? config.left : config.right;
+  const bool activates = config.activation != Activation::kNone;
+  return concat("falchion_", config.grouped ? "grouped_" : "", "gemm_", label(x), '_',
+                label(tile.tokens_left ? config.right : config.left), activates ? "_" : "",
+                activates ? kActivationNames[int(config.activation)] : "",
+                config.out == x.element ? "" : concat("_to_", config.out), '_', tile.tokens(), 'x', tile.weight_rows(),
+                tile.tokens_left ? "t_" : "_", kStores[int(config.store)]);
 }
 
 std::string GemmPlan::name() const {
-  return concat(kernel_name(config), " split=", split, " resident=", resident, " stages=", stages);
+  return concat(kernel_name(config), " split=", split, " pair=", pair, " resident=", resident, " stages=", stages);
 }
 
 std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
-    for (int split = 1; split <= kMaxSplit; ++split) {
-      for (int resident = 1; resident <= tile.resident; ++resident) {
-        if (const auto plan = plan_for(shape, machine, tile, split, resident)) plans.push_back(*plan);
+    const std::optional<GemmConfig> whole = config_for(shape, tile, false);
+    if (!whole) continue;
+    const std::optional<GemmConfig> cut = config_for(shape, tile, true);
+    const auto add = [&](const GemmConfig& config, int split, int pair) {
+      for (int resident = config.registers().resident; resident >= 1; --resident) {
+        if (const auto plan = plan_for(shape, machine, config, split, pair, resident)) plans.push_back(*plan);
       }
-    }
+    };
+    add(*whole, 1, 1);
+    if (whole->can_pair() && (tile.tokens_left ? shape.m : shape.n) > tile.height()) add(*whole, 1, 2);
+    for (int split = 2; cut && split <= kMaxSplit; ++split) add(*cut, split, 1);
   }
   std::ranges::sort(plans, {}, &GemmPlan::microseconds);
   return plans;

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "falchion/common/gemm_params.hpp"
+#include "falchion/common/gemm_config.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -15,10 +16,14 @@ struct GemmShape {
   int64_t m;
   int64_t n;
   int64_t k;
-  Format format;
-  DType activation;
+  int64_t batches = 1;
+  int64_t groups = 0;
+  GemmSide x;
+  GemmSide w;
   DType out;
-  bool tma_out;  ///< TMA can store the result
+  Activation activation = Activation::kNone;
+  GemmStore store;  ///< the best that the result allows
+  bool batch_invariant = false;
 
   bool operator==(const GemmShape&) const = default;
 };
@@ -48,17 +53,28 @@ inline constexpr GemmMachine kH100{132,
 struct GemmPlan {
   GemmConfig config;
   int split;
+  int pair;
   int resident;  ///< CTAs that share an SM, of this kernel or of the next
   int stages;
   int ctas;
-  int prefetch_steps;
+  int prefetch_spans;
   float microseconds;  ///< predicted
 
   [[nodiscard]] std::string name() const;
 };
 
 std::span<const GemmTile> gemm_tiles();
-GemmStore store_for(const GemmTile& tile, int split, bool tma_out);
+
+/// Of one matrix. A pair of CTAs counts as one.
+struct TileCounts {
+  int64_t tokens;
+  int64_t rows;
+};
+
+TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair);
+
+/// The kernel for a tile, with K split or whole, if there is one. That does not depend on the number of tokens.
+std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, bool split);
 std::string kernel_name(const GemmConfig& config);
 
 /// Every plan that can run a shape with no empty side, the fastest first.

@@ -1,162 +1,102 @@
 #include <algorithm>
-#include <map>
 
-#include "core/strides.hpp"
-#include "cuda/ops/literal.hpp"
+#include "cuda/ops/hopper_kernel.hpp"
+#include "cuda/ops/hopper_operands.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/planner.hpp"
+#include "cuda/ops/reductions.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
 
-KernelSource gemm_source(const GemmConfig& c) {
-  return {.name = kernel_name(c),
-          .header = "gemm/hopper.cuh",
-          .function = concat("gemm::hopper<GemmConfig{.format = ", literal(c.format), ", .activation = ",
-                             literal(c.activation), ", .out = ", literal(c.out), ", .store = GemmStore(", int(c.store),
-                             "), .tile = {.tokens = ", c.tile.tokens, ", .warpgroups = ", c.tile.warpgroups,
-                             ", .steps = ", c.tile.steps, ", .resident = ", c.tile.resident, "}}>"),
-          .params = "GemmParams",
-          .threads = c.tile.threads(),
-          .resident = c.tile.resident};
+TensorMap map_of(const HopperOperand& operand, int box_rows) {
+  if (operand.side.feed == Feed::kPacked) return {};
+  if (operand.side.feed == Feed::kTransposed) return swizzled_tile_map(operand.data.transposed(), 64);
+  return swizzled_tile_map(operand.data, box_rows);
 }
 
-/// The driver answers questions about occupancy only for a loaded kernel. This one is never launched.
-KernelSource probe_source(const int& threads) {
-  return {.name = "falchion_probe",
-          .header = "falchion/common/base.hpp",
-          .function = "(void)",
-          .params = "int",
-          .threads = threads};
+/// The tiles that run together touch the fewest bytes when their tokens and their weights weigh the same.
+int band_tokens(const GemmShape& shape) {
+  return shape.w.element == DType::kFloat4E2M1FNx2 && bytes_of(shape.x.element) == 2 ? 1024 : 2048;
 }
 
-GemmMachine machine_of(const Queue& queue) {
-  GemmMachine machine{queue.gpu().multiprocessors, queue.gpu().shared_bytes_per_sm, {}};
-  const Kernel& probe = kernel_for(queue, kGroupLanes, probe_source);
-  for (int resident = 1; resident <= GemmMachine::kMaxResident; ++resident) {
-    machine.clusters[resident - 1][0] = resident * machine.multiprocessors;
-    for (int split = 2; split <= kMaxSplit; ++split) {
-      machine.clusters[resident - 1][split - 1] =
-          probe.max_active_clusters(queue, split, machine.shared_bytes(resident));
-    }
-  }
-  return machine;
-}
-
-/// The kernel wants x as a TMA matrix, packed weights, and a result with adjacent columns and evenly spaced rows.
-/// Whatever is not so takes a detour through the workspace; no weight is widened on the way.
-struct Detours {
-  bool copies_x;
-  bool packs;
-  bool copies_out;
-  // What the kernel sees.
-  Rows x;
-  Rows out;
-  uint8_t* weights;
-  int64_t workspace_bytes;
-
-  Detours(const GemmProblem& p, void* workspace)
-      : copies_x(!is_tma_matrix(p.a.data)),
-        packs(!p.b.is_packed),
-        copies_out(p.out.levels > 1 || !has_aligned_rows(p.out, 1)) {
-    WorkspaceParts parts(workspace);
-    const auto stand_in = [&](const Rows& rows) {
-      const int64_t pitch = round_up(rows.width * bytes_of(rows.dtype), 16);
-      Rows result = contiguous_rows(parts.take(rows.count * pitch), rows);
-      result.level[0].stride = pitch;
-      return result;
-    };
-    x = copies_x ? stand_in(p.a.data) : p.a.data;
-    weights = packs ? parts.take(p.b.packed_layout().bytes()) : p.b.data.data;
-    out = copies_out ? stand_in(p.out) : p.out;
-    workspace_bytes = parts.bytes_needed();
-  }
-};
-
-GemmShape shape_of(const GemmProblem& p, const Detours& detours) {
-  return {.m = p.out.count,
-          .n = p.n(),
-          .k = p.k(),
-          .format = p.b.format,
-          .activation = p.a.data.dtype,
-          .out = p.out.dtype,
-          .tma_out = bytes_of(p.out.dtype) == 2 && is_tma_matrix(detours.out) && p.n() % 8 == 0};
-}
-
-int tile_index(const GemmPlan& plan) {
-  return int(std::ranges::find(gemm_tiles(), plan.config.tile) - gemm_tiles().begin());
-}
-
-/// What a thread has worked out for one GPU. A model has few shapes, and a warm call should not rank plans again.
-class Planner {
- public:
-  static Planner& of(const Queue& queue) {
-    thread_local std::map<int, Planner> planners;
-    return planners.try_emplace(queue.gpu().index, queue).first->second;
-  }
-
-  explicit Planner(const Queue& queue) : machine_(machine_of(queue)) {}
-
-  [[nodiscard]] const GemmMachine& machine() const { return machine_; }
-
-  /// Every tile has a plan for every shape.
-  const GemmPlan& best(const GemmShape& shape, int tile) {
-    const uint64_t hash =
-        (((shape.m * 8191 + shape.n) * 8191 + shape.k + int(shape.format)) * 31 + tile) * 0x9E3779B97F4A7C15;
-    Choice& choice = recent_[hash >> (64 - kRecentBits)];
-    if (choice.shape != shape || choice.tile != tile) {
-      const std::vector<GemmPlan> plans = rank_plans(shape, machine_);
-      choice = {shape, tile, tile == kBestTile ? plans.front() : *std::ranges::find(plans, tile, tile_index)};
-    }
-    return choice.plan;
-  }
-
- private:
-  static constexpr int kRecentBits = 10;
-
-  struct Choice {
-    GemmShape shape;
-    int tile;
-    GemmPlan plan;
-  };
-
-  GemmMachine machine_;
-  std::array<Choice, 1 << kRecentBits> recent_{};
-};
-
-void launch(const Queue& queue, const GemmProblem& p, const Detours& detours, const GemmPlan& plan) {
+GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, const GemmShape& shape,
+                      const GemmPlan& plan) {
   const GemmConfig& config = plan.config;
-  const PackedLayout layout = p.b.packed_layout();
-  const Rows& out = detours.out;
-  const int box_tokens = int(lesser(out.count, config.tile.tokens));
-  const GemmParams params{
-      .x = swizzled_tile_map(detours.x, box_tokens),
-      .staged_out = config.store == GemmStore::kStaged ? swizzled_tile_map(out, config.tile.tokens) : TensorMap{},
-      .weights = detours.weights,
-      .summaries = reinterpret_cast<const RowSummary*>(detours.weights + layout.summary_offset(0)),
-      .global_scale = {p.b.global_scale.data, p.b.global_scale.level[0].stride, DType::kFloat32},
-      .bias = {p.bias.data, p.bias.column_stride, p.bias.dtype},
-      .out = out.data,
-      .out_stride = out.level[0].stride,
-      .m = int(out.count),
-      .n = int(out.width),
-      .steps = int(layout.steps()),
-      .box_tokens = box_tokens,
+  const GemmTile& tile = config.tile;
+  const HopperOperand& left = tile.tokens_left ? operands.x : operands.w;
+  const HopperOperand& right = tile.tokens_left ? operands.w : operands.x;
+  const Stack& out = operands.out;
+  const bool whole_right = plan.pair > 1 || right.side.feed == Feed::kTransposed;
+  const int right_rows = whole_right ? tile.width : lesser(tile.width, right.params.rows);
+  const TileCounts tiles = tile_counts(shape, tile, plan.pair);
+  const int64_t pair_bytes = 2 * int64_t{bytes_of(out.dtype)};
+  return {
+      .left_map = map_of(left, tile.height()),
+      .right_map = map_of(right, right_rows / plan.pair),
+      .out_map = config.store == GemmStore::kStaged ? swizzled_tile_map(out, config.chunk_width(), config.chunk_row_bytes())
+                                                    : TensorMap{},
+      .spans = int(ceil_div(shape.k, kSpanColumns)),
       .stages = plan.stages,
+      .stage_bytes = config.left_bytes() + config.right_bytes() / tile.width * right_rows,
       .split = plan.split,
-      .prefetch_steps = plan.prefetch_steps,
-      .paired_out = out.width % 2 == 0 && has_aligned_rows(out, 4)};
-
-  if (detours.copies_x) copy(queue, {p.a.data, detours.x});
-  if (detours.packs) pack(queue, {p.b.quantized_rows(), detours.weights, layout, 1});
-  kernel_for(queue, config, gemm_source)
-      .launch(queue, {plan.ctas, plan.split, config.shared_bytes(plan.stages)}, params);
-  if (detours.copies_out) copy(queue, {out, p.out});
+      .pair = plan.pair,
+      .prefetch_spans = plan.prefetch_spans,
+      .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
+                           shape.m <= tile.width * greater(shape.groups / 2, 1),
+      .weight_for_each_batch = operands.w.data.matrices > 1,
+      .may_round = p.precision == Precision::kFast,
+      .token_tiles = uint32_t(tiles.tokens),
+      .row_tiles = uint32_t(tiles.rows),
+      .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.pair : 1))),
+      .batches = uint32_t(shape.batches),
+      .groups = p.groups.value_or(GroupOffsets{}),
+      .packed = left.data.data,
+      .packed_stride = left.data.matrix_stride,
+      .summaries_offset = config.packed() ? p.b.packed_layout().summary_offset(0) : 0,
+      .left = left.params,
+      .right = right.params,
+      .bias = {p.bias.data, p.bias.column_stride, p.groups ? p.bias.level[0].stride : 0, p.bias.dtype},
+      .out = {out.data, out.column_stride, out.row_stride, out.matrix_stride,
+              out.columns % 2 == 0 && 2 * out.column_stride == pair_bytes && is_aligned(out.data, pair_bytes) &&
+                  out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
 }
 
+/// choose(shape) gives the plan.
+template <class Choose>
+void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Choose& choose) {
+  WorkspaceParts parts(workspace);
+  const HopperOperands operands(p, parts);
+  const GemmShape shape = operands.shape();
+  const GemmPlan& plan = choose(shape);
+  const GemmParams params = params_for(p, operands, shape, plan);
+  const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
+
+  operands.prepare(queue);
+  if (shape.store == GemmStore::kProgram) {
+    Epilogue epilogue = p.epilogue();
+    const Reductions reductions(p, epilogue, GemmConfig::kPatchRows, parts);
+    kernel_for(queue, HopperKernel{plan.config, epilogue.program}, hopper_source)
+        .launch(queue, grid, ProgramParams{params, epilogue.operands});
+    reductions.finish(queue);
+  } else {
+    kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
+  }
+  operands.finish(queue);
+}
+
+GemmShape shape_of(const GemmProblem& p) {
+  WorkspaceParts none(nullptr);
+  return HopperOperands(p, none).shape();
+}
+
+/// A shape may stand for two tiles, with the tokens on either side.
 std::vector<TileShape> tile_shapes() {
   std::vector<TileShape> shapes;
-  for (const GemmTile& tile : gemm_tiles()) shapes.push_back({tile.tokens, tile.rows()});
+  for (const GemmTile& tile : gemm_tiles()) {
+    if (std::ranges::count(shapes, tile_shape(tile)) == 0) shapes.push_back(tile_shape(tile));
+  }
   return shapes;
 }
 
@@ -165,50 +105,61 @@ class HopperGemm final : public Family<GemmProblem> {
   HopperGemm()
       : Family({.name = "hopper_gemm", .sm = 90, .later_too = false, .instruction = "wgmma", .tiles = tile_shapes()}) {}
 
-  [[nodiscard]] const char* obstacle(const GemmProblem& p) const override {
-    if (p.a.scaled || bytes_of(p.a.data.dtype) != 2) return "A must be bfloat16 or float16, with no scales";
-    if (!p.b.has_format || !has_packed_layout(p.b.format)) return "B must be nvfp4, mxfp4 or mxfp8";
-    if (p.b.matrices > 1) return "it takes no batch of B";
-    if (p.k() == 0) return "K must not be 0";
-    if (p.user_epilogue) return "it takes no epilogue";
-    if (!is_floating(p.out.dtype)) return "out must be float32, float16 or bfloat16";
-    if (p.accumulator != DType::kFloat32 && p.accumulator != p.out.dtype) {
-      return "accumulator_type must be float32, or the type of out";
-    }
-    return nullptr;
+  [[nodiscard]] const char* obstacle(const GemmProblem& p, int tile) const override {
+    if (const char* obstacle = hopper_obstacle(p)) return obstacle;
+    if (tile == kBestTile || !configs_for(p, tile).empty()) return nullptr;
+    return "its tile does not suit these operands or this epilogue; that of 64x64 suits all";
   }
 
   [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
-    const GemmMachine& machine = queue ? Planner::of(*queue).machine() : kH100;
+    const std::vector<TileShape>& shapes = info().tiles;
     std::vector<int> order;
-    for (const GemmPlan& plan : rank_plans(shape_of(p, Detours(p, nullptr)), machine)) {
-      if (std::ranges::count(order, tile_index(plan)) == 0) order.push_back(tile_index(plan));
+    for (const GemmPlan& plan : rank_plans(shape_of(p), queue ? Planner::of(*queue).machine() : kH100)) {
+      const auto index = int(std::ranges::find(shapes, tile_shape(plan.config.tile)) - shapes.begin());
+      if (std::ranges::count(order, index) == 0) order.push_back(index);
     }
     return order;
   }
 
   [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int /*tile*/) const override {
-    return Detours(p, nullptr).workspace_bytes;
+    WorkspaceParts parts(nullptr);
+    const HopperOperands operands(p, parts);
+    if (p.user_epilogue) {
+      Epilogue epilogue = *p.user_epilogue;
+      const Reductions reductions(p, epilogue, GemmConfig::kPatchRows, parts);
+    }
+    return parts.bytes_needed();
   }
 
-  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int index, int /*sm*/) const override {
-    const Detours detours(p, nullptr);
-    const GemmShape shape = shape_of(p, detours);
-    const GemmTile& tile = gemm_tiles()[index];
+  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
+    WorkspaceParts none(nullptr);
+    const HopperOperands operands(p, none);
+    const auto program = operands.shape().store == GemmStore::kProgram ? p.epilogue().program : std::vector<Instruction>();
     std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-    for (const int split : {1, 2}) {
-      sources.push_back(
-          gemm_source({shape.format, shape.activation, shape.out, store_for(tile, split, shape.tma_out), tile}));
-    }
-    if (detours.copies_x) sources.push_back(copy_kernel(shape.activation));
-    if (detours.packs) sources.push_back(pack_kernel(shape.format));
-    if (detours.copies_out) sources.push_back(copy_kernel(shape.out));
+    for (const GemmConfig& config : configs_for(p, tile)) sources.push_back(hopper_source({config, program}));
+    operands.add_kernels(sources);
+    add_fold_kernels(program, sources);
     return sources;
   }
 
   void run(const Queue& queue, const GemmProblem& p, int tile, void* workspace) const override {
-    const Detours detours(p, workspace);
-    launch(queue, p, detours, Planner::of(queue).best(shape_of(p, detours), tile));
+    launch(queue, p, workspace, [&](const GemmShape& shape) -> const GemmPlan& {
+      return Planner::of(queue).best(shape, tile == kBestTile ? TileShape{} : info().tiles[tile]);
+    });
+  }
+
+ private:
+  [[nodiscard]] std::vector<GemmConfig> configs_for(const GemmProblem& p, int index) const {
+    const GemmShape shape = shape_of(p);
+    std::vector<GemmConfig> configs;
+    for (const GemmTile& tile : gemm_tiles()) {
+      if (tile_shape(tile) != info().tiles[index]) continue;
+      const std::optional<GemmConfig> whole = config_for(shape, tile, false);
+      if (!whole) continue;
+      configs.push_back(*whole);
+      if (const auto cut = config_for(shape, tile, true)) configs.push_back(*cut);
+    }
+    return configs;
   }
 };
 
@@ -220,24 +171,11 @@ const Family<GemmProblem>& hopper_gemm_family() {
 }
 
 std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem) {
-  return rank_plans(shape_of(problem, Detours(problem, nullptr)), Planner::of(queue).machine());
+  return rank_plans(shape_of(problem), Planner::of(queue).machine());
 }
 
-void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan) {
-  launch(queue, problem, Detours(problem, nullptr), plan);
-}
-
-std::vector<KernelSource> hopper_gemm_catalog() {
-  std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-  for (const Format format : kPackedFormats) {
-    for (const GemmTile& tile : gemm_tiles()) {
-      const GemmStore usual = store_for(tile, 1, true);
-      sources.push_back(gemm_source({format, DType::kBFloat16, DType::kBFloat16, usual, tile}));
-      sources.push_back(gemm_source({format, DType::kBFloat16, DType::kFloat32, GemmStore::kDirect, tile}));
-      sources.push_back(gemm_source({format, DType::kFloat16, DType::kFloat16, GemmStore::kReduce, tile}));
-    }
-  }
-  return sources;
+void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {
+  launch(queue, problem, workspace, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
 }
 
 }  // namespace falchion::detail::cuda

@@ -46,8 +46,7 @@ KernelSource copy_scales_kernel(const Factor& from);
 
 /// Every way in which the Hopper family can run a problem that it takes, the cost model's choice first.
 std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem);
-/// For a problem that needs no workspace.
-void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan);
+void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace);
 
 // Kernels that between them cover each family's variants, for checks that need no GPU.
 std::vector<KernelSource> rms_norm_catalog(int sm);

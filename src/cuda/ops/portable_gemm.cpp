@@ -5,6 +5,7 @@
 #include "core/strides.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/ops/portable_kernel.hpp"
+#include "cuda/ops/reductions.hpp"
 #include "cuda/ops/route.hpp"
 
 namespace falchion::detail::cuda {
@@ -57,22 +58,6 @@ float cost_of(const GemmProblem& p, const PortableTile& tile, int multiprocessor
   return std::hypot(kTripInRows, load * float(tile.rows + tile.columns), load * float(tile.rows * tile.columns) / 64);
 }
 
-/// Each reduction's second kernel, with its partial results placed in the workspace.
-std::vector<std::pair<Instruction, FoldParams>> folds_of(const GemmProblem& p, const Epilogue& epilogue,
-                                                         const PortableTile& tile, WorkspaceParts& workspace) {
-  std::vector<std::pair<Instruction, FoldParams>> folds;
-  for (const Instruction& instruction : epilogue.program) {
-    if (!instruction.reduces()) continue;
-    const Fold fold = epilogue.operands.fold[instruction.operand];
-    const Coord<3> extent(p.batches(), ceil_div(p.m(), fold.rows ? tile.patch_rows() : 1),
-                          ceil_div(p.n(), fold.columns ? PortableTile::kPatchColumns : 1));
-    const auto* const partials = reinterpret_cast<Word*>(workspace.take(extent.product() * int{sizeof(Word)}));
-    folds.emplace_back(instruction,
-                       FoldParams{partials, extent, fold, epilogue.operands.tensor[instruction.operand], p.m()});
-  }
-  return folds;
-}
-
 std::vector<TileShape> tile_shapes() {
   std::vector<TileShape> shapes;
   for (const PortableTile& tile : kPortableTiles) shapes.push_back({tile.rows, tile.columns});
@@ -83,7 +68,7 @@ class PortableGemm final : public Family<GemmProblem> {
  public:
   PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
 
-  [[nodiscard]] const char* obstacle(const GemmProblem& p) const override {
+  [[nodiscard]] const char* obstacle(const GemmProblem& p, int /*tile*/) const override {
     for (const Factor* factor : {&p.a, &p.b}) {
       if (factor->scaled && factor->block.columns < p.k() &&
           factor->block.columns % PortableConfig::kRunElements != 0) {
@@ -107,16 +92,15 @@ class PortableGemm final : public Family<GemmProblem> {
     if (!p.user_epilogue) return 0;
     WorkspaceParts workspace(nullptr);
     const PortableTile& finest = *std::ranges::min_element(kPortableTiles, {}, &PortableTile::patch_rows);
-    folds_of(p, *p.user_epilogue, tile == kBestTile ? finest : kPortableTiles[tile], workspace);
+    Epilogue epilogue = *p.user_epilogue;
+    const Reductions reductions(p, epilogue, (tile == kBestTile ? finest : kPortableTiles[tile]).patch_rows(), workspace);
     return workspace.bytes_needed();
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
     const std::vector<Instruction> program = p.epilogue().program;
     std::vector<KernelSource> sources = {portable_source({config_for(p, kPortableTiles[tile]), program})};
-    for (const Instruction& instruction : program) {
-      if (instruction.reduces()) sources.push_back(fold_source(instruction));
-    }
+    add_fold_kernels(program, sources);
     return sources;
   }
 
@@ -124,20 +108,13 @@ class PortableGemm final : public Family<GemmProblem> {
     const PortableConfig config = config_for(p, kPortableTiles[index == kBestTile ? rank(p, &queue).front() : index]);
     Epilogue epilogue = p.epilogue();
     WorkspaceParts parts(workspace);
-    const auto folds = folds_of(p, epilogue, config.tile, parts);
-    PortableParams params{p.a, p.b, epilogue.operands};
-    for (const auto& [reduction, fold] : folds) {
-      params.epilogue.tensor[reduction.operand] =
-          rows_of(TensorSpan::contiguous(fold.partials, DType::kInt32, {fold.extent[2]}));
-    }
+    const Reductions reductions(p, epilogue, config.tile.patch_rows(), parts);
+    const PortableParams params{p.a, p.b, epilogue.operands};
 
     const PortableKernel kernel{config, std::move(epilogue.program)};
     kernel_for(queue, kernel, portable_source)
         .launch(queue, {tiles_in(p, config.tile), 1, config.shared_bytes()}, params);
-    for (const auto& [reduction, fold] : folds) {
-      kernel_for(queue, Instruction{reduction.op, reduction.type}, fold_source)
-          .launch(queue, {ceil_div(32 * fold.elements(), kPlainThreads)}, fold);
-    }
+    reductions.finish(queue);
   }
 };
 

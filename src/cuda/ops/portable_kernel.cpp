@@ -3,6 +3,7 @@
 #include "core/epilogue_builder.hpp"
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/reductions.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
@@ -17,11 +18,6 @@ std::string literal(const PortableConfig& c) {
   return concat("PortableConfig{.route = Route(", int(c.route), "), .a = ", literal(c.a), ", .b = ", literal(c.b),
                 ", .tile = {.rows = ", c.tile.rows, ", .columns = ", c.tile.columns,
                 ", .warps_down = ", c.tile.warps_down, ", .warps_across = ", c.tile.warps_across, "}}");
-}
-
-/// Only numbers: this is all that an epilogue adds to a kernel's source.
-std::string literal(const Instruction& i) {
-  return concat("Instruction{Op(", int(i.op), "), ", cuda::literal(i.type), ", ", i.a, ", ", i.b, ", ", i.operand, "}");
 }
 
 std::string label(const FactorConfig& f) {
@@ -51,22 +47,12 @@ std::vector<Instruction> busy_program() {
 KernelSource portable_source(const PortableKernel& kernel) {
   constexpr const char* kRoutes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
   const auto& [route, a, b, tile] = kernel.config;
-  std::string arguments = literal(kernel.config);
-  for (const Instruction& instruction : kernel.program) arguments += concat(",\n    ", literal(instruction));
   return {.name = concat("falchion_portable_gemm_", label(a), '_', label(b), "_in_", kRoutes[int(route)], '_',
                          tile.rows, 'x', tile.columns),
           .header = "gemm/portable/portable.cuh",
-          .function = concat("gemm::portable<", arguments, ">"),
+          .function = concat("gemm::portable<", literal(kernel.config), cuda::literal(kernel.program), ">"),
           .params = "PortableParams",
           .threads = tile.threads()};
-}
-
-KernelSource fold_source(const Instruction& reduction) {
-  return {.name = concat("falchion_fold_", reduction.op == Op::kSum ? "sum_" : "max_", reduction.type),
-          .header = "gemm/portable/patch.cuh",
-          .function = concat("gemm::fold<", literal(Instruction{reduction.op, reduction.type}), ">"),
-          .params = "FoldParams",
-          .threads = kPlainThreads};
 }
 
 std::vector<KernelSource> portable_gemm_catalog() {

@@ -29,7 +29,4 @@ struct PortableKernel {
 
 KernelSource portable_source(const PortableKernel& kernel);
 
-/// The second half of a reduction. Only the instruction's operation and type count.
-KernelSource fold_source(const Instruction& reduction);
-
 }  // namespace falchion::detail::cuda

@@ -1,30 +1,37 @@
 #include "cuda/runtime/tensor_map.hpp"
 
-#include "core/strides.hpp"
 #include "cuda/runtime/driver.hpp"
 
 namespace falchion::detail::cuda {
 
-bool is_tma_matrix(const Rows& rows) {
-  const int64_t row_bytes = rows.width * bytes_of(rows.dtype);
-  const int64_t stride = rows.level[0].stride;
-  return rows.levels == 1 && has_aligned_rows(rows, 16) && stride >= row_bytes && stride < int64_t{1} << 40;
+bool tma_can_address(const Stack& stack) {
+  const auto fits = [](int64_t stride) { return stride > 0 && stride % 16 == 0 && stride < int64_t{1} << 40; };
+  const int element = bytes_of(stack.dtype);
+  return stack.column_stride == element && is_aligned(stack.data, 16) && fits(stack.row_stride) &&
+         stack.row_stride >= stack.columns * element && (stack.matrices == 1 || fits(stack.matrix_stride));
 }
 
-TensorMap swizzled_tile_map(const Rows& rows, int box_rows) {
+TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes) {
+  // The driver's enumerations.
+  constexpr int kUint8 = 0;
   constexpr int kUint16 = 1;
+  constexpr int kTf32 = 11;
   constexpr int kNoInterleave = 0;
+  constexpr int kSwizzle64 = 2;
   constexpr int kSwizzle128 = 3;
-  constexpr int kPromoteTo128Bytes = 2;
+  constexpr int kPromoteTo256Bytes = 3;
   constexpr int kFillWithZeros = 0;
 
-  const uint64_t sizes[] = {uint64_t(rows.width), uint64_t(rows.count)};
-  const uint64_t strides[] = {uint64_t(rows.level[0].stride)};
-  const uint32_t box[] = {128 / sizeof(uint16_t), uint32_t(box_rows)};
-  const uint32_t element_strides[] = {1, 1};
+  const int element = bytes_of(stack.dtype);
+  const uint64_t sizes[] = {uint64_t(stack.columns), uint64_t(stack.rows), uint64_t(stack.matrices)};
+  const uint64_t strides[] = {uint64_t(stack.row_stride),
+                              uint64_t(stack.matrices == 1 ? stack.row_stride : stack.matrix_stride)};
+  const uint32_t box[] = {uint32_t(box_row_bytes / element), uint32_t(box_rows), 1};
+  const uint32_t element_strides[] = {1, 1, 1};
   TensorMap map{};
-  driver().encode_tensor_map(&map, kUint16, 2, rows.data, sizes, strides, box, element_strides, kNoInterleave,
-                             kSwizzle128, kPromoteTo128Bytes, kFillWithZeros);
+  driver().encode_tensor_map(&map, element == 1 ? kUint8 : element == 2 ? kUint16 : kTf32, 3, stack.data, sizes, strides,
+                             box, element_strides, kNoInterleave, box_row_bytes == 64 ? kSwizzle64 : kSwizzle128,
+                             kPromoteTo256Bytes, kFillWithZeros);
   return map;
 }
 

@@ -1,15 +1,14 @@
 // Descriptions of tensors for TMA.
 #pragma once
 
-#include "falchion/common/rows.hpp"
+#include "core/strides.hpp"
 #include "falchion/common/tensor_map.hpp"
 
 namespace falchion::detail::cuda {
 
-/// Whether TMA can address these rows as one matrix.
-bool is_tma_matrix(const Rows& rows);
+bool tma_can_address(const Stack& stack);
 
-/// A map of a 16-bit matrix whose boxes are `box_rows` rows of 128 bytes, under the 128-byte swizzle.
-TensorMap swizzled_tile_map(const Rows& rows, int box_rows);
+/// A map whose boxes are `box_rows` rows of 128 or 64 bytes, under the swizzle of that size. FP32 arrives as TF32.
+TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes = 128);
 
 }  // namespace falchion::detail::cuda

@@ -1,0 +1,92 @@
+// Takes a warpgroup through one tile, by the main loop that its operands call for.
+#pragma once
+
+#include "gemm/accumulate.cuh"
+#include "gemm/promote.cuh"
+#include "gemm/schedule.cuh"
+
+namespace falchion::detail::gemm {
+
+/// What the sums of a thread's two left rows must be multiplied by.
+struct Correction {
+  float row[2] = {1, 1};
+};
+
+/// Calls run<width>(). A group's last tile is half empty on average, and then needs only half of the products.
+template <GemmConfig C, class Run>
+FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
+  if constexpr (C.grouped && C.tile.width >= 128) {
+    if (ptx::uniform(work.end_token - work.tokens.row) <= C.tile.width / 2) {
+      return run.template operator()<C.tile.width / 2>();
+    }
+  }
+  run.template operator()<C.tile.width>();
+}
+
+/// `first` and `second` are the summaries of the thread's two rows.
+template <GemmConfig C>
+FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
+                                           RowSummary first, RowSummary second, Sums<C>& sums) {
+  constexpr Format kFormat = C.left.format;
+  const int span = greater(first.span, second.span);
+  if constexpr (C.in_fp8()) {
+    const FoldingSource<kFormat, false> source(first, second);
+    if (reader.seat.any(span > source.max_span(params.may_round))) {
+      promote<C.tile.width>(reader, FoldingSource<kFormat, true>(first, second), work.spans, sums);
+      return {};
+    }
+    with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.spans, sums); });
+    return {source.correction(0), source.correction(1)};
+  } else {
+    using T = Reader<C>::Right;
+    const Decoder<kFormat, T> decoder(first, second);
+    if constexpr (FormatTraits<kFormat>::kMx) {
+      static_assert(!C.promotes(), "tokens with stage scales are FP8, and multiply MX weights as such");
+      if (reader.seat.any(span > Decoder<kFormat, T>::Scaling::kMaxSpan)) {
+        accumulate_wide(reader, work.spans, sums);
+        return {};
+      }
+    }
+    with_width(work, [&]<int Width>() {
+      if constexpr (C.promotes()) promote<Width>(reader, DecodingSource<kFormat, T>{decoder}, work.spans, sums);
+      if constexpr (!C.promotes()) accumulate_decoded<Width>(reader, decoder, work.spans, sums);
+    });
+    return {decoder.scaling[0].correction(), decoder.scaling[1].correction()};
+  }
+}
+
+/// Integer sums are returned as the bits of `sums`.
+template <GemmConfig C>
+FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader, const Work<C>& work, Sums<C>& sums) {
+  ptx::clear(sums);
+  if constexpr (C.packed()) {
+    struct alignas(4) SummaryPair {
+      RowSummary row[2];
+    };
+    const int row = work.weights.row + reader.seat.warpgroup * kGroupRows + reader.seat.left_row(0);
+    const uint8_t* const matrix = params.packed + work.weights.matrix * params.packed_stride;
+    const auto summary =
+        reinterpret_cast<const SummaryPair*>(matrix + params.summaries_offset)[lesser(row, params.left.rows - 1) / 2];
+    Correction correction = multiply_packed(params, reader, work, summary.row[0], summary.row[1], sums);
+    // The decoders do not look for NaN. One NaN weight spoils every result of its row, so it enters here.
+    FALCHION_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      if (summary.row[h].top == RowSummary::kNan) correction.row[h] = float_of(kNanBits);
+    }
+    return correction;
+  } else if constexpr (C.promotes()) {
+    using Source = Either<C.left_in_registers(), WideningSource<C>, TileSource<C>>;
+    with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.spans, sums); });
+  } else if constexpr (is_integer(C.right.element)) {
+    uint32_t integers[C.tile.width / 2];
+    ptx::clear(integers);
+    accumulate_tiles<C.tile.width>(reader, work.spans, integers);
+    FALCHION_UNROLL
+    for (int i = 0; i < C.tile.width / 2; ++i) sums[i] = float_of(integers[i]);
+  } else {
+    with_width(work, [&]<int Width>() { accumulate_tiles<Width>(reader, work.spans, sums); });
+  }
+  return {};
+}
+
+}  // namespace falchion::detail::gemm

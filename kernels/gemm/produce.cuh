@@ -1,0 +1,168 @@
+// The producer: one warp that keeps the ring full. One of its lanes drives TMA, and all of them fetch scales.
+#pragma once
+
+#include "gemm/schedule.cuh"
+#include "ptx/tma.cuh"
+
+namespace falchion::detail::gemm {
+
+template <GemmConfig C>
+class Producer {
+  static constexpr int kSpanBytes = C.left_bytes(kSpanColumns) / C.tile.warpgroups;
+  static constexpr int kBoxRows = 64;  // of a transposed operand
+
+ public:
+  FALCHION_DEVICE Producer(const GemmParams& params, SharedMemory<C> shared)
+      : params_(params),
+        shared_(shared),
+        schedule_(params),
+        left_policy_(params.weights_read_once ? ptx::CachePolicy::read_once() : ptx::CachePolicy::normal()) {}
+
+  FALCHION_DEVICE void run() const {
+    if (ptx::elect_one()) prefetch();
+    ptx::wait_for_previous_kernel();
+
+    Ring<C> ring(params_, shared_);
+    schedule_.for_each([&](const Work<C>& work) {
+      const int end = (work.first_span + work.spans) * kSpanColumns;
+      FALCHION_ROLLED
+      for (int column = work.first_span * kSpanColumns; column < end; column += C.stage_columns()) {
+        const int stage = ring.next_to_fill();
+        if (ptx::elect_one()) {
+          shared_.full(stage).arrive_and_expect(params_.stage_bytes);
+          load_left(work.left(), column, stage);
+          load_right(work.right(), column, stage);
+        }
+        if constexpr (C.has_stage_scales()) {
+          load_scales<true>(work.left(), column / kSpanColumns, shared_.left_scales(stage));
+          load_scales<false>(work.right(), column / kSpanColumns, shared_.right_scales(stage));
+          ptx::arrive_after_words(shared_.full(stage));
+        }
+      }
+    });
+    // From here on this kernel leaves device memory idle, and the next one's prefetch can use it.
+    ptx::let_next_kernel_start();
+    ring.drain();
+  }
+
+ private:
+  /// The previous kernel may be writing the weights, so until it ends they can come no closer than the L2.
+  FALCHION_DEVICE void prefetch() const {
+    ptx::prefetch_map(params_.right_map);
+    if constexpr (!C.packed()) ptx::prefetch_map(params_.left_map);
+    if constexpr (!C.grouped && !C.tile.tokens_left) {
+      const Work<C> work = schedule_.first();
+      const Origin at = work.weights;
+      if constexpr (C.packed()) {
+        FALCHION_UNROLL
+        for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+          ptx::prefetch_to_l2(matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes,
+                              kSummaryBytes, left_policy_);
+        }
+      }
+      FALCHION_ROLLED
+      for (int span = 0; span < lesser(work.spans, params_.prefetch_spans); ++span) {
+        const int column = (work.first_span + span) * kSpanColumns;
+        if constexpr (C.packed()) {
+          FALCHION_UNROLL
+          for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+            ptx::prefetch_to_l2(units(at, warpgroup, column), kSpanBytes, left_policy_);
+          }
+        } else {
+          for_each_box<C.left, C.tile.height(), kSpanColumns>(
+              at, column, 0, C.tile.height(),
+              [&](ptx::Corner corner, int) { ptx::prefetch_to_l2(params_.left_map, corner, left_policy_); });
+        }
+      }
+    }
+  }
+
+  static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
+
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* matrix(Origin at) const {
+    return params_.packed + at.matrix * params_.packed_stride;
+  }
+
+  /// A warpgroup past the last row repeats the last group, and its results are dropped.
+  [[nodiscard]] FALCHION_DEVICE int64_t group(Origin at, int warpgroup) const {
+    return lesser(uint32_t(at.row) / kGroupRows + warpgroup, uint32_t(params_.left.rows - 1) / kGroupRows);
+  }
+
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* units(Origin at, int warpgroup, int column) const {
+    const int64_t step = group(at, warpgroup) * (2 * params_.spans) + uint32_t(column) / kStepColumns;
+    return matrix(at) + step * (kSpanBytes / 2);
+  }
+
+  /// Calls visit(corner, offset in the stage) for the boxes that hold rows `first` to `end` of a tile.
+  template <GemmSide Side, int Rows, int Columns, class Visit>
+  FALCHION_DEVICE static void for_each_box(Origin at, int column, int first, int end, Visit visit) {
+    constexpr int kLineColumns = kLineBytes / bytes_of(Side.element);
+    FALCHION_UNROLL
+    for (int line = 0; line < Columns / kLineColumns; ++line) {
+      const int k = column + line * kLineColumns;
+      if constexpr (Side.feed == Feed::kTile) {
+        visit({k, at.row + first, at.matrix}, (line * Rows + first) * kLineBytes);
+      } else {
+        for (int row = first; row < end; row += kBoxRows) {
+          visit({at.row + row, k, at.matrix}, (line * Rows + row) * kLineBytes);
+        }
+      }
+    }
+  }
+
+  FALCHION_DEVICE void load_left(Origin at, int column, int stage) const {
+    if constexpr (C.packed()) {
+      FALCHION_UNROLL
+      for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+        ptx::load_bytes(ptx::shared_address(shared_.left(stage, warpgroup)), units(at, warpgroup, column),
+                        C.left_bytes() / C.tile.warpgroups, shared_.full(stage), left_policy_);
+      }
+    } else {
+      const uint32_t to = ptx::shared_address(shared_.left(stage, 0));
+      for_each_box<C.left, C.tile.height(), C.stage_columns()>(
+          at, column, 0, C.tile.height(), [&](ptx::Corner corner, int offset) {
+            ptx::load_box(to + offset, params_.left_map, corner, shared_.full(stage), left_policy_);
+          });
+    }
+  }
+
+  FALCHION_DEVICE void load_right(Origin at, int column, int stage) const {
+    const bool paired = pair_size<C>(params_) > 1;
+    const int rows = paired ? C.tile.width / 2 : C.tile.width;
+    const int first = paired ? schedule_.rank() * rows : 0;
+    const uint32_t to = ptx::shared_address(shared_.right(stage));
+    for_each_box<C.right, C.tile.width, C.stage_columns()>(
+        at, column, first, first + rows, [&](ptx::Corner corner, int offset) {
+          if (paired) return ptx::load_box_for_pair(to + offset, params_.right_map, corner, shared_.full(stage));
+          ptx::load_box(to + offset, params_.right_map, corner, shared_.full(stage), ptx::CachePolicy::normal());
+        });
+  }
+
+  /// A shared scale is kept once for each 64 rows. On the right, the four of every 16 that a consumer needs lie together.
+  template <bool Left>
+  FALCHION_DEVICE void load_scales(Origin at, int span, const float* to) const {
+    static constexpr GemmSide kSide = Left ? C.left : C.right;
+    constexpr int kSlots = kSide.scale_slots(Left ? C.tile.height() : C.tile.width);
+    const SideParams& side = Left ? params_.left : params_.right;
+    const uint8_t* const from =
+        side.first_scale.data + at.matrix * side.first_scale.matrix_stride + span * side.span_stride;
+    const int lane = int(threadIdx.x % 32);
+    const int first = kSide.scales == StageScales::kShared ? 64 * lane
+                      : Left                               ? lane
+                                                           : (lane & 17) | (lane & 2) << 2 | (lane & 12) >> 1;
+    FALCHION_UNROLL
+    for (int slot = 0; slot < kSlots; slot += 32) {
+      const int row = lesser(at.row + first + slot, side.rows - 1) >> side.scale_shift;
+      if (kSlots >= 32 || lane < kSlots) {
+        ptx::load_word(ptx::shared_address(to + slot + lane), from + row * side.first_scale.stride);
+      }
+    }
+  }
+
+  const GemmParams& params_;
+  SharedMemory<C> shared_;
+  Schedule<C> schedule_;
+  ptx::CachePolicy left_policy_;
+};
+
+}  // namespace falchion::detail::gemm

@@ -1,0 +1,63 @@
+// The Hopper GEMM with an epilogue's program in place of its store.
+#pragma once
+
+#include "gemm/hopper.cuh"
+#include "gemm/patch.cuh"
+
+namespace falchion::detail::gemm {
+
+/// The sums change hands in shared memory, 64 by 64 at a time, and each warp takes a quarter of those as its patch.
+template <GemmConfig C, Instruction... Program>
+class ProgramStore {
+  static constexpr int kSide = GemmConfig::kChunkColumns;
+
+ public:
+  FALCHION_DEVICE ProgramStore(const ProgramParams& params, SharedMemory<C> shared, Seat<C> seat)
+      : params_(params),
+        chunk_(reinterpret_cast<float*>(shared.store_buffer() + seat.warpgroup * C.chunk_bytes())),
+        seat_(seat) {}
+
+  FALCHION_DEVICE void operator()(const Work<C>& work, const Sums<C>& sums) const {
+    const Position patch{seat_.lane / 64 * GemmConfig::kPatchRows, seat_.lane & 32};
+    const MatrixCoord extent(work.end_token, columns_of<C>(params_.gemm));
+    // The program may be long, so there is one copy of it for all the chunks.
+    FALCHION_ROLLED
+    for (int first = 0; first < C.tile.width; first += kSide) {
+      seat_.sync();
+      FALCHION_UNROLL
+      for (int j = 0; j < Cells<C>::kOctets; ++j) {
+        if (8 * j / kSide * kSide != first) continue;
+        const auto cells = Cells<C>::of(Cells<C>::octet(sums, j));
+        FALCHION_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          *reinterpret_cast<float2*>(at(Cells<C>::along(8 * j % kSide) + Cells<C>::within(seat_, i))) = cells.cell[i];
+        }
+      }
+      seat_.sync();
+      const Position corner = Cells<C>::corner(work, seat_) + Cells<C>::along(first) + patch;
+      if (corner.token >= extent.row() || corner.column >= extent.column()) continue;
+      Patch<GemmConfig::kPatchRows, Program...>(params_.epilogue, work.tokens.matrix, {corner.token, corner.column},
+                                                extent)
+          .run([&](int row) { return bits_of(*at(patch + Position{row, seat_.lane % 32})); });
+    }
+  }
+
+  FALCHION_DEVICE void finish() const {}
+
+ private:
+  /// The exclusive-or puts a warp's tokens in different banks.
+  [[nodiscard]] FALCHION_DEVICE float* at(Position position) const {
+    return chunk_ + position.token * kSide + (position.column ^ (position.token & 7) * 8);
+  }
+
+  const ProgramParams& params_;
+  float* chunk_;
+  Seat<C> seat_;
+};
+
+template <GemmConfig C, Instruction... Program>
+FALCHION_DEVICE void hopper_with_program(const ProgramParams& params) {
+  run_roles<C, ProgramStore<C, Program...>>(params.gemm, params);
+}
+
+}  // namespace falchion::detail::gemm

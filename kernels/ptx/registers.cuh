@@ -1,0 +1,40 @@
+// Control over a thread's registers.
+#pragma once
+
+#include "falchion/common/base.hpp"
+
+namespace falchion::detail::ptx {
+
+// These count with an index: a long range-for may stay rolled, which would put the whole array in local memory.
+
+template <class T, int N>
+FALCHION_DEVICE void clear(T (&registers)[N]) {
+  FALCHION_UNROLL
+  for (int i = 0; i < N; ++i) registers[i] = 0;
+}
+
+/// Stops the compiler from moving work on these registers across a neighbouring wgmma fence or wait.
+template <int N>
+FALCHION_DEVICE void pin(float (&registers)[N]) {
+  FALCHION_UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+template <int N>
+FALCHION_DEVICE void pin(uint32_t (&registers)[N]) {
+  FALCHION_UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+/// A whole warpgroup calls these. Taking blocks until another warpgroup has given enough.
+template <int Registers>
+FALCHION_DEVICE void give_registers_down_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+FALCHION_DEVICE void take_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+}  // namespace falchion::detail::ptx

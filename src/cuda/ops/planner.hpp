@@ -1,0 +1,34 @@
+// What a thread has worked out for one GPU. A model has few shapes, and a warm call should not rank plans again.
+#pragma once
+
+#include "cuda/ops/family.hpp"
+#include "cuda/ops/gemm_plan.hpp"
+
+namespace falchion::detail::cuda {
+
+inline TileShape tile_shape(const GemmTile& tile) { return {tile.tokens(), tile.weight_rows()}; }
+
+class Planner {
+ public:
+  static Planner& of(const Queue& queue);
+  explicit Planner(const Queue& queue);
+
+  [[nodiscard]] const GemmMachine& machine() const { return machine_; }
+
+  /// Among the plans with a tile, of which there must be one, or for zeros among all.
+  const GemmPlan& best(const GemmShape& shape, TileShape tile);
+
+ private:
+  static constexpr int kRecentBits = 10;
+
+  struct Choice {
+    GemmShape shape;
+    TileShape tile;
+    GemmPlan plan;
+  };
+
+  GemmMachine machine_;
+  std::array<Choice, 1 << kRecentBits> recent_{};
+};
+
+}  // namespace falchion::detail::cuda
