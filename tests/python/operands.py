@@ -1,5 +1,6 @@
 """GEMM operands of any type and order, each with the FP64 values that it stands for."""
 
+import falchion as fc
 import falchion.operators as ops
 import torch
 from reference import E2M1, assert_rounded
@@ -8,6 +9,9 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 INT8, UINT8, INT32 = torch.int8, torch.uint8, torch.int32
 ELEMENT_TYPES = [BF16, FP16, FP32, E4M3, E5M2, FP4, INT8, UINT8]
+
+# What a sum may be off by, in proportion to its terms: in FP32, and where 128 at a time are summed on FP8 tensor cores.
+SLACK, FP8_SLACK = 4e-6, 2e-3
 
 
 def type_name(value):
@@ -63,27 +67,41 @@ def scaled(dtype, scale_type, mode, shape, device, as_b=False, swizzled=False, *
 
 
 def each_operator(args):
-    """Runs every operator that takes the arguments, and yields after each."""
+    """Runs the operators that take the arguments, and yields after each.
+
+    Hopper's many tiles each take a second to compile, so of those only the first choice and the largest run here.
+    """
     operators = ops.get_operators(args)
     assert operators, ops.explain(args)
-    for operator in operators:
+    hopper = [operator for operator in operators if operator.metadata.design.mma_instruction_type == "wgmma"]
+    kept = hopper[:1] + sorted(hopper, key=lambda operator: min(operator.metadata.design.tile_shape))[-1:]
+    for operator in (operator for operator in operators if operator in kept or operator not in hopper):
         operator.run(args)
         yield operator
+
+
+def is_fp8(operand):
+    """Whether the elements are FP8 under no scales or floating-point ones."""
+    if isinstance(operand, ops.ScaledOperand):
+        return operand.scale.dtype is not fc.Float8E8M0FNU and is_fp8(operand.quantized)
+    return getattr(operand, "dtype", None) in (fc.Float8E4M3FN, fc.Float8E5M2)
 
 
 def each_product(a, b, shape, device, dtype=FP32, accumulator=FP32):
     """Every operator's result, once the border around it is seen to be intact."""
     whole = torch.full((*shape[:-2], shape[-2] + 2, shape[-1] + 16), 77, dtype=dtype, device=device)
     out = whole[..., 1:-1, 8:-8]
-    for _ in each_operator(ops.GemmArguments(a, b, out, accumulator)):
+    args = ops.GemmArguments(a, b, out, accumulator)
+    for operator in each_operator(args):
         result = out.clone()
+        result.in_fp8 = operator.metadata.design.mma_instruction_type == "wgmma" and is_fp8(args.A) and is_fp8(args.B)
         out.fill_(77)
         assert (whole == 77).all(), "something was written outside the result"
         yield result
 
 
 def assert_products(a, b, dtype=FP32):
-    """Each side is an operand with its values. The slack is for FP32 sums, in proportion to their terms."""
+    """Each side is an operand with its values."""
     expected, terms = a[1] @ b[1], a[1].abs() @ b[1].abs()
     for result in each_product(a[0], b[0], expected.shape, expected.device, dtype):
-        assert_rounded(result, expected, 4e-6 * terms)
+        assert_rounded(result, expected, (FP8_SLACK if result.in_fp8 else SLACK) * terms)

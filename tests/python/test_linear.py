@@ -1,9 +1,8 @@
-"""linear over shapes, layouts and every kernel configuration."""
+"""linear with quantized weights, over shapes and layouts."""
 
 import falchion as fc
 import pytest
 import torch
-from falchion._linear import plans
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
@@ -65,24 +64,6 @@ def test_any_shape_is_right_and_stays_in_bounds(
     result = Guarded(m, n, out_dtype, device, border)
     assert fc.linear(x, fc.pack(q) if packed else q, bias, out=result.out) is result.out
     assert_linear(result.take(), x, q, bias)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("dtype", HALF_TYPES)
-@pytest.mark.parametrize(("m", "n", "k"), [(21, 200, 1440), (1061, 4424, 288)])
-def test_every_plan(format, dtype, m, n, k):
-    """The first shape reaches every split of K. The second gives persistent CTAs several tiles, in several bands."""
-    x, q, bias = problem(format, m, n, k, "cuda", dtype)
-    if format != "nvfp4":  # one group of rows spans too many exponents for the usual loop
-        q.scale.view(torch.uint8)[70, 3] = 1
-    result = Guarded(m, n, dtype, "cuda")
-    every = plans(x, fc.pack(q), bias, result.out)
-    assert len(every) >= 8
-    for plan in every:
-        plan.run()
-        print(plan.name)
-        assert_linear(result.take(), x, q, bias)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,0 +1,259 @@
+"""linear with scales on either side or both: every pair of operands, every main loop and plan, and their numerics."""
+
+import falchion as fc
+import pytest
+import torch
+from falchion._linear import kernel_name, plans
+from hypothesis import given
+from hypothesis import strategies as st
+from operands import BF16, E4M3, FP8_SLACK, FP16, FP32, SLACK, type_name
+from reference import ALL_FORMATS, Guarded, assert_rounded, random_bytes, relative_error, same_bits, values_of, varied
+
+FP8_FORMATS = [format for format in ALL_FORMATS if format.startswith("fp8")]
+MX_FORMATS = [format for format in ALL_FORMATS if format.startswith("mx")]
+
+# One pair for each main loop, source of the left operand and kind of stage scales.
+LOOPS = [
+    (BF16, BF16, "exact"),
+    (BF16, "nvfp4", "exact"),
+    (FP16, "mxfp4", "exact"),
+    (BF16, "mxfp8", "exact"),
+    (BF16, "fp8_128x128", "exact"),
+    ("fp8_1x128", "fp8_128x128", "exact"),
+    ("fp8_128x128", "fp8_1x128", "exact"),
+    ("fp8_row", "fp8_row", "exact"),
+    ("fp8_1x128", "mxfp4", "exact"),
+    ("fp8_1x128", "nvfp4", "exact"),
+    ("mxfp8", "mxfp8", "fast"),
+]
+
+
+def name_of(pair):
+    return "-".join(map(type_name, pair))
+
+
+def operand(kind, *shape, device, packed=False, swizzled=False, draw=varied):
+    """An operand, and the FP64 values that it stands for."""
+    dense = draw(*shape, device=device)
+    if not isinstance(kind, str):
+        return dense.to(kind), dense.to(kind).double()
+    q = fc.quantize(dense, kind, swizzled=swizzled and kind not in ("fp8_128x128", "fp8_tensor"))
+    return fc.pack(q) if packed else q, values_of(fc.quantize(dense, kind))
+
+
+def slack_for(x_kind, w_kind, precision, device):
+    x_is_fp8 = x_kind in FP8_FORMATS or (precision == "fast" and x_kind in MX_FORMATS)
+    return FP8_SLACK if device == "cuda" and x_is_fp8 and w_kind in FP8_FORMATS + MX_FORMATS else SLACK
+
+
+def product_of(x, w, bias, slack):
+    return x @ w.T + bias, slack * (x.abs() @ w.abs().T + bias.abs())
+
+
+@pytest.mark.parametrize("x_kind", [BF16, FP16, *ALL_FORMATS], ids=type_name)
+@pytest.mark.parametrize("w_kind", [BF16, *ALL_FORMATS], ids=type_name)
+def test_every_pair_of_operands(device, x_kind, w_kind):
+    for m, n, k, plain in [(13, 200, 416, True), (270, 139, 330, False)]:
+        x, x_values = operand(x_kind, m, k, device=device, swizzled=not plain)
+        w, w_values = operand(w_kind, n, k, device=device, packed=plain, swizzled=not plain)
+        bias = torch.randn(n, device=device)
+        for precision in ("exact", "fast"):
+            y = fc.linear(x, w, bias, precision=precision, out_dtype=FP32)
+            assert_rounded(y, *product_of(x_values, w_values, bias, slack_for(x_kind, w_kind, precision, device)))
+        if device == "cuda" and (x_kind, w_kind) != (FP16, BF16):
+            assert kernel_name(x, w, y).startswith("falchion_gemm_")
+
+
+@given(st.sampled_from(LOOPS[4:]), st.integers(1, 3), st.integers(1, 150), st.integers(1, 300), st.integers(1, 300))
+def test_any_shape_and_leading_axes(device, pair, count, m, n, half_k):
+    x_kind, w_kind, precision = pair
+    x, x_values = operand(x_kind, count, m, 2 * half_k, device=device)
+    w, w_values = operand(w_kind, n, 2 * half_k, device=device)
+    bias = torch.randn(n, device=device)
+    y = fc.linear(x, w, bias, precision=precision, out_dtype=FP32)
+    assert_rounded(y, *product_of(x_values, w_values, bias, slack_for(*pair, device)))
+
+
+def spread_one_row(w):
+    """Makes one row of MX weights span too many exponents for the usual loops."""
+    if isinstance(w, fc.QuantizedTensor) and w.format in MX_FORMATS:
+        w.scale.view(torch.uint8)[..., 70, 3] = 1
+    return (fc.pack(w), values_of(w)) if isinstance(w, fc.QuantizedTensor) else (w, w.double())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", LOOPS, ids=name_of)
+def test_every_plan(pair):
+    """The first shape reaches every split of K. The second gives persistent CTAs several tiles, in several bands."""
+    x_kind, w_kind, precision = pair
+    for m, n, k in [(21, 200, 1440), (2341, 4424, 288)]:
+        x, x_values = operand(x_kind, m, k, device="cuda")
+        w, w_values = spread_one_row(operand(w_kind, n, k, device="cuda")[0])
+        bias, result = torch.randn(n, device="cuda").to(FP16), Guarded(m, n, BF16, "cuda")
+        expected = product_of(x_values, w_values, bias.double(), slack_for(*pair, "cuda"))
+        every = plans(x, w, bias, result.out, precision=precision)
+        assert len(every) >= 8
+        for plan in every:
+            print(plan.name)
+            plan.run()
+            assert_rounded(result.take(), *expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", [LOOPS[0], LOOPS[1], LOOPS[5], LOOPS[8]], ids=name_of)
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_plan_of_groups(pair, gated):
+    x_kind, w_kind, _ = pair
+    sizes = torch.tensor([0, 1, 300, 0, 64, 65, 129, 96, 200, *[3, 0] * 20, 520], device="cuda")
+    ends, n = sizes.cumsum(0).int(), 720
+    x, x_values = operand(x_kind, int(ends[-1]) + 5, 288, device="cuda")
+    w, w_values = spread_one_row(operand(w_kind, len(sizes), n, 288, device="cuda")[0])
+    bias, slack = torch.randn(len(sizes), n, device="cuda"), slack_for(*pair, "cuda")
+    groups = zip(x_values[:-5].split(sizes.tolist()), w_values, bias, strict=True)
+    expected, error = map(torch.cat, zip(*(product_of(*group, slack) for group in groups), strict=True))
+    if gated:
+        gate, up = expected[:, ::2], expected[:, 1::2]
+        expected = torch.nn.functional.silu(gate) * up
+        error = 1.2 * error[:, ::2] * (up.abs() + 1) + error[:, 1::2] * (gate.abs() + 1)
+
+    result = Guarded(len(x_values), expected.shape[1], BF16, "cuda")
+    for plan in plans(x, w, bias, result.out, ends, activation="swiglu" if gated else None):
+        print(plan.name)
+        plan.run()
+        y = result.take()
+        assert_rounded(y[:-5], expected, error)
+        assert y[-5:].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pair", [LOOPS[0], LOOPS[1], LOOPS[4], LOOPS[5], LOOPS[8]], ids=name_of)
+def test_every_batch_invariant_plan_gives_the_same_bits(pair):
+    x, w = operand(pair[0], 300, 1440, device="cuda")[0], operand(pair[1], 200, 1440, device="cuda", packed=True)[0]
+    bias, out = torch.randn(200, device="cuda"), torch.empty(300, 200, dtype=BF16, device="cuda")
+    results = []
+    for plan in plans(x, w, bias, out.zero_(), batch_invariant=True):
+        plan.run()
+        results.append(out.clone())
+    assert len(results) >= 8
+    assert all(same_bits(result, results[0]) for result in results)
+
+
+@pytest.mark.gpu
+def test_every_plan_of_a_gated_product():
+    (x, x_values), (w, w_values) = operand(BF16, 150, 640, device="cuda"), operand(BF16, 528, 640, device="cuda")
+    sums = x_values @ w_values.T
+    result = Guarded(150, 264, BF16, "cuda")
+    for plan in plans(x, w, None, result.out, activation="swiglu"):
+        print(plan.name)
+        plan.run()
+        assert relative_error(result.take(), torch.nn.functional.silu(sums[:, ::2]) * sums[:, 1::2]) < 3e-3
+
+
+def finite_codes(format, scale, device):
+    q = random_bytes(format, scale.shape[0], 32 * scale.shape[1], device=device)
+    if format != "mxfp4":
+        q.data[q.data & 0x7C == 0x7C] = 0x81
+    q.scale.copy_(scale)
+    return q
+
+
+def identity(size, device):
+    return fc.QuantizedTensor(torch.eye(size, device=device).to(E4M3), torch.ones((), device=device), "fp8_tensor")
+
+
+@pytest.mark.parametrize("format", MX_FORMATS)
+@pytest.mark.parametrize("span", [0, 1, 6, 26, 27, 200])
+def test_fp8_tokens_meet_the_true_mx_weights_however_far_apart_their_scales_are(device, format, span):
+    top = torch.arange(span + 20, 238)[:, None]
+    below = torch.randint(span + 1, (len(top), 8))
+    below[:, 2], below[:, 5] = span, 0
+    q = finite_codes(format, top - below, device)
+    y = fc.linear(identity(256, device), fc.pack(q), out_dtype=FP32)
+    assert torch.equal(y.T.double(), values_of(q))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=type_name)
+@pytest.mark.parametrize("span", [0, 8, 9, 64, 65])
+def test_e5m2_weights_are_exact_in_sixteen_bits(device, dtype, span):
+    top = torch.arange(span + 8, 238)[:, None]
+    below = torch.randint(span + 1, (len(top), 8))
+    below[:, 2], below[:, 5] = span, 0
+    q = finite_codes("mxfp8_e5m2", top - below, device)
+    y = fc.linear(torch.eye(256, dtype=dtype, device=device), fc.pack(q), out_dtype=FP32)
+    assert torch.equal(y.T.double(), values_of(q))
+
+
+@pytest.mark.parametrize("x_kind", [BF16, "fp8_1x128", "mxfp8"], ids=type_name)
+@pytest.mark.parametrize("w_kind", ["mxfp4", "mxfp8", "mxfp8_e5m2", "fp8_1x128"])
+def test_nan_stays_in_its_row_or_column(device, x_kind, w_kind):
+    x, w = torch.ones(10, 256, device=device), torch.ones(70, 256, device=device)
+    x[3, 200] = w[66, 5] = float("nan")
+    x = x.to(x_kind) if x_kind == BF16 else fc.quantize(x, x_kind)
+    y = fc.linear(x, fc.pack(fc.quantize(w, w_kind)), precision="fast")
+    expected = torch.full_like(y, 256)
+    expected[3] = expected[:, 66] = float("nan")
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("x_kind", [BF16, "fp8_1x128"], ids=type_name)
+def test_an_infinite_e5m2_weight_stays_infinite(device, x_kind):
+    w = fc.quantize(torch.ones(70, 128, device=device), "mxfp8_e5m2")
+    w.data.view(torch.uint8)[9, 40] = 0xFC
+    x = torch.ones(3, 128, device=device)
+    y = fc.linear(x.to(x_kind) if x_kind == BF16 else fc.quantize(x, x_kind), fc.pack(w), precision="fast")
+    assert y.tolist() == [[128] * 9 + [float("-inf")] + [128] * 60] * 3
+
+
+@pytest.mark.parametrize("m", [1, 1088])
+def test_fp8_scales_change_along_k_and_down_the_rows(device, m):
+    along, down = torch.tensor([1.0, 2, 4, 8], device=device), torch.arange(1.0, m + 1, device=device)[:, None]
+    ones = torch.ones(1088, 512, device=device).to(E4M3)
+    w = fc.QuantizedTensor(ones[:256], along.repeat(2, 1), "fp8_128x128")
+    x = fc.QuantizedTensor(ones[:m], along * down, "fp8_1x128")
+    assert torch.equal(fc.linear(x, w, out_dtype=FP32), (10880 * down).expand(m, 256))
+
+
+def normal(*shape, device):
+    return torch.randn(shape, device=device)
+
+
+def positive(*shape, device):
+    return normal(*shape, device=device).abs()
+
+
+def with_outliers(*shape, device):
+    return normal(*shape, device=device) * torch.where(torch.rand(shape, device=device) < 1e-3, 1e4, 1)
+
+
+@pytest.mark.parametrize("pair", [*LOOPS, ("nvfp4", "nvfp4", "exact"), ("mxfp4", "mxfp4", "fast")], ids=name_of)
+@pytest.mark.parametrize("draw", [normal, positive, with_outliers])
+def test_error_bound_at_the_longest_k(device, pair, draw):
+    x_kind, w_kind, precision = pair
+    x, x_values = operand(x_kind, 16, 32768, device=device, draw=draw)
+    w, w_values = operand(w_kind, 64, 32768, device=device, packed=True, draw=draw)
+    y = fc.linear(x, w, precision=precision, batch_invariant=True, out_dtype=FP32)  # so that K is not split
+    assert relative_error(y, x_values @ w_values.T) <= (3e-4 if slack_for(*pair, device) == SLACK else 5e-4)
+
+
+def test_fp32_is_true_fp32_unless_tf32_is_asked_for(device):
+    x, w = torch.randn(150, 300, device=device), torch.randn(264, 300, device=device)
+    expected = x.double() @ w.double().T
+    assert relative_error(fc.linear(x, w), expected) < 1e-6
+    y = fc.linear(x, w, precision="fast")
+    assert relative_error(y, expected) < 5e-4
+    assert device == "cpu" or kernel_name(x, w, y, precision="fast").startswith("falchion_gemm_float32_float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize(("m", "n"), [(4096, 4096), (3000, 2048), (16, 4096)])
+def test_workspace_is_at_most_one_widened_operand(format, packed, m, n):
+    x, x_values = operand(format, m, 1024, device="cuda")
+    w, w_values = operand(format, n, 1024, device="cuda", packed=packed)
+    out = torch.empty(m, n, dtype=BF16, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    fc.linear(x, w, out=out)
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= 2 * max(m, n) * 1024 + 256
+    assert relative_error(out, x_values @ w_values.T) < 3e-3
