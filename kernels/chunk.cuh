@@ -30,6 +30,13 @@ FALCHION_DEVICE float value_of(uint32_t code) {
   }
 }
 
+/// An FP32, FP16 or BF16 number whose type is known only at run time.
+FALCHION_DEVICE float load_float(const uint8_t* address, DType dtype) {
+  if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
+  const uint32_t code = *reinterpret_cast<const uint16_t*>(address);
+  return dtype == DType::kFloat16 ? value_of<Float16>(code) : value_of<BFloat16>(code);
+}
+
 /// Moves the first half of `words`, and one more, down by `count`, which is less than twice `Step`. Registers cannot be
 /// indexed, so this is a barrel shifter.
 template <int Step, int N>

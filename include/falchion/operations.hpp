@@ -80,15 +80,61 @@ enum class Precision : uint8_t {
 
 struct LinearOptions {
   std::optional<TensorSpan> bias = std::nullopt;       ///< FP32, FP16 or BF16
-  std::optional<TensorSpan> workspace = std::nullopt;  ///< at least linear_workspace_bytes() contiguous bytes
+  std::optional<TensorSpan> workspace = std::nullopt;  ///< as many contiguous bytes as *_workspace_bytes() says
+  Activation activation = Activation::kNone;
+  Precision precision = Precision::kExact;
+  bool batch_invariant = false;       ///< a row's bits do not depend on the other rows, or on how many there are
+  Rounding rounding = Rounding::kUp;  ///< of an MX result
 };
 
-/// Zero on the CPU, and for a packed weight with an x and out that have ordinary strides and alignment.
+/// Zero on the CPU, and for a packed weight with a dense x and out that have ordinary strides and alignment.
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options = {});
+int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,
+                               const LinearOptions& options = {});
 
-/// out = x @ w.T + bias, for x (..., K), w (N, K) and out (..., N).
+/// out = activation(x @ w.T + bias), for x (..., K), w (N, K) and out (..., N), or (..., N/2) if the activation is
+/// gated.
 void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options = {},
             Stream stream = nullptr);
+
+/// The bytes that quantize() would make of that result in x's type, or in BF16 where x is quantized. The format's
+/// scales must be local to a row, and a global scale is an input.
+void linear(const Operand& x, const Operand& w, const QuantizedTensor& out, const LinearOptions& options = {},
+            Stream stream = nullptr);
+
+/// It does not read the offsets.
+int64_t grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
+                                       const TensorSpan& out, const LinearOptions& options = {});
+
+/// linear() for x (M, K) and w (G, N, K), where w[g] takes the rows from offsets[g - 1], or 0, up to offsets[g]. Rows
+/// of `out` after the last offset are not written. The offsets are int32, and the bias is (N,) or (G, N).
+///
+/// Offsets that decrease or leave [0, M] are an error on the CPU. A GPU raises each to those before it, and cuts it to
+/// M.
+void grouped_linear(const Operand& x, const Operand& w, const TensorSpan& offsets, const TensorSpan& out,
+                    const LinearOptions& options = {}, Stream stream = nullptr);
+
+struct MoeOptions {
+  Activation activation = Activation::kSwiglu;
+  std::optional<TensorSpan> gate_up_bias = std::nullopt;  ///< each as in grouped_linear()
+  std::optional<TensorSpan> down_bias = std::nullopt;
+  std::optional<TensorSpan> workspace = std::nullopt;  ///< at least moe_workspace_bytes() contiguous bytes
+};
+
+/// Zero on the CPU. It does not read the ids.
+int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
+                            const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
+                            const MoeOptions& options = {});
+
+/// A mixture of experts: each row of x (..., K) goes through gate_up[e], the activation and down[e] for every e in its
+/// row of expert_ids (..., top_k), and `out` is the sum of those results times expert_weights (..., top_k). Both
+/// projections and the sum are rounded to x's type.
+///
+/// Ids are int32 or int64, and -1 is skipped. Any other that names no expert is an error on the CPU, and is skipped on
+/// a GPU.
+void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,
+         const TensorSpan& expert_weights, const TensorSpan& out, const MoeOptions& options = {},
+         Stream stream = nullptr);
 
 }  // namespace falchion

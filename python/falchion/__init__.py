@@ -1,6 +1,7 @@
 """Block-scaled low-precision operations for PyTorch and NumPy tensors, on NVIDIA GPUs and on the CPU."""
 
-from falchion._linear import linear
+from falchion._linear import grouped_linear, linear
+from falchion._moe import moe
 from falchion._norm import add_rms_norm, rms_norm
 from falchion._numeric import (
     BFloat16,
@@ -49,7 +50,9 @@ __all__ = [
     "Uint64",
     "add_rms_norm",
     "dequantize",
+    "grouped_linear",
     "linear",
+    "moe",
     "pack",
     "quantize",
     "rms_norm",

@@ -1,74 +1,199 @@
+"""Linear layers, alone and in groups."""
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from falchion._native import OperandKind, native
 from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import DType, Tensor, export, float_type_name, framework_of
+from falchion._quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._tensors import DType, Tensor, export, float_type_name, framework_of, plain_product
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
+_GATED = tuple(map(str, native.gated_activations()))
+
 
 def linear(
-    x: Operand, w: Operand, bias: Tensor | None = None, *, out_dtype: DType | None = None, out: Tensor | None = None
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    precision: str = "exact",
+    batch_invariant: bool = False,
+    quantize: str | Recipe | None = None,
+    out_dtype: DType | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """`x @ w.T + bias` for `x` (..., K) and `w` (N, K), with FP32 sums and one rounding.
+    """`activation(x @ w.T + bias)` for `x` (..., K) and `w` (N, K), in FP32 with one rounding.
 
     Either side is FP32, FP16 or BF16, or quantized. The result is of `x`'s type, or BF16 where `x` is quantized, unless
-    `out_dtype` or `out` says otherwise. The fast way is a 16-bit `x` and a `w` from `pack`.
+    `out_dtype` or `out` says otherwise. The fast way is a `w` from `pack`.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu" or "gpt_oss_swiglu", which read even rows of `w`
+    as gate and odd rows as up, and halve the width. With `precision="fast"` a GPU may move MX blocks onto one exponent
+    for each 128, and round FP32 to TF32. With `batch_invariant` a row's bits do not depend on its batch.
+
+    With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     """
-    quantized = isinstance(x, (QuantizedTensor, PackedWeight))
-    like = x._storage if quantized else x
-    framework = framework_of("linear", "x", like)
-    wanted = None if out_dtype is None else float_type_name("linear", "out_dtype", out_dtype)
-    operands = (*_operand("x", x), *_operand("w", w))
-    if out is None:
-        out = framework.empty(like, (*x.shape[:-1], *w.shape[:1]), wanted or ("bfloat16" if quantized else None))
-    arguments = (*operands, export("linear", "out", out, True), export("linear", "bias", bias))
-    if wanted and wanted != float_type_name("linear", "out", out.dtype):
-        raise TypeError(f"linear: out_dtype is {wanted} but out is {out.dtype}")
-    if workspace_bytes := native.linear(*arguments, None):
-        native.linear(*arguments, framework.empty(like, (workspace_bytes,), "uint8"))
-    return out
+    if quantize is not None:
+        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
+    if type(w) is PackedWeight and out is None and out_dtype is None:
+        n, weight = w.__dict__.get("_for_linear") or _remember(w)
+        if (out := plain_product(x, bias, n // 2 if activation in _GATED else n)) is not None:
+            arguments = (None, OperandKind.DENSE, x, *weight, out, bias)
+            if activation is None and precision == "exact" and batch_invariant is False:
+                needed = native.linear(*arguments)
+            else:
+                needed = native.linear(*arguments, activation, precision, batch_invariant, None)
+            if needed:
+                native.linear(*arguments, activation, precision, batch_invariant, _workspace(x, needed))
+            return out
+    return _into_dense("linear", x, w, None, bias, (activation, precision, batch_invariant), out_dtype, out)
 
 
-def kernel_name(x: Tensor, w: Operand, out: Tensor) -> str | None:
-    """What `linear` runs on a GPU for these tensors, or None on the CPU."""
-    name: str | None = native.linear_kernel(*_arguments(x, w, None, out))
+def grouped_linear(
+    x: Operand,
+    w: Operand,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    precision: str = "exact",
+    batch_invariant: bool = False,
+    out_dtype: DType | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`linear` for `x` (M, K) and `w` (G, N, K), where `w[g]` takes the rows from `offsets[g - 1]` up to `offsets[g]`.
+
+    `offsets` are G int32 ends on the tensors' device, and rows after the last are not written. `bias` is (N,) or
+    (G, N). Offsets that decrease or leave [0, M] are an error on the CPU. On a GPU the host never reads them: each is
+    raised to those before it, and cut to M.
+    """
+    framework_of("grouped_linear", "offsets", offsets)  # to the native function, None would mean no groups
+    return _into_dense("grouped_linear", x, w, offsets, bias, (activation, precision, batch_invariant), out_dtype, out)
+
+
+def kernel_name(
+    x: Operand, w: Operand, out: Tensor, bias: Tensor | None = None, offsets: Tensor | None = None, **options: Any
+) -> str | None:
+    """What `linear`, or with `offsets` `grouped_linear`, runs on a GPU for these arguments, or None on the CPU."""
+    name: str | None = native.linear_kernel(*_arguments("linear", x, w, offsets, bias, out), *_options(**options), None)
     return name
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One way to run a `linear` call with Hopper's kernel."""
+    """One way to run a `linear` or `grouped_linear` call with Hopper's kernel."""
 
     name: str
     predicted_microseconds: float
     run: Callable[[], None]
 
 
-def plans(x: Tensor, w: PackedWeight, bias: Tensor | None, out: Tensor) -> list[Plan]:
-    """Every plan for a call that needs no workspace, the one that `linear` takes first. Other devices have none."""
-    arguments = _arguments(x, w, bias, out)
+def plans(
+    x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
+) -> list[Plan]:
+    """Every plan for a call that needs no workspace, the one that the call takes first. Other devices have none."""
+    arguments = (*_arguments("linear", x, w, offsets, bias, out), *_options(**options), None)
     return [
         Plan(name, microseconds, partial(native.linear_with_plan, *arguments, index))
         for index, (name, microseconds) in enumerate(native.linear_plans(*arguments))
     ]
 
 
-def _arguments(x: Tensor, w: Operand, bias: Tensor | None, out: Tensor) -> tuple[object, ...]:
+def export_operand(operation: str, name: str, operand: Operand) -> tuple[object, ...]:
+    if isinstance(operand, (QuantizedTensor, PackedWeight)):
+        return operand._KIND, *operand._export(operation)
+    return OperandKind.DENSE, framework_of(operation, name, operand).export(operation, name, operand, False)
+
+
+def result_shape(x: Operand, w: Operand, activation: str | None) -> tuple[int, ...]:
+    """For operands of the wrong rank this is some shape, and the native function then says what is wrong."""
+    return *x.shape[:-1], *(n // 2 if activation in _GATED else n for n in w.shape[-2:-1])
+
+
+def run_with_workspace(function: Callable[..., int], arguments: tuple[object, ...], like: Tensor) -> None:
+    """For a native function whose last argument is the workspace, and which returns the size of one that it lacks."""
+    if size := function(*arguments, None):
+        function(*arguments, _workspace(like, size))
+
+
+def _workspace(like: Tensor, size: int) -> Tensor:
+    return framework_of("linear", "x", like).empty(like, (size,), "uint8")
+
+
+_Options: TypeAlias = tuple[str | None, str, bool]
+
+
+def _options(activation: str | None = None, precision: str = "exact", batch_invariant: bool = False) -> _Options:
+    return activation, precision, batch_invariant
+
+
+def _remember(w: PackedWeight) -> tuple[int, tuple[object, ...]]:
+    """N and the exported weight, kept on `w` for later calls. A packed weight's parts are never replaced."""
+    remembered = vars(w)["_for_linear"] = w.shape[-2], export_operand("linear", "w", w)
+    return remembered
+
+
+def _storage_of(x: Operand) -> Tensor:
+    return x._storage if isinstance(x, (QuantizedTensor, PackedWeight)) else x
+
+
+def _arguments(
+    operation: str, x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out: Tensor
+) -> tuple[object, ...]:
     return (
-        *_operand("x", x),
-        *_operand("w", w),
-        export("linear", "out", out, True),
-        export("linear", "bias", bias),
-        None,
+        export(operation, "offsets", offsets),
+        *export_operand(operation, "x", x),
+        *export_operand(operation, "w", w),
+        export(operation, "out", out, True),
+        export(operation, "bias", bias),
     )
 
 
-def _operand(name: str, operand: Operand) -> tuple[object, ...]:
-    if isinstance(operand, (QuantizedTensor, PackedWeight)):
-        return operand._KIND, *operand._export("linear")
-    return OperandKind.DENSE, framework_of("linear", name, operand).export("linear", name, operand, False)
+def _into_dense(
+    operation: str,
+    x: Operand,
+    w: Operand,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    options: _Options,
+    out_dtype: DType | None,
+    out: Tensor | None,
+) -> Tensor:
+    like = _storage_of(x)
+    wanted = None if out_dtype is None else float_type_name(operation, "out_dtype", out_dtype)
+    if out is None:
+        framework = framework_of(operation, "x", like)
+        framework_of(operation, "w", _storage_of(w))
+        out = framework.empty(like, result_shape(x, w, options[0]), wanted or (None if like is x else "bfloat16"))
+    arguments = _arguments(operation, x, w, offsets, bias, out)
+    if wanted and wanted != float_type_name(operation, "out", out.dtype):
+        raise TypeError(f"{operation}: out_dtype is {wanted} but out is {out.dtype}")
+    run_with_workspace(native.linear, (*arguments, *options), like)
+    return out
+
+
+def _into_quantized(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    options: _Options,
+    quantize: str | Recipe,
+    out_dtype: DType | None,
+    out: QuantizedTensor | None,
+) -> QuantizedTensor:
+    if out_dtype is not None:
+        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
+    recipe, like = recipe_of("linear", quantize), _storage_of(x)
+    operands = (*export_operand("linear", "x", x), *export_operand("linear", "w", w))
+    q = recipe._result_for("linear", like, out, result_shape(x, w, options[0]))
+    arguments = (*operands, *q._export("linear", written=True), recipe.rounding, export("linear", "bias", bias))
+    run_with_workspace(native.linear_into_quantized, (*arguments, *options), like)
+    if out is None:
+        return q
+    out.global_scale = q.global_scale
+    return out

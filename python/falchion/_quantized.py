@@ -96,8 +96,10 @@ class Recipe:
     global_scale: Tensor | float | None = None
     swizzled: bool = False
 
-    def _result_for(self, operation: str, x: Tensor, out: QuantizedTensor | None = None) -> QuantizedTensor:
-        """Where the quantized `x` goes: new storage, or that of `out`."""
+    def _result_for(
+        self, operation: str, x: Tensor, out: QuantizedTensor | None = None, shape: Sequence[int] | None = None
+    ) -> QuantizedTensor:
+        """Where the quantized `x`, or a result of `shape` on its device, goes: new storage, or that of `out`."""
         framework = framework_of(operation, "x", x)
         global_scale = self.global_scale
         if is_number(global_scale):
@@ -108,7 +110,8 @@ class Recipe:
                 )
             global_scale = framework.scalar(x, global_scale)
         if out is None:
-            return QuantizedTensor._empty(operation, x, x.shape, self.format, self.swizzled, global_scale)
+            shape = x.shape if shape is None else shape
+            return QuantizedTensor._empty(operation, x, shape, self.format, self.swizzled, global_scale)
         if not isinstance(out, QuantizedTensor):
             raise TypeError(f"{operation}: with quantize, out must be a QuantizedTensor, but is {type(out).__name__}")
         if (out.format, out.swizzled) != (self.format, self.swizzled):

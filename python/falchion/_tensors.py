@@ -140,6 +140,16 @@ def plain_result(x: Tensor, weight: Tensor | None) -> Tensor | None:
     return torch.empty_like(x)
 
 
+def plain_product(x: Tensor, bias: Tensor | None, width: int) -> Tensor | None:
+    """As plain_result(), for a result whose rows have another width."""
+    if type(x) not in _torch_of_type or x.is_neg() or not (x.is_cuda or x.is_cpu):
+        return None
+    if bias is not None and (type(bias) not in _torch_of_type or bias.is_neg() or not (bias.is_cuda or bias.is_cpu)):
+        return None
+    shape = x.shape
+    return x.new_empty(shape[0], width) if len(shape) == 2 else x.new_empty(*shape[:-1], width)
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     """Whether PyTorch's autograd would record an operation on these."""
     for tensor in tensors:

@@ -1,6 +1,7 @@
 // The public operations: check the arguments, then hand the problem to the best operator on their device.
 #include "falchion/operations.hpp"
 
+#include "api/layers.hpp"
 #include "api/registry.hpp"
 #include "core/quantized.hpp"
 #include "core/strides.hpp"
@@ -10,17 +11,16 @@ namespace falchion {
 namespace {
 
 template <class Problem>
-void run_best(const detail::Check& check, const Problem& problem, Device device, Stream stream,
-              const std::optional<TensorSpan>& workspace = std::nullopt) {
+void run_best(const detail::Check& check, const Problem& problem, Device device, Stream stream) {
   const detail::Dispatch dispatch(check, problem, device);
-  dispatch.run(dispatch.best(), workspace, stream);
+  dispatch.run(dispatch.best(), {}, stream);
 }
 
-detail::GemmProblem linear_problem(const Operand& x, const Operand& w, const TensorSpan& out,
-                                   const LinearOptions& options) {
-  const auto any = [](const auto& operand) { return detail::AnyOperand(operand); };
-  return detail::linear_problem(std::visit(any, x), std::visit(any, w), out, options);
+detail::AnyOperand any(const Operand& operand) {
+  return std::visit([](const auto& held) { return detail::AnyOperand(held); }, operand);
 }
+
+detail::LayerCall layer(std::string_view operation, Device device) { return {detail::Check(operation), device}; }
 
 /// For the operations that the Operator API does not offer.
 template <class Problem>
@@ -102,13 +102,46 @@ void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream) {
 
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options) {
-  const detail::GemmProblem problem = linear_problem(x, w, out, options);
-  const detail::Dispatch dispatch(detail::Check("linear"), problem, out.device);
-  return dispatch.workspace_bytes(dispatch.best());
+  return layer("linear", out.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
+}
+
+int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,
+                               const LinearOptions& options) {
+  return layer("linear", out.data.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
 }
 
 void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options, Stream stream) {
-  run_best(detail::Check("linear"), linear_problem(x, w, out, options), out.device, stream, options.workspace);
+  layer("linear", out.device).run(detail::linear_problem(any(x), any(w), out, options), options.workspace, stream);
+}
+
+void linear(const Operand& x, const Operand& w, const QuantizedTensor& out, const LinearOptions& options,
+            Stream stream) {
+  layer("linear", out.data.device).run(detail::linear_problem(any(x), any(w), out, options), options.workspace, stream);
+}
+
+int64_t grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
+                                       const TensorSpan& out, const LinearOptions& options) {
+  const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
+  return layer("grouped_linear", out.device).workspace_bytes(problem);
+}
+
+void grouped_linear(const Operand& x, const Operand& w, const TensorSpan& offsets, const TensorSpan& out,
+                    const LinearOptions& options, Stream stream) {
+  const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
+  layer("grouped_linear", out.device).run(problem, options.workspace, stream);
+}
+
+int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
+                            const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
+                            const MoeOptions& options) {
+  const auto problem = detail::moe_problem({x, any(gate_up), any(down), expert_ids, expert_weights, out}, options);
+  return layer("moe", x.device).workspace_bytes(problem);
+}
+
+void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,
+         const TensorSpan& expert_weights, const TensorSpan& out, const MoeOptions& options, Stream stream) {
+  const auto problem = detail::moe_problem({x, any(gate_up), any(down), expert_ids, expert_weights, out}, options);
+  layer("moe", x.device).run(problem, options.workspace, stream);
 }
 
 }  // namespace falchion

@@ -219,15 +219,9 @@ CheckedEpilogue checked_epilogue(const Check& check, const EpilogueSource& sourc
   return Lowering(check, source, accumulator, out).finish();
 }
 
-Epilogue plain_epilogue(DType accumulator, const Rows& bias, const Rows& out) {
+Epilogue plain_epilogue(DType accumulator, const Rows& out) {
   EpilogueBuilder builder;
-  Value value = builder.accum(accumulator);
-  if (bias.data) {
-    Rows in_every_row = bias;
-    in_every_row.level[0] = {out.count, 0};
-    value = builder.apply(Op::kAdd, value, builder.load(in_every_row));
-  }
-  builder.write(Op::kStore, value, out);
+  builder.write(Op::kStore, builder.accum(accumulator), out);
   return std::move(builder).finish();
 }
 

@@ -48,8 +48,8 @@ struct CheckedEpilogue {
 /// For sums of type `accumulator` in the shape of `out`, on its device.
 CheckedEpilogue checked_epilogue(const Check& check, const EpilogueSource& source, DType accumulator, Argument out);
 
-/// out = accum + bias, where the bias is one row or absent.
-Epilogue plain_epilogue(DType accumulator, const Rows& bias, const Rows& out);
+/// out = accum
+Epilogue plain_epilogue(DType accumulator, const Rows& out);
 
 /// Whether an epilogue can load and store tensors of this type.
 constexpr bool is_epilogue_type(DType dtype) {

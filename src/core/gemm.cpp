@@ -1,44 +1,14 @@
 #include "core/gemm.hpp"
 
-#include "core/problems.hpp"
-#include "core/quantized.hpp"
+#include <algorithm>
+
+#include "core/inputs.hpp"
 #include "core/strides.hpp"
 
 namespace falchion::detail {
 namespace {
 
-struct NamedOperand {
-  std::string_view name;
-  const AnyOperand& operand;
-};
-
-void check_apart(const Check& check, Argument written, NamedOperand a, NamedOperand b) {
-  check_disjoint(check, written, a.name, a.operand);
-  check_disjoint(check, written, b.name, b.operand);
-}
-
-void check_workspace(const Check& check, Argument workspace, NamedOperand a, NamedOperand b, Argument out) {
-  check.readable(workspace, out);
-  check.contiguous(workspace);
-  check_apart(check, workspace, a, b);
-  check.disjoint(workspace, out);
-}
-
-/// Kernels count rows, columns and batches in 32 bits.
-void check_size(const Check& check, const GemmProblem& p) {
-  check.value(greater(greater(p.out.count, p.n()), p.k()) <= int64_t{1} << 30,
-              "the result may have 2^30 rows and columns, and K may be 2^30, but they are ", p.out.count, ", ", p.n(),
-              " and ", p.k());
-}
-
-/// Leading axes that all the tensors can merge become more rows of one matrix, which shares each tile of the weight.
-void merge_batches(GemmProblem& p) {
-  const Factor& a = p.a;
-  if (a.is_packed || a.swizzled || a.block.rows > 1) return;
-  if (a.data.levels * a.scale.levels * a.global_scale.levels * p.out.levels > 1) return;
-  p.a.rows *= p.a.matrices;
-  p.a.matrices = 1;
-}
+constexpr int64_t kLargestSize = int64_t{1} << 30;
 
 void check_accumulator(const Check& check, DType accumulator, const Factor& a, const Factor& b) {
   const auto is_plain_integer = [](const Factor& factor) { return is_integer(factor.data.dtype) && !factor.scaled; };
@@ -49,37 +19,56 @@ void check_accumulator(const Check& check, DType accumulator, const Factor& a, c
              b.data.dtype, a.scaled || b.scaled ? ", scaled" : "");
 }
 
-}  // namespace
+/// `offsets` is null for a product that is not grouped.
+void check_shapes(const Check& check, const CheckedFactor& a, const CheckedFactor& b, const TensorSpan* offsets) {
+  const int rank = a.shape.size();
+  check.value(rank == 2 || rank == 3, "A must be of rank 2 or 3, but has shape ", a.shape);
+  if (offsets) {
+    check.value(a.factor.matrices == 1, "A must have shape (M, K) or (1, M, K), but has ", a.shape);
+    check.value(b.shape.size() == 3, "B must be of rank 3, a matrix for each group, but is of rank ", b.shape.size());
+  } else {
+    check.value(b.shape.size() == rank, "A is of rank ", rank, " but B is of rank ", b.shape.size());
+  }
+  check.value(a.shape.back() == b.shape.back(), "A has K = ", a.shape.back(), " but B has K = ", b.shape.back());
+  check.value(offsets || a.factor.matrices == b.factor.matrices, "A has L = ", a.factor.matrices,
+              " but B has L = ", b.factor.matrices);
+}
 
-GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out, DType accumulator,
-                         const EpilogueSource* epilogue, const std::optional<TensorSpan>& workspace) {
-  const Check check("gemm");
+GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOperand& b, const TensorSpan& out,
+                            const TensorSpan* offsets, const GemmOptions& options) {
+  const auto& [accumulator, precision, epilogue, workspace] = options;
   const Argument first{"A", storage_of(a)};
   const Argument output{"out", out};
   const CheckedFactor left = checked_factor(check, "A", a, KAxis::kLast, first);
   const CheckedFactor right = checked_factor(check, "B", b, KAxis::kSecondLast, first);
-  const int rank = left.shape.size();
-  check.value(rank == 2 || rank == 3, "A must be of rank 2 or 3, but has shape ", left.shape);
-  check.value(right.shape.size() == rank, "A is of rank ", rank, " but B is of rank ", right.shape.size());
-  check.value(left.shape.back() == right.shape.back(), "A has K = ", left.shape.back(),
-              " but B has K = ", right.shape.back());
-  check.value(left.factor.matrices == right.factor.matrices, "A has L = ", left.factor.matrices,
-              " but B has L = ", right.factor.matrices);
+  check_shapes(check, left, right, offsets);
   check.writable(output, first);
   check.type(is_epilogue_type(out.dtype), "out cannot be ", out.dtype);
-  check.shape(output, with_width(left.shape, right.factor.rows));
+  const int64_t m = left.factor.rows;
+  const int64_t n = right.factor.rows;
+  check.shape(output, !offsets ? with_width(left.shape, n) : out.shape.size() == 3 ? Dims{1, m, n} : Dims{m, n});
   check_accumulator(check, accumulator, left.factor, right.factor);
 
-  GemmProblem problem{left.factor, right.factor, rows_of(out), {}, accumulator, nullptr};
+  GemmProblem problem{
+      .a = left.factor, .b = right.factor, .out = rows_of(out), .accumulator = accumulator, .precision = precision};
   check_size(check, problem);
-  if (workspace) check_workspace(check, {"workspace", *workspace}, {"A", a}, {"B", b}, output);
+  Inputs inputs;
+  inputs.add("A", a);
+  inputs.add("B", b);
+  if (offsets) {
+    problem.groups = checked_groups(check, *offsets, problem, first);
+    inputs.add("offsets", *offsets);
+  }
+  inputs.check_workspace(check, workspace, output);
   if (!epilogue) {
-    check_apart(check, output, {"A", a}, {"B", b});
+    inputs.check_apart(check, output);
     return problem;
   }
 
   CheckedEpilogue checked = checked_epilogue(check, *epilogue, accumulator, output);
-  for (const Argument& written : checked.written) check_apart(check, written, {"A", a}, {"B", b});
+  check.value(!offsets || std::ranges::none_of(checked.epilogue.program, &Instruction::reduces),
+              "the epilogue of a grouped product may have no sum or max, but this one has");
+  for (const Argument& written : checked.written) inputs.check_apart(check, written);
   for (const auto& [name, value] : epilogue->operands) {
     const auto* const tensor = std::get_if<TensorSpan>(&value);
     if (workspace && tensor) check.disjoint({"workspace", *workspace}, {name, *tensor});
@@ -88,35 +77,49 @@ GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorS
   return problem;
 }
 
-GemmProblem linear_problem(const AnyOperand& x, const AnyOperand& w, const TensorSpan& out,
-                           const LinearOptions& options) {
-  const Check check("linear");
-  const Argument first{"x", storage_of(x)};
-  const Argument output{"out", out};
-  if (std::holds_alternative<TensorSpan>(x)) check.floating(first);
-  if (const auto* dense = std::get_if<TensorSpan>(&w)) {
-    check.type(is_floating(dense->dtype),
-               "w must be a QuantizedTensor, or in the packed layout of pack(), or float32, ",
-               "float16 or bfloat16, but is ", dense->dtype);
-  }
-  const CheckedFactor input = checked_factor(check, "x", x, KAxis::kLast, first);
-  const CheckedFactor weight = checked_factor(check, "w", w, KAxis::kLast, first);
-  check.value(weight.shape.size() == 2, "w must have shape (N, K), but has ", weight.shape);
-  check.value(input.shape.back() == weight.shape[1], "x has K = ", input.shape.back(),
-              " but w has K = ", weight.shape[1]);
-  check_dense_output(check, output, with_width(input.shape, weight.shape[0]), first);
-  const Rows bias = per_column(check, "bias", options.bias, output, first);
-  if (options.bias) check.disjoint(output, {"bias", *options.bias});
-  check_apart(check, output, {"x", x}, {"w", w});
-  if (options.workspace) {
-    check_workspace(check, {"workspace", *options.workspace}, {"x", x}, {"w", w}, output);
-    if (options.bias) check.disjoint({"workspace", *options.workspace}, {"bias", *options.bias});
-  }
+}  // namespace
 
-  GemmProblem problem{input.factor, weight.factor, rows_of(out), bias, DType::kFloat32, nullptr};
-  check_size(check, problem);
-  merge_batches(problem);
-  return problem;
+Precision parse_precision(const Check& check, std::string_view name) {
+  if (name == "exact") return Precision::kExact;
+  if (name == "fast") return Precision::kFast;
+  check.fail(Error::Kind::kValue, "precision must be one of exact, fast, but is '", name, "'");
+}
+
+GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out, const GemmOptions& options) {
+  return checked_product(Check("gemm"), a, b, out, nullptr, options);
+}
+
+GemmProblem grouped_gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out,
+                                 const TensorSpan& offsets, const GemmOptions& options) {
+  return checked_product(Check("grouped_gemm"), a, b, out, &offsets, options);
+}
+
+GroupOffsets checked_groups(const Check& check, const TensorSpan& offsets, const GemmProblem& problem, Argument first) {
+  const int64_t groups = problem.b.matrices;
+  check.readable({"offsets", offsets}, first);
+  check.type(offsets.dtype == DType::kInt32, "offsets must be int32, but is ", offsets.dtype);
+  check.value(offsets.shape == Dims{groups}, "offsets must have an end for each of ", groups, " groups, but has shape ",
+              offsets.shape);
+  return {static_cast<const int32_t*>(offsets.data), offsets.strides[0], int(groups), int(problem.m())};
+}
+
+void check_offsets(const Check& check, const GroupOffsets& groups) {
+  int32_t start = 0;
+  for (int group = 0; group < groups.groups; ++group) {
+    const int32_t end = groups.ends[group * groups.stride];
+    check.value(end >= start, "offsets must not decrease or be negative, but offsets[", group, "] is ", end, " after ",
+                start);
+    check.value(end <= groups.tokens, "offsets must not pass M = ", groups.tokens, ", but offsets[", group, "] is ",
+                end);
+    start = end;
+  }
+}
+
+void check_size(const Check& check, const GemmProblem& p) {
+  check.value(greater(greater(p.out.count, p.n()), p.k()) <= kLargestSize,
+              "the result may have 2^30 rows and columns, and K may be 2^30, but they are ", p.out.count, ", ", p.n(),
+              " and ", p.k());
+  check.value(p.b.matrices <= kLargestSize, "there may be 2^30 batches or groups, but there are ", p.b.matrices);
 }
 
 }  // namespace falchion::detail

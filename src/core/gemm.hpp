@@ -29,17 +29,35 @@ struct GemmProblem {
   [[nodiscard]] int64_t m() const { return a.rows; }
   [[nodiscard]] int64_t n() const { return b.rows; }
   [[nodiscard]] int64_t k() const { return a.columns; }
-  [[nodiscard]] bool is_empty() const { return out.count == 0 || out.width == 0; }
-  [[nodiscard]] Epilogue epilogue() const {
-    return user_epilogue ? *user_epilogue : plain_epilogue(accumulator, bias, out);
-  }
+  [[nodiscard]] bool is_empty() const { return out.count == 0 || out.width == 0 || b.matrices == 0; }
+  /// Its `accum` is what the global scales, the bias and the activation make of the sums.
+  [[nodiscard]] Epilogue epilogue() const { return user_epilogue ? *user_epilogue : plain_epilogue(accumulator, out); }
 };
 
-/// For a (L, M, K), b (L, K, N) and out (L, M, N), or all three without L. `epilogue` may be null.
-GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out, DType accumulator,
-                         const EpilogueSource* epilogue, const std::optional<TensorSpan>& workspace);
+Precision parse_precision(const Check& check, std::string_view name);
 
-GemmProblem linear_problem(const AnyOperand& x, const AnyOperand& w, const TensorSpan& out,
-                           const LinearOptions& options);
+struct GemmOptions {
+  DType accumulator;
+  Precision precision;
+  const EpilogueSource* epilogue;  ///< may be null
+  std::optional<TensorSpan> workspace;
+};
+
+/// For a (L, M, K), b (L, K, N) and out (L, M, N), or all three without L.
+GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out, const GemmOptions& options);
+
+/// For a (M, K), b (G, K, N) and out (M, N). The first and the last may have a leading 1.
+GemmProblem grouped_gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out,
+                                 const TensorSpan& offsets, const GemmOptions& options);
+
+/// Checks all but the offsets' values.
+GroupOffsets checked_groups(const Check& check, const TensorSpan& offsets, const GemmProblem& problem, Argument first);
+
+/// Checks the values of offsets on the CPU. That waits until the problem runs: before then they may be unwritten or
+/// fake.
+void check_offsets(const Check& check, const GroupOffsets& groups);
+
+/// Kernels count rows, columns and batches in 32 bits.
+void check_size(const Check& check, const GemmProblem& problem);
 
 }  // namespace falchion::detail

@@ -53,6 +53,14 @@ Rows contiguous_rows(void* data, const Rows& like) {
   return rows_of(TensorSpan::contiguous(data, like.dtype, {like.count, like.width}));
 }
 
+Rows padded_rows(int64_t count, int64_t width, DType dtype) {
+  return {.count = count,
+          .width = width,
+          .column_stride = bytes_of(dtype),
+          .dtype = dtype,
+          .level = {{count, round_up(width * bytes_of(dtype), 16)}}};
+}
+
 Dims with_width(Dims shape, int64_t width) {
   shape[shape.size() - 1] = width;
   return shape;

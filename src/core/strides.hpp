@@ -12,6 +12,9 @@ Rows rows_of(const TensorSpan& tensor);
 /// Rows of the same count, width and type as `like`, with no gaps.
 Rows contiguous_rows(void* data, const Rows& like);
 
+/// Rows for a workspace, each of which starts on a multiple of 16 bytes. They have no address yet.
+Rows padded_rows(int64_t count, int64_t width, DType dtype);
+
 /// `shape` with another last size.
 Dims with_width(Dims shape, int64_t width);
 

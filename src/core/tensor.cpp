@@ -43,6 +43,7 @@ std::string_view name_of(DType dtype) {
     case DType::kUint8: return "uint8";
     case DType::kInt8: return "int8";
     case DType::kInt32: return "int32";
+    case DType::kInt64: return "int64";
   }
   return "an unknown type";
 }

@@ -53,7 +53,7 @@ struct EpilogueInterpreter::Stretch {
 };
 
 EpilogueInterpreter::EpilogueInterpreter(const GemmProblem& problem)
-    : epilogue_(problem.epilogue()), extent_(problem.batches(), problem.m(), problem.n()) {
+    : epilogue_(problem.epilogue()), extent_(problem.batches(), problem.m(), problem.out.width) {
   for (const Instruction& instruction : epilogue_.program) {
     if (!instruction.reduces()) continue;
     totals_[instruction.operand].assign(kept(instruction.operand).product(),

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cpu/activate.hpp"
 #include "cpu/epilogue.hpp"
 #include "cpu/factor_rows.hpp"
 #include "cpu/operators.hpp"
@@ -56,16 +57,17 @@ void dot_products(Matrix<T>& slab, int i, Matrix<T>& panel, int j, int64_t depth
   }
 }
 
+/// For the slab's rows from `top` up to `bottom`.
 template <class T>
-void multiply_slab(Matrix<T>& slab, int rows, const FactorMatrix& b, Matrix<Word>& sums) {
+void multiply_slab(Matrix<T>& slab, int top, int bottom, const FactorMatrix& b, Matrix<Word>& sums) {
   const int64_t n = b.factor().rows;
   const int64_t depth = b.factor().columns;
   parallel_for(ceil_div(n, kPanelRows), kPanelRows * depth, [&](int64_t begin, int64_t end) {
     Matrix<T> panel(kPanelRows, slab.width());
     for (int64_t first = begin * kPanelRows; first < end * kPanelRows; first += kPanelRows) {
       decode_rows(b, int(first), int(lesser(n - first, kPanelRows)), panel[0], panel.width());
-      for (int i = 0; i < rows;) {
-        const bool full = i + kDotSlabRows <= rows;
+      for (int i = top; i < bottom;) {
+        const bool full = i + kDotSlabRows <= bottom;
         for (int j = 0; j < kPanelRows; j += kDotPanelRows) {
           if (full) dot_products<kDotSlabRows>(slab, i, panel, j, depth, sums, first + j);
           if (!full) dot_products<1>(slab, i, panel, j, depth, sums, first + j);
@@ -76,17 +78,9 @@ void multiply_slab(Matrix<T>& slab, int rows, const FactorMatrix& b, Matrix<Word
   });
 }
 
-void apply_global_scales(const FactorMatrix& a, int first, int rows, const FactorMatrix& b, Matrix<Word>& sums) {
-  if (!a.factor().global_scale.data && !b.factor().global_scale.data) return;
-  std::vector<float> by_column(b.factor().rows);
-  for (int j = 0; float& scale : by_column) scale = b.global_scale(j++);
-  parallel_for(rows, sums.width(), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      const float by_row = a.global_scale(first + int(i));
-      Word* const row = sums[i];
-      for (size_t j = 0; j < by_column.size(); ++j) row[j] = bits_of(float_of(row[j]) * by_row * by_column[j]);
-    }
-  });
+/// A product that is not grouped is one group of all its rows.
+int end_of_group(const GemmProblem& problem, int64_t group) {
+  return problem.groups ? problem.groups->ends[group * problem.groups->stride] : int(problem.m());
 }
 
 template <class T>
@@ -95,16 +89,23 @@ void gemm_in(const GemmProblem& problem) {
   Matrix<T> slab(most_rows, problem.a.packed_layout().steps() * kStepColumns);
   Matrix<Word> sums(most_rows, round_up(problem.n(), kPanelRows));
   EpilogueInterpreter epilogue(problem);
+  const int m = end_of_group(problem, problem.b.matrices - 1);
   for (int64_t batch = 0; batch < problem.batches(); ++batch) {
     const FactorMatrix a(problem.a, batch);
-    const FactorMatrix b(problem.b, batch);
-    for (int first = 0; first < problem.m(); first += kSlabRows) {
-      const int rows = int(lesser(problem.m() - first, kSlabRows));
+    int64_t group = 0;
+    for (int first = 0; first < m; first += kSlabRows) {
+      const int rows = lesser(m - first, kSlabRows);
       parallel_for(ceil_div(rows, 2), 2 * problem.k(), [&](int64_t begin, int64_t end) {
         decode_rows(a, int(first + 2 * begin), int(lesser(2 * end, rows) - 2 * begin), slab[2 * begin], slab.width());
       });
-      multiply_slab(slab, rows, b, sums);
-      apply_global_scales(a, first, rows, b, sums);
+      for (int top = 0; top < rows;) {
+        while (end_of_group(problem, group) <= first + top) ++group;
+        const int bottom = lesser(end_of_group(problem, group) - first, rows);
+        const FactorMatrix b(problem.b, problem.groups ? group : batch);
+        multiply_slab(slab, top, bottom, b, sums);
+        activate(problem, a, b, {sums[top], sums.width(), bottom - top, first + top, group});
+        top = bottom;
+      }
       epilogue.take(batch * problem.m() + first, rows, sums[0], sums.width());
     }
   }
@@ -114,6 +115,7 @@ void gemm_in(const GemmProblem& problem) {
 }  // namespace
 
 void gemm(const GemmProblem& problem) {
+  if (problem.groups) check_offsets(Check("grouped_gemm"), *problem.groups);
   if (problem.accumulator == DType::kInt32) return gemm_in<uint32_t>(problem);
   gemm_in<float>(problem);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gemm.hpp"
+#include "core/moe.hpp"
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 
@@ -14,5 +15,7 @@ void dequantize(const QuantizeParams& params);
 void pack(const PackParams& params);
 void unpack(const PackParams& params);
 void gemm(const GemmProblem& problem);
+void route_tokens(const MoeParams& params);
+void combine_experts(const MoeParams& params);
 
 }  // namespace falchion::detail::cpu

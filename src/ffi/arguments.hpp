@@ -60,6 +60,7 @@ struct GemmArguments {
   AnyOperand b;
   TensorSpan out;
   DType accumulator;
+  Precision precision;
   std::optional<EpilogueSource> epilogue;
 
   explicit GemmArguments(Call& call)
@@ -67,11 +68,29 @@ struct GemmArguments {
         b(call.operand("B")),
         out(call.tensor("out")),
         accumulator(call.dtype("accumulator_type")),
+        precision(parse_precision(call.check(), call.text("precision"))),
         epilogue(read_epilogue(call)) {}
 
   [[nodiscard]] Device device() const { return out.device; }
+  [[nodiscard]] GemmOptions options(const Workspace& workspace) const {
+    return {accumulator, precision, epilogue ? &*epilogue : nullptr, workspace};
+  }
   [[nodiscard]] GemmProblem problem(const Workspace& workspace) const {
-    return gemm_problem(a, b, out, accumulator, epilogue ? &*epilogue : nullptr, workspace);
+    return gemm_problem(a, b, out, options(workspace));
+  }
+};
+
+struct GroupedGemmArguments {
+  static constexpr std::string_view kOperation = "grouped_gemm";
+
+  TensorSpan offsets;
+  GemmArguments product;
+
+  explicit GroupedGemmArguments(Call& call) : offsets(call.indices("offsets")), product(call) {}
+
+  [[nodiscard]] Device device() const { return product.device(); }
+  [[nodiscard]] GemmProblem problem(const Workspace& workspace) const {
+    return grouped_gemm_problem(product.a, product.b, product.out, offsets, product.options(workspace));
   }
 };
 

@@ -20,6 +20,7 @@ constexpr std::pair<DType, DLDataType> kDlpackTypes[] = {
     {DType::kFloat4E2M1FNx2, {kDLFloat4_e2m1fn, 4, 2}},
     {DType::kInt8, {kDLInt, 8, 1}},
     {DType::kInt32, {kDLInt, 32, 1}},
+    {DType::kInt64, {kDLInt, 64, 1}},
 };
 
 [[noreturn]] void refuse_type(const Check& check, std::string_view name, std::string_view type) {
@@ -58,9 +59,10 @@ TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor
 
 TensorSpan from_parts(const Check& check, std::string_view name, const Array<Any>& parts) {
   const auto dims = [&](const Shape& values) { return dims_of(check, name, values.data(), values.size()); };
+  const std::string type = parts[1].cast<String>();
   // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the address only as a number
   return {reinterpret_cast<void*>(parts[0].cast<int64_t>()),
-          dtype_named(check, name, std::string(parts[1].cast<String>())), dims(parts[2].cast<Shape>()),
+          type == name_of(DType::kInt64) ? DType::kInt64 : dtype_named(check, name, type), dims(parts[2].cast<Shape>()),
           dims(parts[3].cast<Shape>()), parts[4] == nullptr ? Device::cpu() : Device::cuda(parts[4].cast<int>())};
 }
 
@@ -96,16 +98,21 @@ Format Call::format() { return parse_format(check_, text("format")); }
 
 DType Call::dtype(std::string_view name) { return dtype_named(check_, name, text(name)); }
 
-std::optional<TensorSpan> Call::optional_tensor(std::string_view name) {
-  if (skip_none()) return std::nullopt;
+TensorSpan Call::indices(std::string_view name) {
   const tvm::ffi::AnyView argument = next();
+  check_.type(argument != nullptr, name, " must be a tensor, but is None");
   if (const auto tensor = argument.try_cast<DLTensor*>()) return from_dlpack(check_, name, **tensor);
   return from_parts(check_, name, argument.cast<Array<Any>>());
 }
 
 TensorSpan Call::tensor(std::string_view name) {
-  if (const auto found = optional_tensor(name)) return *found;
-  check_.fail(Error::Kind::kType, name, " must be a tensor, but is None");
+  TensorSpan tensor = indices(name);
+  if (tensor.dtype == DType::kInt64) refuse_type(check_, name, name_of(tensor.dtype));
+  return tensor;
+}
+
+std::optional<TensorSpan> Call::optional_tensor(std::string_view name) {
+  return skip_none() ? std::nullopt : std::optional(tensor(name));
 }
 
 std::variant<TensorSpan, double, int64_t> Call::tensor_or_number(std::string_view name) {

@@ -29,6 +29,12 @@ class Call {
   /// For a function that serves several operations, once it knows which.
   void rename(std::string_view operation) { check_ = Check(operation); }
 
+  /// For a function whose last arguments may be left out.
+  [[nodiscard]] bool has_more() const { return taken_ < arguments_.size(); }
+
+  /// Takes the next argument if it is None.
+  bool skip_none();
+
   /// `kind` is how Python would name T.
   template <class T>
   T value(std::string_view name, std::string_view kind) {
@@ -53,6 +59,8 @@ class Call {
   /// NumPy, whose DLPack export takes neither ml_dtypes nor, through tvm-ffi, read-only arrays.
   std::optional<TensorSpan> optional_tensor(std::string_view name);
   TensorSpan tensor(std::string_view name);
+  /// As tensor(), and it may be int64.
+  TensorSpan indices(std::string_view name);
   std::variant<TensorSpan, double, int64_t> tensor_or_number(std::string_view name);
 
   /// data, scale, format, global_scale, swizzled
@@ -65,7 +73,6 @@ class Call {
  private:
   tvm::ffi::AnyView peek() const;
   tvm::ffi::AnyView next();
-  bool skip_none();
 
   Check check_;
   tvm::ffi::PackedArgs arguments_;

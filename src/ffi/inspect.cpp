@@ -16,6 +16,7 @@ std::vector<cuda::KernelSource> catalog(int target) {
   std::vector<cuda::KernelSource> sources = cuda::quantize_catalog(target);
   const auto append = [&](const auto& more) { sources.insert(sources.end(), more.begin(), more.end()); };
   append(cuda::rms_norm_catalog(target));
+  append(cuda::moe_catalog());
   append(cuda::pack_catalog());
   append(cuda::portable_gemm_catalog());
   if (target == 90) append(cuda::hopper_gemm_catalog());

@@ -1,31 +1,9 @@
-// The operations, as python/falchion calls them. Python allocates every result, and asks here for its shape.
+// The norms and the changes of representation. Python allocates every result, and asks here for its shape.
 #include "api/registry.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
 namespace {
-
-struct LinearCall {
-  GemmProblem problem;
-  Device device;
-  LinearOptions options;
-
-  explicit LinearCall(Call& call) {
-    const AnyOperand x = call.operand("x");
-    const AnyOperand w = call.operand("w");
-    const TensorSpan out = call.tensor("out");
-    options = {call.optional_tensor("bias"), call.optional_tensor("workspace")};
-    problem = linear_problem(x, w, out, options);
-    device = out.device;
-  }
-
-  [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {Check("linear"), problem, device}; }
-
-  [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
-    if (problem.is_empty() || dispatch().best().family != &cuda::hopper_gemm_family()) return {};
-    return cuda::hopper_plans(cuda::Queue(device.index, nullptr), problem);
-  }
-};
 
 Any run_norm(Call& call) {
   const NormArguments arguments(call);
@@ -113,43 +91,6 @@ FALCHION_FFI(pack, "pack") {
 FALCHION_FFI(unpack, "unpack") {
   const PackedWeight w = call.packed();
   falchion::unpack(w, call.quantized(), current_stream(w.buffer.device));
-  return {};
-}
-
-// Returns 0 when it has run. If it needs a larger workspace it does nothing, and returns the size.
-FALCHION_FFI(linear, "linear") {
-  const LinearCall linear(call);
-  const Dispatch dispatch = linear.dispatch();
-  const Operator op = dispatch.best();
-  if (const int64_t needed = dispatch.workspace_bytes(op); needed > bytes_in(linear.options.workspace)) return needed;
-  dispatch.run(op, linear.options.workspace, current_stream(linear.device));
-  return 0;
-}
-
-// The Hopper plan or the other GPU operator that runs, or None on the CPU.
-FALCHION_FFI(linear_kernel, "linear") {
-  const LinearCall linear(call);
-  if (const std::vector<cuda::GemmPlan> plans = linear.plans(); !plans.empty()) return plans.front().name();
-  const Operator op = linear.dispatch().ranked({}).at(0);
-  return op.family ? Any(op.name()) : Any();
-}
-
-// The name and predicted microseconds of each Hopper plan, the usual one first.
-FALCHION_FFI(linear_plans, "linear") {
-  Array<Any> plans;
-  for (const cuda::GemmPlan& plan : LinearCall(call).plans())
-    plans.push_back(Array<Any>{plan.name(), plan.microseconds});
-  return plans;
-}
-
-// Runs the plan at an index of linear_plans().
-FALCHION_FFI(linear_with_plan, "linear") {
-  const LinearCall linear(call);
-  const std::vector<cuda::GemmPlan> plans = linear.plans();
-  const auto index = call.value<size_t>("plan", "an int");
-  call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
-  call.check().value(cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0) == 0, "a plan takes no workspace");
-  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index]);
   return {};
 }
 

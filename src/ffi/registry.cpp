@@ -12,6 +12,7 @@ template <class Visit>
 Any with_arguments_type(const std::string& operation, const Visit& visit) {
   if (operation == "rms_norm") return visit.template operator()<NormArguments>();
   if (operation == "quantize") return visit.template operator()<QuantizeArguments>();
+  if (operation == "grouped_gemm") return visit.template operator()<GroupedGemmArguments>();
   return visit.template operator()<GemmArguments>();
 }
 

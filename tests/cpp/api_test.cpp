@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/registry.hpp"
+#include "core/linear.hpp"
 #include "error_of.hpp"
 
 namespace falchion {

@@ -4,6 +4,8 @@
 #include "copy.cuh"
 #include "gemm/hopper.cuh"
 #include "gemm/portable/portable.cuh"
+#include "moe/combine.cuh"
+#include "moe/route.cuh"
 #include "norm/backward.cuh"
 #include "quantize/pack.cuh"
 #include "quantize/quantize.cuh"
@@ -56,7 +58,17 @@ __device__ void portable_family(const PortableParams& product, const FoldParams&
   gemm::portable<PortableConfig{Route::kFloat32, kVector, kScalar, kTile}, kAccum, Instruction{Op::kLoad, kFp16},
                  Instruction{Op::kGelu, kFp32}, Instruction{Op::kStore, kBf16}>(product);
   gemm::portable<PortableConfig{Route::kInt8, kScalar, kScalar, kTile}, kAccum>(product);
+  gemm::portable<PortableConfig{Route::kTf32, kVector, kPacked, kTile, Activation::kSwiglu, true, true}, kAccum>(
+      product);
   gemm::fold<kSum>(partials);
+}
+
+__device__ void moe_family(const MoeParams& layer) {
+  moe::count(layer);
+  moe::route<16, false>(layer);
+  moe::route<2, true>(layer);
+  moe::combine<kBf16, true>(layer);
+  moe::combine<kFp32, false>(layer);
 }
 
 }  // namespace falchion::detail

@@ -67,7 +67,7 @@ def test_a_search_with_no_arguments_lists_every_kind_once():
     found = ops.get_operators()
     assert len(set(names(found))) == len(found)
     kinds = {operator.supported_args_type for operator in found}
-    assert kinds == {ops.GemmArguments, ops.RmsNormArguments, ops.QuantizeArguments}
+    assert kinds == {ops.GemmArguments, ops.GroupedGemmArguments, ops.RmsNormArguments, ops.QuantizeArguments}
     assert all(operator.metadata.supported_targets for operator in ops.get_operators(target_sm="90a"))
     assert set(names(ops.get_operators(ones(4, 4, 4, "cpu")))) < set(names(found))
 

@@ -16,10 +16,12 @@ enum class DType : uint8_t {
   kUint8,
   kInt8,
   kInt32,
+  kInt64,  ///< for indices alone: nothing computes in it
 };
 
 FALCHION_HOST_DEVICE constexpr int bytes_of(DType dtype) {
   switch (dtype) {
+    case DType::kInt64: return 8;
     case DType::kFloat32:
     case DType::kInt32: return 4;
     case DType::kFloat16:

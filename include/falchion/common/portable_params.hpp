@@ -1,8 +1,10 @@
 // What the host tells the portable GEMM: constants that it is compiled for, and arguments.
 #pragma once
 
+#include "falchion/common/activation.hpp"
 #include "falchion/common/epilogue.hpp"
 #include "falchion/common/factor.hpp"
+#include "falchion/common/groups.hpp"
 
 namespace falchion::detail {
 
@@ -54,6 +56,9 @@ struct PortableConfig {
   FactorConfig a;
   FactorConfig b;
   PortableTile tile;
+  Activation activation = Activation::kNone;
+  bool grouped = false;
+  bool rounds = false;  ///< the route is TF32, and the factors have more digits than it
 
   bool operator==(const PortableConfig&) const = default;
 
@@ -72,6 +77,9 @@ struct PortableParams {
   Factor b;
   /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
   EpilogueOperands epilogue;
+  Rows bias;
+  GroupOffsets groups;
+  int tiles_down;  ///< of one batch. For groups it is the most that any offsets can need
 };
 
 /// The second half of a reduction, which combines the partial results in a fixed order.

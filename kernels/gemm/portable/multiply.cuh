@@ -60,6 +60,11 @@ class WarpProduct {
       const int byte = kSliceBytes * slice + 16 * later;
       ptx::load_matrices<false>(to, ptx::shared_address(tile) + ptx::swizzled(row + lane_ % 8, byte));
     }
+    if constexpr (C.rounds) {
+      // The tensor cores drop the low 13 bits, which would bias a sum. With half of that unit added first, they round.
+      FALCHION_UNROLL
+      for (uint32_t& word : to) word += fabsf(float_of(word)) < float_of(kInfinityBits) ? 0x1000 : 0;
+    }
   }
 
   FALCHION_DEVICE void add_on_tensor_cores(const uint8_t* a_tile, const uint8_t* b_tile, int slice) {

@@ -4,6 +4,8 @@
 // it is a plain multistage GEMM: every warp loads, and every warp multiplies.
 #pragma once
 
+#include "gemm/activate.cuh"
+#include "gemm/groups.cuh"
 #include "gemm/portable/load.cuh"
 #include "gemm/portable/multiply.cuh"
 #include "gemm/portable/patch.cuh"
@@ -12,23 +14,57 @@ namespace falchion::detail::gemm {
 
 struct TilePlace {
   int batch;
+  int group;  ///< negative for a CTA that the offsets leave with nothing to do
   int row;
+  int end_row;  ///< of the matrix or the group
   int column;
 };
 
 /// CTAs go across the result in bands of eight tiles, so those that run together share their factors in the L2.
-template <PortableTile T>
+template <PortableConfig C>
 FALCHION_DEVICE TilePlace place_of_tile(const PortableParams& params) {
   constexpr uint32_t kBand = 8;
-  const uint32_t down = ceil_div(uint32_t(params.a.rows), T.rows);
-  const uint32_t across = ceil_div(uint32_t(params.b.rows), T.columns);
+  const uint32_t down = params.tiles_down;
+  const uint32_t across = ceil_div(uint32_t(params.b.rows), C.tile.columns);
   const uint32_t tile = blockIdx.x % (down * across);
   const uint32_t band_start = tile / (kBand * across) * kBand;
   const uint32_t band_tiles = lesser(down - band_start, kBand);
   const uint32_t in_band = tile - band_start * across;
-  return {int(blockIdx.x / (down * across)), int(band_start + in_band % band_tiles) * T.rows,
-          int(in_band / band_tiles) * T.columns};
+  const int tile_row = int(band_start + in_band % band_tiles);
+  const int column = int(in_band / band_tiles) * C.tile.columns;
+  if constexpr (C.grouped) {
+    ptx::wait_for_previous_kernel();  // it may be writing the offsets
+    const Group group = GroupFinder<C.tile.rows>().find(params.groups, tile_row);
+    if (group.index < 0) return {.group = -1};
+    return {0, group.index, group.first_token + (tile_row - group.first_tile) * C.tile.rows, group.end_token, column};
+  } else {
+    return {int(blockIdx.x / (down * across)), 0, tile_row * C.tile.rows, int(params.a.rows), column};
+  }
 }
+
+/// Applies the global scales and the bias to the FP32 sums of one column.
+template <PortableConfig C>
+class ColumnTerms {
+ public:
+  /// A column past the end repeats the last one.
+  FALCHION_DEVICE ColumnTerms(const FactorMatrix& b, const Rows& bias, int group, int column) {
+    column = lesser(column, int(b.factor().rows) - 1);
+    if constexpr (C.b.scaled) scale_ = b.global_scale(column);
+    if (bias.data)
+      bias_ = load_float(bias.data + group * bias.level[0].stride + column * bias.column_stride, bias.dtype);
+  }
+
+  FALCHION_DEVICE float operator()(Word sum, float row_scale) const {
+    float value = float_of(sum);
+    if constexpr (C.a.scaled) value = __fmul_rn(value, row_scale);
+    if constexpr (C.b.scaled) value = __fmul_rn(value, scale_);
+    return value + bias_;
+  }
+
+ private:
+  float scale_ = 1;
+  float bias_ = -0.0F;  // adding that changes nothing, not even the sign of a zero
+};
 
 template <PortableConfig C>
 FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b, TilePlace place, uint8_t* shared,
@@ -72,10 +108,11 @@ FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b,
 template <PortableConfig C, Instruction... Program>
 FALCHION_DEVICE void portable(const PortableParams& params) {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
-  const TilePlace place = place_of_tile<C.tile>(params);
+  const TilePlace place = place_of_tile<C>(params);
+  if (place.group < 0) return;
   const FactorMatrix a(params.a, place.batch);
-  const FactorMatrix b(params.b, place.batch);
-  ptx::wait_for_previous_kernel();
+  const FactorMatrix b(params.b, C.grouped ? place.group : place.batch);
+  if constexpr (!C.grouped) ptx::wait_for_previous_kernel();
 
   WarpProduct<C> product;
   multiply_tile<C>(a, b, place, dynamic_shared, product);
@@ -89,19 +126,28 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
   product.store(sums);
   __syncthreads();
 
-  const int top = int(threadIdx.x) / C.tile.columns * C.tile.patch_rows();
-  const int column = int(threadIdx.x) % C.tile.columns;
-  const MatrixCoord corner(place.row + top, place.column + column - column % PortableTile::kPatchColumns);
-  const MatrixCoord extent(params.a.rows, params.b.rows);
+  // Columns are now those of the result. A gated activation makes one of two sums, and so halves each patch's rows.
+  constexpr int kSums = is_gated(C.activation) ? 2 : 1;
+  constexpr int kColumns = C.tile.columns / kSums;
+  constexpr int kPatchRows = C.tile.patch_rows() / kSums;
+  const int top = int(threadIdx.x) / kColumns * kPatchRows;
+  const int column = int(threadIdx.x) % kColumns;
+  const MatrixCoord corner(place.row + top, place.column / kSums + column - column % PortableTile::kPatchColumns);
+  const MatrixCoord extent(place.end_row, params.b.rows / kSums);
   if (corner.row() >= extent.row() || corner.column() >= extent.column()) return;
 
-  const float column_scale = b.global_scale(lesser(place.column + column, int(extent.column()) - 1));
-  Patch<C.tile.patch_rows(), Program...>(params.epilogue, place.batch, corner, extent).run([&](int row) {
-    Word sum = sums.at({top + row, column});
-    if constexpr (C.a.scaled)
-      sum = evaluate<Op::kMultiply, DType::kFloat32>(sum, bits_of(a.global_scale(place.row + top + row)));
-    if constexpr (C.b.scaled) sum = evaluate<Op::kMultiply, DType::kFloat32>(sum, bits_of(column_scale));
-    return sum;
+  const ColumnTerms<C> first(b, params.bias, place.group, place.column + kSums * column);
+  const ColumnTerms<C> last(b, params.bias, place.group, place.column + kSums * column + kSums - 1);
+  Patch<kPatchRows, Program...>(params.epilogue, place.batch, corner, extent).run([&](int row) {
+    const Word* const sum = &sums.at({top + row, kSums * column});
+    const float row_scale = C.a.scaled ? a.global_scale(place.row + top + row) : 1;
+    if constexpr (C.route == Route::kInt8) {
+      return sum[0];
+    } else if constexpr (is_gated(C.activation)) {
+      return bits_of(activate<C.activation>(first(sum[0], row_scale), last(sum[1], row_scale)));
+    } else {
+      return bits_of(activate<C.activation>(first(sum[0], row_scale)));
+    }
   });
 }
 

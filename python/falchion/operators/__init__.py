@@ -5,6 +5,7 @@ from falchion.operators._arch import ArchPortability, TargetSm
 from falchion.operators._arguments import (
     GemmArguments,
     GemmProblemSize,
+    GroupedGemmArguments,
     QuantizeArguments,
     RmsNormArguments,
     RuntimeArguments,
@@ -34,6 +35,7 @@ __all__ = [
     "GemmArguments",
     "GemmProblemSize",
     "GlobalOptions",
+    "GroupedGemmArguments",
     "Load",
     "Manifest",
     "Operand",

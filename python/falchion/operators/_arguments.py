@@ -44,32 +44,28 @@ class GemmProblemSize(NamedTuple):
     L: int
 
 
-class GemmArguments(NativeArguments):
-    """`out = A @ B`, for A (L, M, K), B (L, K, N) and out (L, M, N), or all three without L, at any strides.
-
-    A and B are tensors, ScaledOperands, QuantizedTensors or packed weights. The last two always have K last, so as B
-    they are (N, K), as in `linear`. With an epilogue, that writes the results, and `out` gives only their shape.
-    """
-
-    _OPERATION = "gemm"
-
+class _ProductArguments(NativeArguments):
     def __init__(
-        self, A: Tensor, B: Tensor, out: Tensor, accumulator_type: DType, epilogue: EpilogueArguments | None = None
+        self,
+        A: Tensor,
+        B: Tensor,
+        out: Tensor,
+        accumulator_type: DType,
+        epilogue: EpilogueArguments | None = None,
+        *,
+        precision: str = "exact",
     ) -> None:
+        name = self._OPERATION
         if not isinstance(epilogue, (EpilogueArguments, type(None))):
-            raise TypeError(f"gemm: epilogue must be an EpilogueArguments, but is {type(epilogue).__name__}")
-        self.A = operand_of("gemm", "A", A)
-        self.B = operand_of("gemm", "B", B)
-        self.out = DenseTensor._of("gemm", "out", out)
+            raise TypeError(f"{name}: epilogue must be an EpilogueArguments, but is {type(epilogue).__name__}")
+        self.A = operand_of(name, "A", A)
+        self.B = operand_of(name, "B", B)
+        self.out = DenseTensor._of(name, "out", out)
         self._anchor = self.out._elements
-        self.accumulator_type = numeric_of("gemm", "accumulator_type", accumulator_type)
+        self.accumulator_type = numeric_of(name, "accumulator_type", accumulator_type)
         self.epilogue = epilogue
+        self.precision = str(precision)
         self._check()
-
-    @property
-    def problem_size(self) -> GemmProblemSize:
-        *batches, m, n = self.out.shape
-        return GemmProblemSize(m, n, self.A.shape[-1], batches[0] if batches else 1)
 
     def _export(self, exporter: Exporter) -> tuple[object, ...]:
         return (
@@ -77,8 +73,52 @@ class GemmArguments(NativeArguments):
             *exporter.operand("B", self.B),
             exporter.tensor("out", self.out, self.epilogue is None),
             self.accumulator_type._name,
+            self.precision,
             *(self.epilogue._export(exporter) if self.epilogue else [None]),
         )
+
+
+class GemmArguments(_ProductArguments):
+    """`out = A @ B`, for A (L, M, K), B (L, K, N) and out (L, M, N), or all three without L, at any strides.
+
+    A and B are tensors, ScaledOperands, QuantizedTensors or packed weights. The last two always have K last, so as B
+    they are (N, K), as in `linear`. With an epilogue, that writes the results, and `out` gives only their shape.
+    `precision` is as in `linear`.
+    """
+
+    _OPERATION = "gemm"
+
+    @property
+    def problem_size(self) -> GemmProblemSize:
+        *batches, m, n = self.out.shape
+        return GemmProblemSize(m, n, self.A.shape[-1], batches[0] if batches else 1)
+
+
+class GroupedGemmArguments(_ProductArguments):
+    """`out[start:end] = A[start:end] @ B[g]`, for A (M, K), B (G, K, N) and out (M, N). A and out may have a leading 1.
+
+    `offsets` are the groups' ends, as in `grouped_linear`, and are read when an operator runs. All else is as in
+    GemmArguments, but an epilogue may not reduce.
+    """
+
+    _OPERATION = "grouped_gemm"
+
+    def __init__(
+        self,
+        A: Tensor,
+        B: Tensor,
+        out: Tensor,
+        accumulator_type: DType,
+        offsets: Tensor,
+        epilogue: EpilogueArguments | None = None,
+        *,
+        precision: str = "exact",
+    ) -> None:
+        self.offsets = DenseTensor._of(self._OPERATION, "offsets", offsets)
+        super().__init__(A, B, out, accumulator_type, epilogue, precision=precision)
+
+    def _export(self, exporter: Exporter) -> tuple[object, ...]:
+        return exporter.tensor("offsets", self.offsets), *super()._export(exporter)
 
 
 class RmsNormArguments(NativeArguments):

@@ -14,6 +14,7 @@ from falchion._tensors import Tensor
 from falchion.operators._arch import TargetSm
 from falchion.operators._arguments import (
     GemmArguments,
+    GroupedGemmArguments,
     NativeArguments,
     QuantizeArguments,
     RmsNormArguments,
@@ -28,6 +29,7 @@ from falchion.operators.metadata import (
     DesignMetadata,
     EpilogueMetadata,
     GemmOperandsMetadata,
+    GroupedGemmOperandsMetadata,
     OperatorMetadata,
     QuantizeOperandsMetadata,
     RmsNormOperandsMetadata,
@@ -41,7 +43,7 @@ _FLOATS = ("bfloat16", "float16", "float32")
 
 @register_provider("falchion")
 class FalchionProvider(Provider):
-    """Falchion's own operators: those that `linear`, `rms_norm` and `quantize` choose among."""
+    """Falchion's own operators: those that the plain functions choose among."""
 
 
 class _NativeOperator(Operator):
@@ -169,12 +171,12 @@ def _allocate(args: NativeArguments, size: int, stream: int | None) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _dense(dtype: str) -> Tensor:
-    return np.zeros((128, 128), dtype)
+def _dense(dtype: str, *groups: int) -> Tensor:
+    return np.zeros((*groups, 128, 128), dtype)
 
 
-def _quantized() -> list[QuantizedTensor]:
-    return [quantize(_dense("float32"), format) for format in sorted(native.formats())]
+def _quantized(*groups: int) -> list[QuantizedTensor]:
+    return [quantize(_dense("float32", *groups), format) for format in sorted(native.formats())]
 
 
 @FalchionProvider.register
@@ -190,6 +192,19 @@ class _Gemm(_NativeOperator):
             yield GemmArguments(a, b, _dense(out), "float32")
         for dtype in ("int8", "uint8"):
             yield GemmArguments(_dense(dtype), _dense(dtype), _dense("int32"), "int32")
+
+
+@FalchionProvider.register
+class _GroupedGemm(_NativeOperator):
+    supported_args_type = GroupedGemmArguments
+    _OPERANDS = GroupedGemmOperandsMetadata
+
+    @classmethod
+    def _samples(cls) -> Iterator[NativeArguments]:
+        pairs = [(_dense(dtype), _dense(dtype, 2)) for dtype in (*_FLOATS, "float8_e4m3fn", "float8_e5m2")]
+        pairs += [(_dense(dtype), q) for q in _quantized(2) for dtype in ("bfloat16", "float16")]
+        for (a, b), out in itertools.product(pairs, _FLOATS):
+            yield GroupedGemmArguments(a, b, _dense(out), "float32", np.zeros(2, np.int32))
 
 
 @FalchionProvider.register

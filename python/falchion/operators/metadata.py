@@ -22,6 +22,7 @@ __all__ = [
     "DesignMetadata",
     "EpilogueMetadata",
     "GemmOperandsMetadata",
+    "GroupedGemmOperandsMetadata",
     "OperandsMetadata",
     "OperatorMetadata",
     "QuantizeOperandsMetadata",
@@ -112,6 +113,11 @@ class GemmOperandsMetadata(_TypedOperands):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "accumulator_type", numeric_of("gemm", "accumulator_type", self.accumulator_type))
+
+
+@dataclass(frozen=True)
+class GroupedGemmOperandsMetadata(GemmOperandsMetadata):
+    offsets: DenseTensorConstraints
 
 
 @dataclass(frozen=True)

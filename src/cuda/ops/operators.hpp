@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/gemm.hpp"
+#include "core/moe.hpp"
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "cuda/ops/family.hpp"
@@ -19,6 +20,10 @@ const Family<GemmProblem>& portable_gemm_family();
 /// For the weight's gradient. Without that no workspace is needed.
 int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu);
 void rms_norm_backward(const Queue& queue, NormBackwardParams params, void* workspace);
+
+/// There is at least one slot.
+void route_tokens(const Queue& queue, const MoeParams& params);
+void combine_experts(const Queue& queue, const MoeParams& params);
 
 void dequantize(const Queue& queue, const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);
@@ -37,6 +42,7 @@ void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmP
 // Kernels that between them cover each family's variants, for checks that need no GPU.
 std::vector<KernelSource> rms_norm_catalog(int sm);
 std::vector<KernelSource> quantize_catalog(int sm);
+std::vector<KernelSource> moe_catalog();
 std::vector<KernelSource> pack_catalog();
 std::vector<KernelSource> hopper_gemm_catalog();
 std::vector<KernelSource> portable_gemm_catalog();

@@ -10,7 +10,8 @@
 namespace falchion::detail::cuda {
 namespace {
 
-FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows) {
+/// `starts_anywhere`: a tile's first row need not be a multiple of `tile_rows`.
+FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows, bool starts_anywhere) {
   const Rows& data = factor.data;
   FactorConfig result{Access::kScalar, true, data.dtype, factor.scaled, factor.scale.dtype, {}};
   if (factor.is_packed) {
@@ -28,7 +29,7 @@ FactorConfig factor_config(const Factor& factor, const PortableConfig& config, i
     const bool whole_runs = factor.columns % PortableConfig::kRunElements == 0 && !factor.pairs_down;
     if (whole_runs && has_aligned_rows(data, lesser(run_bytes, 16))) result.access = Access::kVector;
     if (as_it_is && has_aligned_rows(data, 16)) result.access = Access::kAsync;
-  } else if (as_it_is && config.element_bytes() == 2 && tile_rows >= 64 && row_stride == 2) {
+  } else if (as_it_is && config.element_bytes() == 2 && tile_rows >= 64 && row_stride == 2 && !starts_anywhere) {
     // ldmatrix transposes only 16-bit elements. The columns are the lines that must be aligned.
     Rows columns = data;
     std::swap(columns.column_stride, columns.level[0].stride);
@@ -39,14 +40,23 @@ FactorConfig factor_config(const Factor& factor, const PortableConfig& config, i
 }
 
 PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
-  PortableConfig config{route_for(p), {}, {}, tile};
-  config.a = factor_config(p.a, config, tile.rows);
-  config.b = factor_config(p.b, config, tile.columns);
+  PortableConfig config{
+      .route = route_for(p), .tile = tile, .activation = p.activation, .grouped = p.groups.has_value()};
+  config.rounds = config.route == Route::kFloat32 && p.precision == Precision::kFast;
+  if (config.rounds) config.route = Route::kTf32;
+  config.a = factor_config(p.a, config, tile.rows, config.grouped);
+  config.b = factor_config(p.b, config, tile.columns, false);
   return with_fewest_warps(config);
 }
 
+/// A group leaves less than one tile unused, and a tile has at least one row.
+int64_t tiles_down(const GemmProblem& p, const PortableTile& tile) {
+  if (!p.groups) return ceil_div(p.m(), tile.rows);
+  return lesser((p.m() + p.b.matrices * (tile.rows - 1)) / tile.rows, p.m());
+}
+
 int64_t tiles_in(const GemmProblem& p, const PortableTile& tile) {
-  return p.batches() * ceil_div(p.m(), tile.rows) * ceil_div(p.n(), tile.columns);
+  return p.batches() * tiles_down(p, tile) * ceil_div(p.n(), tile.columns);
 }
 
 /// A step costs an SM in proportion to the rows that it loads, until the products take over, and never less than one
@@ -79,6 +89,7 @@ std::vector<TileShape> tile_shapes() {
   return shapes;
 }
 
+/// Every tile adds along K in the same order, so a row's bits never depend on its batch.
 class PortableGemm final : public Family<GemmProblem> {
  public:
   PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
@@ -125,7 +136,12 @@ class PortableGemm final : public Family<GemmProblem> {
     Epilogue epilogue = p.epilogue();
     WorkspaceParts parts(workspace);
     const auto folds = folds_of(p, epilogue, config.tile, parts);
-    PortableParams params{p.a, p.b, epilogue.operands};
+    PortableParams params{.a = p.a,
+                          .b = p.b,
+                          .epilogue = epilogue.operands,
+                          .bias = p.bias,
+                          .groups = p.groups.value_or(GroupOffsets{}),
+                          .tiles_down = int(tiles_down(p, config.tile))};
     for (const auto& [reduction, fold] : folds) {
       params.epilogue.tensor[reduction.operand] =
           rows_of(TensorSpan::contiguous(fold.partials, DType::kInt32, {fold.extent[2]}));

@@ -16,7 +16,9 @@ std::string literal(const FactorConfig& f) {
 std::string literal(const PortableConfig& c) {
   return concat("PortableConfig{.route = Route(", int(c.route), "), .a = ", literal(c.a), ", .b = ", literal(c.b),
                 ", .tile = {.rows = ", c.tile.rows, ", .columns = ", c.tile.columns,
-                ", .warps_down = ", c.tile.warps_down, ", .warps_across = ", c.tile.warps_across, "}}");
+                ", .warps_down = ", c.tile.warps_down, ", .warps_across = ", c.tile.warps_across,
+                "}, .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
+                ", .rounds = ", cuda::literal(c.rounds), "}");
 }
 
 /// Only numbers: this is all that an epilogue adds to a kernel's source.
@@ -50,11 +52,12 @@ std::vector<Instruction> busy_program() {
 
 KernelSource portable_source(const PortableKernel& kernel) {
   constexpr const char* kRoutes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
-  const auto& [route, a, b, tile] = kernel.config;
+  const auto& [route, a, b, tile, activation, grouped, rounds] = kernel.config;
   std::string arguments = literal(kernel.config);
   for (const Instruction& instruction : kernel.program) arguments += concat(",\n    ", literal(instruction));
-  return {.name = concat("falchion_portable_gemm_", label(a), '_', label(b), "_in_", kRoutes[int(route)], '_',
-                         tile.rows, 'x', tile.columns),
+  return {.name = concat("falchion_portable_gemm_", grouped ? "grouped_" : "", label(a), '_', label(b), "_in_",
+                         rounds ? "rounded_" : "", kRoutes[int(route)], '_', tile.rows, 'x', tile.columns,
+                         activation == Activation::kNone ? "" : concat('_', kActivationNames[int(activation)])),
           .header = "gemm/portable/portable.cuh",
           .function = concat("gemm::portable<", arguments, ">"),
           .params = "PortableParams",
@@ -86,14 +89,20 @@ std::vector<KernelSource> portable_gemm_catalog() {
       {Route::kFloat16, dense(kFloat16, kScalar), dense(kFloat16, kScalar, false), {}},
       {Route::kTf32, dense(kFloat16, kVector), scaled(Format::kMxfp8, kPacked), {}},
       {Route::kFloat32, dense(kFloat32, kAsync), dense(kFloat32, kScalar, false), {}},
+      {Route::kTf32, dense(kFloat32, kAsync), dense(kFloat32, kAsync), {}, Activation::kGelu, false, true},
+      {Route::kBFloat16,
+       dense(kBFloat16, kAsync),
+       scaled(Format::kMxfp4, kPacked),
+       {},
+       Activation::kGptOssSwiglu,
+       true},
   };
   std::vector<KernelSource> sources = {fold_source({Op::kSum, kBFloat16}), fold_source({Op::kMax, kInt32})};
   for (const PortableTile& tile : kPortableTiles) {
     for (PortableConfig config : configs) {
       config.tile = tile;
       const DType sums = config.route == Route::kInt8 ? kInt32 : kFloat32;
-      sources.push_back(
-          portable_source({with_fewest_warps(config), plain_epilogue(sums, {}, {.dtype = sums}).program}));
+      sources.push_back(portable_source({with_fewest_warps(config), plain_epilogue(sums, {.dtype = sums}).program}));
     }
     const FactorConfig plain = dense(kBFloat16, kAsync);
     sources.push_back(portable_source({with_fewest_warps({Route::kBFloat16, plain, plain, tile}), busy_program()}));

@@ -1,0 +1,90 @@
+#include "core/moe.hpp"
+
+#include "core/inputs.hpp"
+#include "core/linear.hpp"
+#include "core/strides.hpp"
+
+namespace falchion::detail {
+namespace {
+
+constexpr Check kCheck("moe");
+
+void check_choices(Argument ids, Argument weights, Argument x) {
+  const Dims& shape = ids.tensor.shape;
+  kCheck.readable(ids, x);
+  kCheck.type(ids.tensor.dtype == DType::kInt32 || ids.tensor.dtype == DType::kInt64,
+              "expert_ids must be int32 or int64, but is ", ids.tensor.dtype);
+  kCheck.value(shape.size() >= 1 && with_width(shape, x.tensor.shape.back()) == x.tensor.shape,
+               "expert_ids must have a row for each row of x, which has shape ", x.tensor.shape, ", but has shape ",
+               shape);
+  kCheck.readable(weights, x);
+  kCheck.floating(weights);
+  kCheck.shape(weights, shape);
+}
+
+/// Makes a projection a grouped product between rows of the workspace.
+void complete(GemmProblem& p, int64_t slots, DType dtype) {
+  p.a = {.data = padded_rows(slots, p.b.columns, dtype), .rows = slots, .columns = p.b.columns};
+  p.out = padded_rows(slots, p.out.width, dtype);
+  check_size(kCheck, p);
+  p.groups = GroupOffsets{.stride = 1, .groups = int(p.b.matrices), .tokens = int(slots)};
+}
+
+}  // namespace
+
+MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
+  const Argument x{"x", tensors.x};
+  const Argument out{"out", tensors.out};
+  const DType dtype = tensors.x.dtype;
+  check_dense_input(kCheck, x);
+  GemmProblem gate_up = checked_projection(
+      kCheck, {"gate_up", tensors.gate_up, "gate_up_bias", options.gate_up_bias, options.activation, true}, x);
+  GemmProblem down =
+      checked_projection(kCheck, {"down", tensors.down, "down_bias", options.down_bias, Activation::kNone, true}, x);
+  kCheck.value(tensors.x.shape.back() == gate_up.b.columns, "x has K = ", tensors.x.shape.back(),
+               " but gate_up has K = ", gate_up.b.columns);
+  kCheck.value(gate_up.b.matrices == down.b.matrices, "gate_up has ", gate_up.b.matrices, " experts but down has ",
+               down.b.matrices);
+  kCheck.value(gate_up.out.width == down.b.columns, "gate_up and the activation give ", gate_up.out.width,
+               " columns but down has K = ", down.b.columns);
+  check_choices({"expert_ids", tensors.expert_ids}, {"expert_weights", tensors.expert_weights}, x);
+  check_dense_output(kCheck, out, with_width(tensors.x.shape, down.n()), x);
+  kCheck.type(tensors.out.dtype == dtype, "out is ", tensors.out.dtype, " but x is ", dtype);
+
+  Inputs inputs;
+  inputs.add("x", tensors.x);
+  inputs.add("gate_up", tensors.gate_up);
+  inputs.add("down", tensors.down);
+  inputs.add("expert_ids", tensors.expert_ids);
+  inputs.add("expert_weights", tensors.expert_weights);
+  inputs.add("gate_up_bias", options.gate_up_bias);
+  inputs.add("down_bias", options.down_bias);
+  inputs.check_apart(kCheck, out);
+  inputs.check_workspace(kCheck, options.workspace, out);
+
+  const int64_t slots = tensors.expert_ids.shape.product();
+  complete(gate_up, slots, dtype);
+  complete(down, slots, dtype);
+  return {{.x = rows_of(tensors.x),
+           .ids = rows_of(tensors.expert_ids),
+           .weights = rows_of(tensors.expert_weights),
+           .out = rows_of(tensors.out),
+           .gathered = gate_up.a.data,
+           .projected = down.out,
+           .experts = int(down.b.matrices),
+           .top_k = int(tensors.expert_ids.shape.back()),
+           .slots = int(slots)},
+          gate_up,
+          down};
+}
+
+int checked_id(const MoeParams& params, int slot) {
+  const uint8_t* const address = params.id_address(slot);
+  const int64_t id = params.ids.dtype == DType::kInt64 ? *reinterpret_cast<const int64_t*>(address)
+                                                       : *reinterpret_cast<const int32_t*>(address);
+  kCheck.value(id >= MoeParams::kSkipped && id < params.experts, "an id must be -1 or name one of ", params.experts,
+               " experts, but token ", slot / params.top_k, " has ", id);
+  return int(id);
+}
+
+}  // namespace falchion::detail

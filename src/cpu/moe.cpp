@@ -1,0 +1,55 @@
+// The steps before and after a mixture of experts' two products.
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "cpu/operators.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/row_io.hpp"
+
+namespace falchion::detail::cpu {
+
+void route_tokens(const MoeParams& params) {
+  // A counting sort. Each expert's entry starts at its first position, and so finishes at its end.
+  std::vector<int> ids(params.slots);
+  std::vector<int32_t> sizes(params.experts);
+  for (int slot = 0; slot < params.slots; ++slot) {
+    ids[slot] = checked_id(params, slot);
+    if (ids[slot] != MoeParams::kSkipped) ++sizes[ids[slot]];
+  }
+  std::exclusive_scan(sizes.begin(), sizes.end(), params.ends, 0);
+  for (int slot = 0; slot < params.slots; ++slot) {
+    params.positions[slot] = ids[slot] == MoeParams::kSkipped ? MoeParams::kSkipped : params.ends[ids[slot]]++;
+  }
+
+  parallel_for(params.slots, params.x.width, [&](int64_t begin, int64_t end) {
+    std::vector<float> values(params.x.width);
+    for (int64_t slot = begin; slot < end; ++slot) {
+      if (params.positions[slot] == MoeParams::kSkipped) continue;
+      load_row(params.x, slot / params.top_k, values.data());
+      store_row(params.gathered, params.positions[slot], values.data());
+    }
+  });
+}
+
+void combine_experts(const MoeParams& params) {
+  const int64_t width = params.out.width;
+  parallel_for(params.out.count, width * params.top_k, [&](int64_t begin, int64_t end) {
+    std::vector<float> weights(params.top_k);
+    std::vector<float> values(width);
+    std::vector<float> sums(width);
+    for (int64_t token = begin; token < end; ++token) {
+      load_row(params.weights, token, weights.data());
+      std::ranges::fill(sums, 0.0F);
+      for (int choice = 0; choice < params.top_k; ++choice) {
+        const int position = params.positions[token * params.top_k + choice];
+        if (position == MoeParams::kSkipped) continue;
+        load_row(params.projected, position, values.data());
+        for (int64_t j = 0; j < width; ++j) sums[j] += weights[choice] * values[j];
+      }
+      store_row(params.out, token, sums.data());
+    }
+  });
+}
+
+}  // namespace falchion::detail::cpu

@@ -1,0 +1,79 @@
+// The kernels before and after a mixture of experts' two products.
+#include "core/strides.hpp"
+#include "cuda/ops/literal.hpp"
+#include "cuda/ops/operators.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+struct RouteConfig {
+  int unit_bytes;
+  bool counted;
+
+  bool operator==(const RouteConfig&) const = default;
+};
+
+struct CombineConfig {
+  DType dtype;
+  bool aligned;
+
+  bool operator==(const CombineConfig&) const = default;
+};
+
+KernelSource count_source(const int& threads) {
+  return {.name = "falchion_moe_count",
+          .header = "moe/route.cuh",
+          .function = "moe::count",
+          .params = "MoeParams",
+          .threads = threads};
+}
+
+KernelSource route_source(const RouteConfig& c) {
+  return {.name = concat("falchion_moe_route_", c.counted ? "counted_" : "", c.unit_bytes, "_bytes"),
+          .header = "moe/route.cuh",
+          .function = concat("moe::route<", c.unit_bytes, ", ", literal(c.counted), ">"),
+          .params = "MoeParams",
+          .threads = MoeParams::kThreads};
+}
+
+KernelSource combine_source(const CombineConfig& c) {
+  return {.name = concat("falchion_moe_combine_", c.dtype, c.aligned ? "" : "_strided"),
+          .header = "moe/combine.cuh",
+          .function = concat("moe::combine<", literal(c.dtype), ", ", literal(c.aligned), ">"),
+          .params = "MoeParams",
+          .threads = MoeParams::kThreads};
+}
+
+constexpr int kWarp = 32;
+
+int64_t row_bytes(const Rows& rows) { return rows.width * bytes_of(rows.dtype); }
+
+bool is_whole_vectors(const Rows& rows) { return has_aligned_rows(rows, 16) && row_bytes(rows) % 16 == 0; }
+
+}  // namespace
+
+void route_tokens(const Queue& queue, const MoeParams& params) {
+  const RouteConfig config{.unit_bytes = is_whole_vectors(params.x) ? 16 : bytes_of(params.x.dtype),
+                           .counted = params.segments() > 0};
+  if (config.counted) kernel_for(queue, kWarp, count_source).launch(queue, {params.segments()}, params);
+  kernel_for(queue, config, route_source).launch(queue, {greater(params.slots, params.experts)}, params);
+}
+
+void combine_experts(const Queue& queue, const MoeParams& params) {
+  const int64_t ctas = params.out.count * ceil_div(row_bytes(params.out), 16 * MoeParams::kThreads);
+  kernel_for(queue, CombineConfig{params.out.dtype, is_whole_vectors(params.out)}, combine_source)
+      .launch(queue, {ctas}, params);
+}
+
+std::vector<KernelSource> moe_catalog() {
+  return {count_source(kWarp),
+          route_source({16, false}),
+          route_source({16, true}),
+          route_source({2, true}),
+          route_source({4, false}),
+          combine_source({DType::kBFloat16, true}),
+          combine_source({DType::kFloat16, false}),
+          combine_source({DType::kFloat32, false})};
+}
+
+}  // namespace falchion::detail::cuda

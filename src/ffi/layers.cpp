@@ -1,0 +1,133 @@
+// The layers that are built on matrix products. Each function that runs one returns 0 when it has. If it needs a larger
+// workspace it does nothing, and returns the size.
+#include "api/layers.hpp"
+
+#include "api/registry.hpp"
+#include "ffi/arguments.hpp"
+
+namespace falchion::detail::ffi {
+namespace {
+
+Activation read_activation(Call& call) {
+  const std::optional<String> name = call.optional<String>("activation", "a str or None");
+  return name ? parse_activation(call.check(), {name->data(), name->size()}) : Activation::kNone;
+}
+
+/// The bias, and then, unless all four are left out: activation, precision, batch_invariant, workspace.
+LinearOptions read_linear_options(Call& call) {
+  LinearOptions options{call.optional_tensor("bias")};
+  if (!call.has_more()) return options;
+  options.activation = read_activation(call);
+  options.precision = parse_precision(call.check(), call.text("precision"));
+  options.batch_invariant = call.flag("batch_invariant");
+  options.workspace = call.optional_tensor("workspace");
+  return options;
+}
+
+template <class Problem>
+int64_t run_or_ask(const LayerCall& layer, const Problem& problem, const Workspace& workspace) {
+  if (const int64_t needed = layer.workspace_bytes(problem); needed > bytes_in(workspace)) return needed;
+  layer.run(problem, workspace, current_stream(layer.device));
+  return 0;
+}
+
+/// The offsets or None, x, w, out, and the options.
+struct LinearCall {
+  GemmProblem problem;
+  Device device;
+  Workspace workspace;
+  Check check{"linear"};
+
+  explicit LinearCall(Call& call) {
+    const std::optional<TensorSpan> offsets = call.skip_none() ? std::nullopt : std::optional(read_offsets(call));
+    const AnyOperand x = call.operand("x");
+    const AnyOperand w = call.operand("w");
+    const TensorSpan out = call.tensor("out");
+    const LinearOptions options = read_linear_options(call);
+    problem = offsets ? grouped_linear_problem(x, w, *offsets, out, options) : linear_problem(x, w, out, options);
+    device = out.device;
+    workspace = options.workspace;
+    check = call.check();
+  }
+
+  [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {check, problem, device}; }
+
+  [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
+    if (problem.is_empty() || dispatch().best().family != &cuda::hopper_gemm_family()) return {};
+    return cuda::hopper_plans(cuda::Queue(device.index, nullptr), problem);
+  }
+
+ private:
+  static TensorSpan read_offsets(Call& call) {
+    call.rename("grouped_linear");
+    return call.indices("offsets");
+  }
+};
+
+}  // namespace
+
+FALCHION_FFI(gated_activations, "linear") {
+  Array<String> names;
+  for (int i = 0; const char* name : kActivationNames) {
+    if (is_gated(Activation(i++))) names.push_back(name);
+  }
+  return names;
+}
+
+// With offsets it is grouped_linear.
+FALCHION_FFI(linear, "linear") {
+  const LinearCall linear(call);
+  return run_or_ask({linear.check, linear.device}, linear.problem, linear.workspace);
+}
+
+FALCHION_FFI(linear_into_quantized, "linear") {
+  const AnyOperand x = call.operand("x");
+  const AnyOperand w = call.operand("w");
+  const QuantizedTensor out = call.quantized();
+  const Rounding rounding = parse_rounding(call.check(), call.text("rounding"));
+  LinearOptions options = read_linear_options(call);
+  options.rounding = rounding;
+  return run_or_ask({call.check(), out.data.device}, linear_problem(x, w, out, options), options.workspace);
+}
+
+FALCHION_FFI(moe, "moe") {
+  const TensorSpan x = call.tensor("x");
+  const AnyOperand gate_up = call.operand("gate_up");
+  const AnyOperand down = call.operand("down");
+  const TensorSpan ids = call.indices("expert_ids");
+  const TensorSpan weights = call.tensor("expert_weights");
+  const TensorSpan out = call.tensor("the result");
+  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
+                           call.optional_tensor("down_bias"), call.optional_tensor("workspace")};
+  return run_or_ask({call.check(), x.device}, moe_problem({x, gate_up, down, ids, weights, out}, options),
+                    options.workspace);
+}
+
+// The Hopper plan or the other GPU operator that runs, or None on the CPU.
+FALCHION_FFI(linear_kernel, "linear") {
+  const LinearCall linear(call);
+  if (const std::vector<cuda::GemmPlan> plans = linear.plans(); !plans.empty()) return plans.front().name();
+  const Operator op = linear.dispatch().ranked({}).at(0);
+  return op.family ? Any(op.name()) : Any();
+}
+
+// The name and predicted microseconds of each Hopper plan, the usual one first.
+FALCHION_FFI(linear_plans, "linear") {
+  Array<Any> plans;
+  for (const cuda::GemmPlan& plan : LinearCall(call).plans())
+    plans.push_back(Array<Any>{plan.name(), plan.microseconds});
+  return plans;
+}
+
+// Runs the plan at an index of linear_plans(), which follows all the options.
+FALCHION_FFI(linear_with_plan, "linear") {
+  const LinearCall linear(call);
+  const std::vector<cuda::GemmPlan> plans = linear.plans();
+  const auto index = call.value<size_t>("plan", "an int");
+  call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
+  call.check().value(cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0) == 0, "a plan takes no workspace");
+  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index]);
+  return {};
+}
+
+}  // namespace falchion::detail::ffi
