@@ -1,6 +1,7 @@
 """A wrong argument is named, and nothing is written."""
 
 import falchion as fc
+import falchion.operators as ops
 import pytest
 import torch
 
@@ -14,12 +15,26 @@ class Arguments:
         self.v = self.x.new_ones(64)
         self.q = fc.quantize(self.x.new_ones(64, 64), "nvfp4")
         self.w = fc.pack(self.q)
+        self.experts = self.x.new_ones(2, 64, 64)
+        self.offsets = torch.tensor([1, 4], dtype=torch.int32, device=device)
+        self.ids = torch.zeros(4, 2, dtype=torch.int64, device=device)
 
     def norm(self, **changes):
         fc.rms_norm(**{"x": self.x, "out": self.out, **changes})
 
     def linear(self, **changes):
         fc.linear(**{"x": self.x, "w": self.w, "out": self.out, **changes})
+
+    def grouped(self, **changes):
+        fc.grouped_linear(**{"x": self.x, "w": self.experts, "offsets": self.offsets, "out": self.out, **changes})
+
+    def grouped_gemm(self, **changes):
+        usual = {"A": self.x, "B": self.experts, "out": self.out, "offsets": self.offsets}
+        ops.GroupedGemmArguments(accumulator_type=fc.Float32, **{**usual, **changes})
+
+    def moe(self, **changes):
+        layer = {"x": self.x, "gate_up": self.experts, "down": self.experts[..., :32]}
+        fc.moe(**{**layer, "expert_ids": self.ids, "expert_weights": self.x[:, :2], **changes})
 
     def wrap(self, **changes):
         fc.QuantizedTensor(**{"data": self.q.data, "scale": self.q.scale, "format": "nvfp4", **changes})
@@ -87,6 +102,41 @@ VALUE_ERRORS = {
     "linear: w is in packed layout 0": lambda a: a.linear(w=a.spoiled("w", _layout_version=0)),
     "linear: the packed layout of an nvfp4 weight": lambda a: a.linear(w=a.spoiled("w", _buffer=a.q.data.flatten())),
     "linear: an nvfp4 tensor of shape (64, 64) has scales": lambda a: a.linear(w=a.spoiled("q", scale=a.q.scale[1:])),
+    "linear: activation must be one of relu, gelu, gelu_tanh, silu, swiglu, gpt_oss_swiglu, but is 'tanh'": (
+        lambda a: fc.linear(a.x, a.w, activation="tanh")
+    ),
+    "linear: precision must be one of exact, fast, but is 'tf32'": lambda a: fc.linear(a.x, a.w, precision="tf32"),
+    "linear: swiglu pairs each gate row with an up row, so it needs an even N, but w has N = 3": lambda a: a.linear(
+        w=a.x[:3], activation="swiglu"
+    ),
+    "linear: out must have shape (4, 32), but has (4, 64)": lambda a: a.linear(activation="swiglu"),
+    "linear: x is a lazily negated view": lambda a: fc.linear(a.x._neg_view(), a.w),
+    "linear: bias must be on the CPU or a CUDA GPU, but is on meta": lambda a: fc.linear(a.x, a.w, a.v.to("meta")),
+    "linear: fp8_tensor shares a scale between rows": lambda a: fc.linear(a.x, a.w, quantize="fp8_tensor"),
+    "linear: nvfp4 needs its global_scale to be given": lambda a: fc.linear(a.x, a.w, quantize="nvfp4"),
+    "linear: out must have logical shape (4, 64), but has (64, 64)": lambda a: a.linear(quantize="nvfp4", out=a.q),
+    "linear: out's data is written to, but overlaps data": lambda a: a.linear(x=a.q, quantize="nvfp4", out=a.q),
+    "grouped_linear: w must have shape (G, N, K), but has (64, 64)": lambda a: a.grouped(w=a.w),
+    "grouped_linear: x must have shape (M, K), but has (1, 4, 64)": lambda a: a.grouped(x=a.x[None]),
+    "grouped_linear: offsets must have an end for each of 2 groups, but has shape (1,)": lambda a: a.grouped(
+        offsets=a.offsets[1:]
+    ),
+    "grouped_linear: bias must have shape (2, 64), but has (4, 64)": lambda a: a.grouped(bias=a.x),
+    "grouped_linear: out is written to, but overlaps offsets": lambda a: a.grouped(
+        offsets=a.out[0, :4].view(torch.int32)
+    ),
+    "grouped_gemm: B must be of rank 3": lambda a: a.grouped_gemm(B=a.experts[0]),
+    "grouped_gemm: A must have shape (M, K) or (1, M, K), but has (2, 64, 64)": lambda a: a.grouped_gemm(A=a.experts),
+    "grouped_gemm: precision must be one of": lambda a: a.grouped_gemm(precision="high"),
+    "grouped_gemm: the epilogue of a grouped product may have no sum or max": lambda a: a.grouped_gemm(
+        epilogue=ops.EpilogueArguments("def f(accum):\n D = accum\n T = sum(D)\n return D, T", D=a.out, T=a.v)
+    ),
+    "moe: x has K = 32 but gate_up has K = 64": lambda a: a.moe(x=a.x[:, :32]),
+    "moe: gate_up has 2 experts but down has 1": lambda a: a.moe(down=a.experts[:1]),
+    "moe: gate_up and the activation give 64 columns but down has K = 32": lambda a: a.moe(activation="relu"),
+    "moe: down_bias must have shape (64,), but has (63,)": lambda a: a.moe(down_bias=a.v[1:]),
+    "moe: expert_ids must have a row for each row of x": lambda a: a.moe(expert_ids=a.ids[1:]),
+    "moe: expert_weights must have shape (4, 2), but has (4, 64)": lambda a: a.moe(expert_weights=a.x),
 }
 
 TYPE_ERRORS = {
@@ -116,6 +166,28 @@ TYPE_ERRORS = {
     "linear: x must be float32, float16 or bfloat16, but is uint8": lambda a: a.linear(x=a.x.byte()),
     "linear: out_dtype is float32 but out is torch.bfloat16": lambda a: a.linear(out_dtype=torch.float32),
     "linear: w must be a QuantizedTensor, or in the packed layout": lambda a: a.linear(w=a.q.data),
+    "linear: activation must be a str or None, but is int": lambda a: fc.linear(a.x, a.w, activation=1),
+    "linear: batch_invariant must be a bool, but is None": lambda a: fc.linear(a.x, a.w, batch_invariant=None),
+    "linear: with quantize there is no out_dtype": lambda a: fc.linear(a.x, a.w, quantize="mxfp8", out_dtype="float32"),
+    "grouped_linear: offsets must be int32, but is int64": lambda a: a.grouped(offsets=a.offsets.long()),
+    "grouped_linear: offsets must be a PyTorch tensor or a NumPy array, but is NoneType": lambda a: a.grouped(
+        offsets=None
+    ),
+    "moe: expert_ids must be int32 or int64, but is float32": lambda a: a.moe(expert_ids=a.ids.float()),
+    "moe: expert_weights must be float32, float16 or bfloat16": lambda a: a.moe(expert_weights=a.ids.int()),
+    "moe: down must be a QuantizedTensor, or in the packed layout": lambda a: a.moe(down=a.experts.byte()),
+}
+
+CPU_ERRORS = {
+    "grouped_linear: offsets must not decrease or be negative, but offsets[1] is 1 after 4": lambda a: a.grouped(
+        offsets=a.offsets.flip(0)
+    ),
+    "grouped_linear: offsets must not pass M = 4, but offsets[1] is 5": lambda a: a.grouped(offsets=a.offsets + 1),
+    "moe: an id must be -1 or name one of 2 experts, but token 0 has 2": lambda a: a.moe(expert_ids=a.ids + 2),
+    "moe: an id must be -1 or name one of 2 experts, but token 0 has -2": lambda a: a.moe(expert_ids=a.ids - 2),
+    "moe: an id must be -1 or name one of 2 experts, but token 0 has 4294967296": lambda a: a.moe(
+        expert_ids=a.ids + 2**32
+    ),
 }
 
 GPU_ERRORS = {
@@ -124,6 +196,8 @@ GPU_ERRORS = {
     "QuantizedTensor: scale is on cpu but data is on cuda:0": lambda a: a.wrap(scale=a.q.scale.cpu()),
     "linear: w is on cuda:0 but x is on cpu": lambda a: a.linear(x=a.x.cpu()),
     "linear: bias is on cpu but x is on cuda:0": lambda a: a.linear(bias=a.v.cpu()),
+    "grouped_linear: offsets is on cpu but x is on cuda:0": lambda a: a.grouped(offsets=a.offsets.cpu()),
+    "moe: expert_ids is on cpu but x is on cuda:0": lambda a: a.moe(expert_ids=a.ids.cpu()),
 }
 
 
@@ -143,6 +217,11 @@ def test_wrong_values(device, message):
 @pytest.mark.parametrize("message", TYPE_ERRORS)
 def test_wrong_types(device, message):
     assert_refused(TypeError, message, TYPE_ERRORS[message], device)
+
+
+@pytest.mark.parametrize("message", CPU_ERRORS)
+def test_wrong_indices_on_the_cpu(message):
+    assert_refused(ValueError, message, CPU_ERRORS[message], "cpu")
 
 
 @pytest.mark.gpu

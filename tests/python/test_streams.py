@@ -8,7 +8,8 @@ import falchion as fc
 import pytest
 import torch
 from falchion._native import native
-from reference import assert_linear, constant_weight, same_bits, varied
+from layers import capture, grouped_reference, offsets_of, operand
+from reference import assert_linear, assert_rounded, constant_weight, same_bits, varied
 
 BF16 = torch.bfloat16
 
@@ -84,6 +85,43 @@ def test_a_graph_survives_other_work(packed):
         graph.replay()
         assert (y == 4096).all()
     assert all((tensor == 255).all() for tensor in clutter)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_with_new_offsets(any_generation):
+    if any_generation == "cpu":
+        pytest.skip("graphs are the GPU's")
+    x, offsets = torch.randn(61, 192, device="cuda").to(BF16), offsets_of([61, 0, 0], "cuda")
+    w, values = operand("mxfp4", 3, 130, 192, device="cuda", packed=True)
+    graph, y = capture(lambda: fc.grouped_linear(x, w, offsets))
+    for sizes in ([0, 0, 61], [20, 40, 1], [1, 0, 7]):
+        offsets.copy_(offsets_of(sizes, "cuda"))
+        y.zero_()
+        graph.replay()
+        assert_rounded(y[: sum(sizes)], *grouped_reference(x, values, sizes))
+        assert (y[sum(sizes) :] == 0).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [37, 400])
+def test_a_graph_of_expert_layers_replays_with_new_choices(tokens):
+    """The layers feed each other, and take turns with one workspace."""
+    gate_up, down = (operand("mxfp4", 8, n, 64, device="cuda", packed=True, size=0.1)[0] for n in (128, 64))
+    x, weights = torch.randn(tokens, 64, device="cuda").to(BF16), torch.rand(tokens, 4, device="cuda")
+    ids = torch.zeros(6, tokens, 4, dtype=torch.int64, device="cuda")
+
+    def layers(after_each):
+        y = x
+        for chosen in ids:
+            y = fc.moe(fc.rms_norm(y), gate_up, down, chosen, weights, activation="gpt_oss_swiglu")
+            after_each()
+        return y
+
+    graph, y = capture(lambda: layers(lambda: None))
+    for _ in range(3):
+        ids.random_(-1, 8)
+        graph.replay()
+        assert same_bits(y, layers(torch.cuda.synchronize))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,64 @@
+"""FP64 references for the layers that are built on products, with bounds on what a kernel may differ by."""
+
+import itertools
+
+import falchion as fc
+import torch
+from reference import FORMATS, values_of, varied
+from torch.nn import functional
+
+
+def gpt_oss_swiglu(z):
+    gate, up = z[..., ::2].clamp(max=7), z[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+    "silu": functional.silu,
+    "swiglu": lambda z: functional.silu(z[..., ::2]) * z[..., 1::2],
+    "gpt_oss_swiglu": gpt_oss_swiglu,
+}
+GATED = ["swiglu", "gpt_oss_swiglu"]
+
+
+def operand(kind, *shape, device, packed=False, size=1.0):
+    """A tensor of a type, or of a format, and the values that it stands for."""
+    dense = varied(*shape, device=device) * size
+    if isinstance(kind, torch.dtype):
+        return dense.to(kind), dense.to(kind).double()
+    q = fc.quantize(dense, kind)
+    return fc.pack(q) if packed and kind in FORMATS else q, values_of(q)
+
+
+def layer_reference(x, w, bias=None, activation=None, error=4e-6):
+    """The result, and the slack that follows if each sum is off by `error` times the size of its terms."""
+    bias = 0 if bias is None else bias.double()
+    z = x.double() @ w.T + bias
+    slack = error * (x.double().abs() @ w.abs().T + abs(bias))
+    if activation in GATED:  # no activation's slope is over 1.2
+        slack = 1.2 * slack[..., ::2] * (z[..., 1::2].abs() + 1) + slack[..., 1::2] * (z[..., ::2].abs() + 1)
+    result = ACTIVATIONS[activation](z)
+    return result, slack if activation is None else 1.2 * slack + 2e-6 * result.abs() + 1e-6
+
+
+def offsets_of(sizes, device):
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
+
+
+def grouped_reference(x, w, sizes, bias=None, activation=None, error=4e-6):
+    """As layer_reference(), for the rows that belong to a group."""
+    biases = [None] * len(w) if bias is None else bias.expand(w.shape[:2])
+    groups = zip(x[: sum(sizes)].split(sizes), w, biases, strict=True)
+    return tuple(map(torch.cat, zip(*(layer_reference(*group, activation, error) for group in groups), strict=True)))
+
+
+def capture(call):
+    """A graph of the call, and its result."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result

@@ -1,0 +1,160 @@
+"""moe: routing, the two products and the weighted sum."""
+
+import falchion as fc
+import numpy as np
+import pytest
+import torch
+from falchion import _moe
+from hypothesis import given
+from hypothesis import strategies as st
+from layers import GATED, layer_reference, operand
+from reference import offset_copy, relative_error, same_bits
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+class Layer:
+    def __init__(self, device, kind="mxfp4", experts=8, width=96, hidden=64, out=None, activation="gpt_oss_swiglu"):
+        rows = 2 * hidden if activation in GATED else hidden
+        self.gate_up, self.first = operand(kind, experts, rows, width, device=device, packed=True, size=width**-0.5)
+        self.down, self.second = operand(kind, experts, out or width, hidden, device=device, packed=True)
+        self.biases = [torch.randn(values.shape[:2], device=device).to(BF16) for values in (self.first, self.second)]
+        self.activation = activation
+
+    def __call__(self, x, ids, weights):
+        options = {"activation": self.activation, "gate_up_bias": self.biases[0], "down_bias": self.biases[1]}
+        return fc.moe(x, self.gate_up, self.down, ids, weights, **options)
+
+    def assert_matches(self, x, ids, weights):
+        expected = torch.zeros(*x.shape[:-1], self.second.shape[1], dtype=torch.float64, device=x.device)
+        for e in range(len(self.first)):
+            hidden, _ = layer_reference(x, self.first[e], self.biases[0][e], self.activation)
+            result, _ = layer_reference(hidden, self.second[e], self.biases[1][e])
+            expected += result * weights.double().where(ids == e, 0).sum(-1, keepdim=True)
+        y = self(x, ids, weights)
+        assert (y.shape, y.dtype) == (expected.shape, x.dtype)
+        assert relative_error(y, expected) < max(torch.finfo(x.dtype).eps, 2e-6)  # three roundings
+
+
+def choose(*shape, experts, top_k, device):
+    logits, ids = torch.randn(*shape, experts, device=device).topk(top_k)
+    return ids, logits.softmax(-1)
+
+
+def scaling_layer(x, ids, weights, experts):
+    """Expert e multiplies by 1 + e % 251, so with small integers every step is exact."""
+    eye = torch.eye(x.shape[-1], device=x.device)
+    gains = 1.0 + torch.arange(experts, device=x.device) % 251
+    y = fc.moe(x, eye.expand(experts, -1, -1), eye * gains[:, None, None], ids, weights, activation=None)
+    valid = (ids >= 0) & (ids < experts)
+    assert torch.equal(y, x * (weights * (1 + ids % 251)).where(valid, 0).sum(-1, keepdim=True))
+
+
+def small_integers(*shape, device):
+    return torch.randint(-8, 9, shape, device=device).float()
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_matches_fp64(any_generation, tokens):
+    x = torch.randn(tokens, 96, device=any_generation).to(BF16)
+    Layer(any_generation).assert_matches(x, *choose(tokens, experts=8, top_k=4, device=any_generation))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "activation"), [("nvfp4", BF16, "swiglu"), (FP16, FP16, "swiglu"), (FP32, FP32, "gelu")]
+)
+def test_other_layers(device, kind, dtype, activation):
+    """No width is a whole vector, there are leading dimensions, and the choices are slices."""
+    layer = Layer(device, kind, width=50, hidden=22, out=37, activation=activation)
+    ids, weights = choose(2, 9, experts=8, top_k=7, device=device)
+    x = torch.randn(9, 2, 50, device=device).to(dtype).transpose(0, 1)
+    layer.assert_matches(x, ids.int()[:, :, 1:], weights.to(dtype)[:, :, :6])
+
+
+def test_rows_wider_than_a_cta_takes_at_once(device):
+    layer, (ids, weights) = Layer(device, experts=2, width=4160), choose(3, experts=2, top_k=2, device=device)
+    x = torch.randn(3, 4160, device=device).to(BF16)
+    layer.assert_matches(x, ids, weights)
+    assert same_bits(layer(offset_copy(x), ids, weights), layer(x, ids, weights))
+
+
+@pytest.mark.gpu
+def test_a_layer_of_gpt_oss():
+    layer = Layer("cuda", experts=32, width=2880, hidden=2880)
+    for tokens in (1, 64):
+        x = torch.randn(tokens, 2880, device="cuda").to(BF16)
+        layer.assert_matches(x, *choose(tokens, experts=32, top_k=4, device="cuda"))
+
+
+@given(
+    tokens=st.sampled_from([0, 1, 2, 63, 256, 257, 1025]),
+    top_k=st.integers(0, 5),
+    experts=st.sampled_from([1, 2, 31, 33, 300]),
+    dtype=st.sampled_from([torch.int32, torch.int64]),
+)
+def test_any_routing(device, tokens, top_k, experts, dtype):
+    """Ids repeat within a token, and some are -1."""
+    ids = torch.randint(-1, experts, (tokens, top_k), dtype=dtype, device=device)
+    scaling_layer(small_integers(tokens, 8, device=device), ids, small_integers(tokens, top_k, device=device), experts)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "used"), [(128, 2000, 2000), (129, 2000, 2000), (16411, 1031, 1031), (5000, 3, 1)]
+)
+def test_many_slots_and_experts(device, tokens, experts, used):
+    ids = torch.randint(experts - used, experts, (tokens, 8), device=device)
+    scaling_layer(small_integers(tokens, 8, device=device), ids, small_integers(tokens, 8, device=device), experts)
+
+
+def test_padded_tokens(device):
+    layer, x = Layer(device), torch.randn(4, 96, device=device).to(BF16)
+    nan = float("nan")
+    ids = torch.tensor([[3, -1], [3, 3], [-1, -1], [5, 3]], device=device)
+    weights = torch.tensor([[1, nan], [1, 1], [nan, nan], [0.5, 0.25]], device=device)
+    x[1], x[2] = x[0], nan
+    y = layer(x, ids, weights)
+    assert torch.equal(y[1], 2 * y[0])
+    assert (y[2] == 0).all()
+    layer.assert_matches(x.nan_to_num(), ids, weights)
+    assert same_bits(y, layer(x.nan_to_num(), ids, weights))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [50, 700])
+def test_a_gpu_skips_ids_that_name_no_expert(tokens):
+    choices = torch.tensor([0, 3, 4, -2, 2**31 - 1, -(2**31), 2**32 + 1, -(2**32) + 2], device="cuda")
+    ids = choices[torch.randint(len(choices), (tokens, 3))]
+    for given_ids in (ids, ids.int()):
+        scaling_layer(small_integers(tokens, 8, device="cuda"), given_ids, small_integers(tokens, 3, device="cuda"), 4)
+
+
+@pytest.mark.parametrize("tokens", [37, 400])
+def test_the_same_bits_every_time(device, tokens):
+    layer, x = Layer(device), torch.randn(tokens, 96, device=device).to(BF16)
+    choices = choose(tokens, experts=8, top_k=4, device=device)
+    first = layer(x, *choices)
+    assert all(same_bits(layer(x, *choices), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+def test_the_workspace_follows_the_slots_and_is_kept_to(monkeypatch):
+    sizes = []
+
+    def with_guards(function, arguments, like):
+        sizes.append(function(*arguments, None))
+        whole = torch.full((sizes[-1] + 2002,), 255, dtype=torch.uint8, device="cuda")
+        assert function(*arguments, whole[1001:-1001]) == 0
+        assert (torch.cat([whole[:1001], whole[-1001:]]) == 255).all()
+
+    monkeypatch.setattr(_moe, "run_with_workspace", with_guards)
+    x = torch.randn(4096, 96, device="cuda").to(BF16)
+    for experts in (8, 256):
+        Layer("cuda", experts=experts).assert_matches(x, *choose(4096, experts=experts, top_k=4, device="cuda"))
+    assert sizes[1] < 1.1 * sizes[0] < 1.5 * 4096 * 4 * (96 + 64) * 2
+
+
+def test_numpy():
+    gate_up, down = np.ones((2, 4, 8), np.float32), np.ones((2, 3, 4), np.float32)
+    ids, weights = np.array([[1, 0], [-1, 1]]), np.array([[1, 2], [3, 4]], np.float16)
+    y = fc.moe(np.ones((2, 8), np.float32), gate_up, down, ids, weights, activation="relu")
+    assert y.tolist() == [[96] * 3, [128] * 3]
