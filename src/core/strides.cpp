@@ -53,6 +53,14 @@ Rows contiguous_rows(void* data, const Rows& like) {
   return rows_of(TensorSpan::contiguous(data, like.dtype, {like.count, like.width}));
 }
 
+Rows padded_rows(int64_t count, int64_t width, DType dtype) {
+  return {.count = count,
+          .width = width,
+          .column_stride = bytes_of(dtype),
+          .dtype = dtype,
+          .level = {{count, round_up(width * bytes_of(dtype), 16)}}};
+}
+
 std::optional<Stack> stack_of(const Rows& rows, int64_t matrix_rows) {
   if (rows.levels > 2 || (rows.levels == 2 && rows.level[0].size != matrix_rows)) return std::nullopt;
   const int64_t matrices = rows.count > matrix_rows && matrix_rows > 0 ? rows.count / matrix_rows : 1;

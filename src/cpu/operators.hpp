@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/gemm.hpp"
+#include "core/moe.hpp"
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 
@@ -15,5 +16,7 @@ void pack(const PackParams& params);
 void unpack(const PackParams& params);
 void copy_quantized(const QuantizedCopy& params);
 void gemm(const GemmProblem& problem);
+void route_tokens(const MoeParams& params);
+void combine_experts(const MoeParams& params);
 
 }  // namespace falchion::detail::cpu
