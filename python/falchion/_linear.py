@@ -91,15 +91,24 @@ class Plan:
     name: str
     predicted_microseconds: float
     run: Callable[[], None]
+    keep: Callable[[], None]
+    """Makes it the choice for such calls, in the tuning file."""
 
 
 def plans(
     x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
 ) -> list[Plan]:
-    """Every plan for a call that needs no workspace, the one that the call takes first. Other devices have none."""
-    arguments = (*_arguments("linear", x, w, offsets, bias, out), *_options(**options), None)
+    """Every plan for a call, the cost model's choice first. Other devices have none."""
+    arguments = (*_arguments("linear", x, w, offsets, bias, out), *_options(**options))
+    size = native.linear_workspace_bytes(*arguments, None)
+    arguments += (_workspace(out, size) if size else None,)
     return [
-        Plan(name, microseconds, partial(native.linear_with_plan, *arguments, index))
+        Plan(
+            name,
+            microseconds,
+            partial(native.linear_with_plan, *arguments, index),
+            partial(native.keep_plan, *arguments, index),
+        )
         for index, (name, microseconds) in enumerate(native.linear_plans(*arguments))
     ]
 

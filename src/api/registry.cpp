@@ -120,10 +120,22 @@ std::vector<std::string> Dispatch<Problem>::compile(Operator<Problem> op, int ta
 }
 
 template <class Problem>
+Operator<Problem> Dispatch<Problem>::without_workspace(Operator<Problem> op) const {
+  for (const cuda::Family<Problem>* family : entry<Problem>().on_gpu) {
+    const Operator<Problem> other{family, cuda::kBestTile};
+    if (!obstacle(other, {}) && workspace_bytes(other) == 0) return other;
+  }
+  return op;
+}
+
+template <class Problem>
 void Dispatch<Problem>::run(Operator<Problem> op, const std::optional<TensorSpan>& workspace, Stream stream) const {
   if (problem_.is_empty()) return;
   if (!op.family) return entry<Problem>().on_cpu(problem_);
-  check_workspace_size(check_, workspace, workspace_bytes(op));
+  if (bytes_in(workspace) < workspace_bytes(op)) {
+    if (bytes_in(workspace) == 0) op = without_workspace(op);
+    check_workspace_size(check_, workspace, workspace_bytes(op));
+  }
   op.family->run(cuda::Queue(device_.index, stream), problem_, op.tile, workspace ? workspace->data : nullptr);
 }
 

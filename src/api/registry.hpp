@@ -45,11 +45,13 @@ class Dispatch {
   /// Returns the kernels' names.
   std::vector<std::string> compile(Operator<Problem> op, int target) const;
 
-  /// There must be no obstacle.
+  /// There must be no obstacle. If `op` needs a workspace and none is given, a slower operator that needs none runs.
   void run(Operator<Problem> op, const std::optional<TensorSpan>& workspace, Stream stream) const;
 
  private:
   [[nodiscard]] bool on_cpu() const { return device_.kind == Device::Kind::kCpu; }
+
+  [[nodiscard]] Operator<Problem> without_workspace(Operator<Problem> op) const;
 
   Check check_;
   const Problem& problem_;

@@ -3,6 +3,7 @@
 #include "api/layers.hpp"
 
 #include "api/registry.hpp"
+#include "cuda/ops/planner.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
@@ -52,9 +53,22 @@ struct LinearCall {
 
   [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {check, problem, device}; }
 
+  [[nodiscard]] bool has_plans() const {
+    return !problem.is_empty() && dispatch().best().family == &cuda::hopper_gemm_family();
+  }
+  [[nodiscard]] cuda::Planner& planner() const { return cuda::Planner::of(cuda::Queue(device.index, nullptr)); }
+
+  /// The cost model's choice first.
   [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
-    if (problem.is_empty() || dispatch().best().family != &cuda::hopper_gemm_family()) return {};
-    return cuda::hopper_plans(cuda::Queue(device.index, nullptr), problem);
+    return has_plans() ? cuda::rank_plans(cuda::hopper_shape(problem), planner().machine()) : std::vector<cuda::GemmPlan>();
+  }
+
+  /// Reads an index into plans(), which follows all the options.
+  [[nodiscard]] cuda::GemmPlan read_plan(Call& call) const {
+    const std::vector<cuda::GemmPlan> all = plans();
+    const auto index = call.value<size_t>("plan", "an int");
+    check.value(index < all.size(), "there are ", all.size(), " plans, but plan ", index, " was asked for");
+    return all[index];
   }
 
  private:
@@ -106,12 +120,12 @@ FALCHION_FFI(moe, "moe") {
 // The Hopper plan or the other GPU operator that runs, or None on the CPU.
 FALCHION_FFI(linear_kernel, "linear") {
   const LinearCall linear(call);
-  if (const std::vector<cuda::GemmPlan> plans = linear.plans(); !plans.empty()) return plans.front().name();
+  if (linear.has_plans()) return linear.planner().best(cuda::hopper_shape(linear.problem), {}).name();
   const Operator op = linear.dispatch().ranked({}).at(0);
   return op.family ? Any(op.name()) : Any();
 }
 
-// The name and predicted microseconds of each Hopper plan, the usual one first.
+// The name and predicted microseconds of each Hopper plan, the cost model's choice first.
 FALCHION_FFI(linear_plans, "linear") {
   Array<Any> plans;
   for (const cuda::GemmPlan& plan : LinearCall(call).plans())
@@ -119,15 +133,28 @@ FALCHION_FFI(linear_plans, "linear") {
   return plans;
 }
 
-// Runs the plan at an index of linear_plans(), which follows all the options.
+FALCHION_FFI(linear_workspace_bytes, "linear") {
+  const LinearCall linear(call);
+  return LayerCall{linear.check, linear.device}.workspace_bytes(linear.problem);
+}
+
 FALCHION_FFI(linear_with_plan, "linear") {
   const LinearCall linear(call);
-  const std::vector<cuda::GemmPlan> plans = linear.plans();
-  const auto index = call.value<size_t>("plan", "an int");
-  call.check().value(index < plans.size(), "there are ", plans.size(), " plans, but plan ", index, " was asked for");
-  call.check().value(cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0) == 0, "a plan takes no workspace");
-  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plans[index]);
+  const cuda::GemmPlan plan = linear.read_plan(call);
+  check_workspace_size(linear.check, linear.workspace, cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0));
+  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plan,
+                        linear.workspace ? linear.workspace->data : nullptr);
   return {};
 }
+
+FALCHION_FFI(keep_plan, "tune") {
+  const LinearCall linear(call);
+  const std::string plan = linear.read_plan(call).name();
+  const cuda::GemmShape shape = cuda::hopper_shape(linear.problem);
+  cuda::Tuning(cuda::Tuning::default_file()).record(cuda::gpu(linear.device.index).name, shape.name(), shape.m, plan);
+  return {};
+}
+
+FALCHION_FFI(tuning_file, "tune") { return cuda::Tuning::default_file().string(); }
 
 }  // namespace falchion::detail::ffi

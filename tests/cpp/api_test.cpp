@@ -81,8 +81,8 @@ TEST_F(Layer, AGpuCallWithTooLittleWorkspaceSaysHowMuchItNeeds) {
   const detail::Dispatch dispatch(detail::Check("linear"), problem, out.device);
   const auto hopper = dispatch.ranked(90).front();
   EXPECT_EQ(dispatch.workspace_bytes(hopper), 4864);
-  EXPECT_EQ(error_of([&] { dispatch.run(hopper, {}, nullptr); }),
-            "linear: these arguments need a workspace of 4864 bytes, but it has 0");
+  EXPECT_EQ(error_of([&] { dispatch.run(hopper, TensorSpan::contiguous(buffer.data(), DType::kUint8, {1}), nullptr); }),
+            "linear: these arguments need a workspace of 4864 bytes, but it has 1");
 }
 
 TEST(Dims, HasLimits) {

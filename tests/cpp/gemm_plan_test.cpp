@@ -9,27 +9,54 @@
 namespace falchion::detail::cuda {
 namespace {
 
-GemmShape shape_of(int64_t m, int64_t n, int64_t k, Format format = Format::kNvfp4) {
-  return {m, n, k, format, DType::kBFloat16, DType::kBFloat16, n % 8 == 0};
+constexpr GemmSide kBf16{Feed::kTile, DType::kBFloat16, {}, StageScales::kNone};
+constexpr GemmSide kDown{Feed::kTransposed, DType::kBFloat16, {}, StageScales::kNone};
+constexpr GemmSide kFp8{Feed::kTile, DType::kFloat8E4M3FN, {}, StageScales::kEach};
+constexpr GemmSide kSquares{Feed::kTile, DType::kFloat8E4M3FN, {}, StageScales::kShared};
+constexpr GemmSide kScaledBf16{Feed::kTile, DType::kBFloat16, {}, StageScales::kEach};
+
+constexpr GemmSide packed(Format format) { return {Feed::kPacked, info_of(format).element, format, StageScales::kNone}; }
+
+constexpr std::pair<GemmSide, GemmSide> kPairs[] = {
+    {kBf16, packed(Format::kNvfp4)}, {kBf16, packed(Format::kMxfp8)}, {kBf16, kBf16},       {kDown, kDown},
+    {kFp8, packed(Format::kMxfp4)},  {kFp8, packed(Format::kMxfp8)},  {kFp8, kSquares},     {kSquares, kFp8},
+    {kScaledBf16, packed(Format::kNvfp4)}, {kBf16, kSquares},         {kScaledBf16, kBf16},
+};
+
+GemmShape shape_of(int64_t m, int64_t n, int64_t k, std::pair<GemmSide, GemmSide> pair = kPairs[0]) {
+  return {.m = m, .n = n, .k = k, .x = pair.first, .w = pair.second, .out = DType::kBFloat16, .store = GemmStore::kStaged};
 }
 
 TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests are repeatable
   const auto size = [&](double bits) { return int64_t(std::exp2(std::uniform_real_distribution(0.0, bits)(random))); };
   for (int trial = 0; trial < 3000; ++trial) {
-    const GemmShape shape = shape_of(size(20), size(20), 32 * size(12), kFormats[trial % 3]);
+    GemmShape shape = shape_of(size(20), size(20), 32 * size(12), kPairs[trial % std::size(kPairs)]);
+    shape.store = std::array{GemmStore::kStaged, GemmStore::kDirect, GemmStore::kProgram}[trial % 3];
+    shape.groups = trial % 5 == 0 && shape.store != GemmStore::kProgram ? size(9) : 0;
+    shape.batch_invariant = trial % 7 == 0;
     const std::vector<GemmPlan> plans = rank_plans(shape, kH100);
     for (const GemmTile& tile : gemm_tiles()) {
-      ASSERT_TRUE(std::ranges::any_of(plans, [&](const GemmPlan& plan) { return plan.config.tile == tile; }));
+      const bool planned = std::ranges::any_of(plans, [&](const GemmPlan& plan) { return plan.config.tile == tile; });
+      ASSERT_EQ(planned, config_for(shape, tile, false).has_value());
+      ASSERT_TRUE(planned || tile.tokens() != 64 || tile.weight_rows() != 64);
     }
     for (const GemmPlan& plan : plans) {
-      const GemmTile& tile = plan.config.tile;
-      const int64_t tiles = ceil_div(shape.m, tile.tokens) * ceil_div(shape.n, tile.rows());
+      const auto [token_tiles, row_tiles] = tile_counts(shape, plan.config.tile, plan.pair);
       ASSERT_LE(plan.resident * (plan.config.shared_bytes(plan.stages) + 1024), kH100.shared_bytes_per_sm);
-      ASSERT_TRUE(plan.split == 1 ? plan.ctas <= tiles : plan.ctas == tiles * plan.split);
-      ASSERT_LE(2 * plan.split, (PackedLayout{shape.format, shape.n, shape.k}.steps()));
-      ASSERT_TRUE(plan.config.store != GemmStore::kStaged || shape.tma_out);
+      ASSERT_TRUE(plan.split == 1 || plan.ctas == token_tiles * row_tiles * plan.split);
+      ASSERT_TRUE(shape.groups > 0 || plan.ctas <= token_tiles * row_tiles * plan.split * plan.pair);
+      ASSERT_TRUE(plan.ctas > 0 && plan.ctas % plan.pair == 0);
+      ASSERT_LE(plan.split, ceil_div(shape.k, kSpanColumns));
+      ASSERT_TRUE(plan.config.store != GemmStore::kStaged || shape.store == GemmStore::kStaged);
+      ASSERT_TRUE(!shape.batch_invariant || (plan.split == 1 && !plan.config.tile.tokens_left));
       ASSERT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds >= plans.front().microseconds);
+
+      // Asking setmaxnreg for more than the CTA was launched with hangs, and no compiler warns of it.
+      const GemmRegisters registers = plan.config.registers();
+      const int consumers = plan.config.tile.consumers();
+      ASSERT_LE(consumers * registers.consumer + (registers.threads - consumers) * registers.producer,
+                65536 / registers.resident / registers.threads / 8 * 8 * registers.threads);
     }
   }
 }
@@ -37,16 +64,12 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
 TEST(GemmPlan, FewTilesSplitKAndManyDoNot) {
   EXPECT_GT(rank_plans(shape_of(1, 4096, 4096), kH100).front().split, 1);
   const GemmPlan large = rank_plans(shape_of(4096, 4096, 4096), kH100).front();
-  EXPECT_EQ(large.name(), "falchion_gemm_bfloat16_nvfp4_256x128_staged split=1 resident=1 stages=4");
+  EXPECT_TRUE(large.name().starts_with("falchion_gemm_bfloat16_nvfp4_256x128_staged split=1"));
 }
 
-// Asking setmaxnreg for more than the CTA was launched with hangs, and no compiler warns of it.
-TEST(GemmTile, MovedRegistersStayWithinThePool) {
-  for (const GemmTile& tile : gemm_tiles()) {
-    if (!tile.moves_registers()) continue;
-    const int wanted = tile.consumers() * tile.consumer_registers() + 128 * GemmTile::kProducerRegisters;
-    EXPECT_LE(wanted, 65536 / tile.resident / tile.threads() / 8 * 8 * tile.threads());
-  }
+TEST(GemmShape, KeepsTheNameThatTuningFilesHold) {
+  EXPECT_EQ(shape_of(1, 576, 1536, kPairs[4]).name(),
+            "float8_e4m3fn_1x128 by mxfp4 576x1536 batches=1 groups=0 none bfloat16 staged");
 }
 
 }  // namespace

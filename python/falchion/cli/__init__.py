@@ -73,6 +73,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", action="store_true", help="print one JSON object for each measurement")
 
+    kinds = ["bfloat16", "float16", *native.formats()]
+    tune = commands.add_parser("tune", help="time linear's plans for some layers on this GPU, and keep the fastest")
+    tune.add_argument("shapes", type=_shape, nargs="+", metavar="NxK", help="the weights")
+    tune.add_argument("--format", choices=kinds, default="nvfp4", help="of the weights (default: nvfp4)")
+    tune.add_argument("--input", choices=kinds, default="bfloat16", help="of the tokens (default: bfloat16)")
+    tune.add_argument("--activation", help="as in linear (default: none)")
+    tune.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="(default: 15 sizes from 1 to 512)")
+
     for command in (demo, bench):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
     return parser

@@ -142,7 +142,10 @@ class _NativeOperator(Operator):
 
         handle = _handle_of(stream)
         if needed := native.run_operator(self._index, handle, given, *flat):
-            native.run_operator(self._index, handle, _allocate(args, needed, handle), *flat)
+            # Only PyTorch lends memory. An empty workspace asks for an operator that needs none.
+            empty = 0, "uint8", (0,), (1,), args._anchor._gpu
+            lent = _allocate(args, needed, handle) if args._anchor._is_torch else empty
+            native.run_operator(self._index, handle, lent, *flat)
 
 
 def _target_of(tensor: TensorWrapper) -> TargetSm | None:
@@ -164,8 +167,6 @@ def _handle_of(stream: Any) -> int | None:
 
 def _allocate(args: NativeArguments, size: int, stream: int | None) -> Tensor:
     """PyTorch reuses freed memory in the order of the stream that it was allocated on, so that must be the call's."""
-    if not args._anchor._is_torch:
-        raise ValueError(f"{args._OPERATION}: these arguments need a workspace of {size} bytes, but there is none")
     torch, device = sys.modules["torch"], args._anchor.runtime_tensor.device
     with torch.cuda.stream(torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)):
         return torch.empty(size, dtype=torch.uint8, device=device)

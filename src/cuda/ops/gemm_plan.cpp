@@ -15,6 +15,7 @@ constexpr GemmTile kTiles[] = {
     {256, 2, 1}, {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
 };
 
+constexpr const char* kStores[] = {"direct", "staged", "reduce", "program"};
 constexpr int kFewestStages = 3;  // two are being read while a third loads
 
 /// As much as device memory delivers between one kernel's last load and the next one's first. More only gets in the
@@ -85,7 +86,6 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
 }
 
 std::string kernel_name(const GemmConfig& config) {
-  constexpr const char* kStores[] = {"direct", "staged", "reduce", "program"};
   const GemmTile& tile = config.tile;
   const GemmSide& x = tile.tokens_left ? config.left : config.right;
   const bool activates = config.activation != Activation::kNone;
@@ -94,6 +94,12 @@ std::string kernel_name(const GemmConfig& config) {
                 activates ? kActivationNames[int(config.activation)] : "",
                 config.out == x.element ? "" : concat("_to_", config.out), '_', tile.tokens(), 'x', tile.weight_rows(),
                 tile.tokens_left ? "t_" : "_", kStores[int(config.store)]);
+}
+
+std::string GemmShape::name() const {
+  return concat(label(x), " by ", label(w), ' ', n, 'x', k, " batches=", batches, " groups=", groups, ' ',
+                kActivationNames[int(activation)], ' ', out, ' ', kStores[int(store)],
+                batch_invariant ? " batch_invariant" : "");
 }
 
 std::string GemmPlan::name() const {

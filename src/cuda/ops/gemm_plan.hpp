@@ -26,6 +26,9 @@ struct GemmShape {
   bool batch_invariant = false;
 
   bool operator==(const GemmShape&) const = default;
+
+  /// All but the tokens. Tuning files hold these names.
+  [[nodiscard]] std::string name() const;
 };
 
 /// All that the choice depends on, of the GPU.

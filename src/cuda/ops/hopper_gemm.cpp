@@ -65,7 +65,7 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
 
 /// choose(shape) gives the plan.
 template <class Choose>
-void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Choose& choose) {
+void launch_pass(const Queue& queue, const GemmProblem& p, void* workspace, bool first, const Choose& choose) {
   WorkspaceParts parts(workspace);
   const HopperOperands operands(p, parts);
   const GemmShape shape = operands.shape();
@@ -73,7 +73,8 @@ void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Cho
   const GemmParams params = params_for(p, operands, shape, plan);
   const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
 
-  operands.prepare(queue);
+  if (first) operands.w.prepare(queue);
+  operands.x.prepare(queue);
   if (shape.store == GemmStore::kProgram) {
     Epilogue epilogue = p.epilogue();
     const Reductions reductions(p, epilogue, GemmConfig::kPatchRows, parts);
@@ -86,9 +87,13 @@ void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Cho
   operands.finish(queue);
 }
 
-GemmShape shape_of(const GemmProblem& p) {
-  WorkspaceParts none(nullptr);
-  return HopperOperands(p, none).shape();
+template <class Choose>
+void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Choose& choose) {
+  const int64_t tokens = tokens_per_pass(p);
+  if (tokens == p.m()) return launch_pass(queue, p, workspace, true, choose);
+  for (int64_t first = 0; first < p.m(); first += tokens) {
+    launch_pass(queue, some_tokens(p, first, lesser(tokens, p.m() - first)), workspace, first == 0, choose);
+  }
 }
 
 /// A shape may stand for two tiles, with the tokens on either side.
@@ -114,7 +119,7 @@ class HopperGemm final : public Family<GemmProblem> {
   [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
     const std::vector<TileShape>& shapes = info().tiles;
     std::vector<int> order;
-    for (const GemmPlan& plan : rank_plans(shape_of(p), queue ? Planner::of(*queue).machine() : kH100)) {
+    for (const GemmPlan& plan : rank_plans(hopper_shape(p), queue ? Planner::of(*queue).machine() : kH100)) {
       const auto index = int(std::ranges::find(shapes, tile_shape(plan.config.tile)) - shapes.begin());
       if (std::ranges::count(order, index) == 0) order.push_back(index);
     }
@@ -123,6 +128,11 @@ class HopperGemm final : public Family<GemmProblem> {
 
   [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int /*tile*/) const override {
     WorkspaceParts parts(nullptr);
+    if (const int64_t tokens = tokens_per_pass(p); tokens < p.m()) {
+      const GemmProblem pass = some_tokens(p, 0, tokens);
+      const HopperOperands operands(pass, parts);
+      return parts.bytes_needed();
+    }
     const HopperOperands operands(p, parts);
     if (p.user_epilogue) {
       Epilogue epilogue = *p.user_epilogue;
@@ -150,7 +160,7 @@ class HopperGemm final : public Family<GemmProblem> {
 
  private:
   [[nodiscard]] std::vector<GemmConfig> configs_for(const GemmProblem& p, int index) const {
-    const GemmShape shape = shape_of(p);
+    const GemmShape shape = hopper_shape(p);
     std::vector<GemmConfig> configs;
     for (const GemmTile& tile : gemm_tiles()) {
       if (tile_shape(tile) != info().tiles[index]) continue;
@@ -170,12 +180,14 @@ const Family<GemmProblem>& hopper_gemm_family() {
   return family;
 }
 
-std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem) {
-  return rank_plans(shape_of(problem), Planner::of(queue).machine());
+GemmShape hopper_shape(const GemmProblem& problem) {
+  WorkspaceParts none(nullptr);
+  return HopperOperands(problem, none).shape();
 }
 
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {
-  launch(queue, problem, workspace, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
+  if (tokens_per_pass(problem) < problem.m()) fail_at_run_time("a plan for so many tokens needs packed weights");
+  launch_pass(queue, problem, workspace, true, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
 }
 
 }  // namespace falchion::detail::cuda

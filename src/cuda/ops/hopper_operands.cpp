@@ -78,6 +78,30 @@ const char* hopper_obstacle(const GemmProblem& p) {
   return "A must be exact in the type of B, which here means B of bfloat16, or both of float16";
 }
 
+int64_t tokens_per_pass(const GemmProblem& p) {
+  constexpr int64_t kGrain = 256;
+  const bool both_take_room = is_block_scaled(p.a) && is_block_scaled(p.b) && !p.b.is_packed;
+  if (!both_take_room || p.batches() > 1 || p.groups || p.user_epilogue) return p.m();
+  const int64_t row_bytes = round_up(2 * p.k(), 16);
+  const int64_t room = greater(p.m(), p.n()) * row_bytes - p.b.packed_layout().bytes();
+  if (p.m() * row_bytes <= room) return p.m();
+  const int64_t passes = ceil_div(p.m(), greater(room / row_bytes / kGrain, 1) * kGrain);
+  return lesser(round_up(ceil_div(p.m(), passes), kGrain), p.m());
+}
+
+GemmProblem some_tokens(GemmProblem p, int64_t first, int64_t count) {
+  Factor& a = p.a;
+  const auto cut = [&](Rows& rows) {
+    if (rows.data) rows.data = rows.row(first);
+    rows.count = rows.level[0].size = count;
+  };
+  if (a.swizzled) a.scale.data += a.quantized_rows().swizzle()({first, 0});
+  if (!a.swizzled) cut(a.scale);
+  for (Rows* rows : {&a.data, &a.global_scale, &p.out}) cut(*rows);
+  a.rows = count;
+  return p;
+}
+
 HopperOperand::HopperOperand(const Factor& given, Pass pass, DType element, WorkspaceParts& workspace)
     : side{Feed::kTile, element, {}, StageScales::kNone}, given_(&given), pass_(pass) {
   params.rows = int(given.rows);
@@ -180,7 +204,7 @@ HopperOperands::HopperOperands(const GemmProblem& problem, WorkspaceParts& works
     : HopperOperands(problem, Passes(problem), workspace) {}
 
 HopperOperands::HopperOperands(const GemmProblem& p, const Passes& passes, WorkspaceParts& workspace)
-    : x(p.a, passes.x, passes.x_element, workspace), w(p.b, passes.w, p.b.data.dtype, workspace), problem_(p) {
+    : w(p.b, passes.w, p.b.data.dtype, workspace), x(p.a, passes.x, passes.x_element, workspace), problem_(p) {
   if (p.batches() > 1 && p.b.matrices == 1) x.flatten();
   const std::optional<Stack> given = stack_of(p.out, x.data.rows);
   copies_out_ = !given;
@@ -212,11 +236,6 @@ GemmShape HopperOperands::shape() const {
                    : bytes_of(out.dtype) == 2 && tma_can_address(out) && out.columns % 8 == 0 ? GemmStore::kStaged
                                                                                               : GemmStore::kDirect,
           .batch_invariant = p.batch_invariant};
-}
-
-void HopperOperands::prepare(const Queue& queue) const {
-  w.prepare(queue);
-  x.prepare(queue);
 }
 
 void HopperOperands::finish(const Queue& queue) const {

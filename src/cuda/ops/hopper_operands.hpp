@@ -39,6 +39,12 @@ class HopperOperand {
   float* scales_ = nullptr;  // in the workspace
 };
 
+/// How many tokens to take at a time, so that they and the packed weights fit in the size of one widened operand.
+int64_t tokens_per_pass(const GemmProblem& problem);
+
+/// The product of some of the tokens, from a multiple of 128 on, for a problem that takes several passes.
+GemmProblem some_tokens(GemmProblem problem, int64_t first, int64_t count);
+
 class HopperOperands {
  public:
   /// For a problem with no obstacle. Over a null workspace it only counts.
@@ -46,13 +52,12 @@ class HopperOperands {
 
   [[nodiscard]] GemmShape shape() const;
 
-  /// What comes before the kernel, and after it.
-  void prepare(const Queue& queue) const;
+  /// What comes after the kernel.
   void finish(const Queue& queue) const;
   void add_kernels(std::vector<KernelSource>& sources) const;
 
-  HopperOperand x;
   HopperOperand w;
+  HopperOperand x;
   Stack out{};
 
  private:

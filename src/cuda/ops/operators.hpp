@@ -49,8 +49,8 @@ KernelSource align_kernel(const Factor& from);
 void copy_scales(const Queue& queue, const Factor& from, float* to);
 KernelSource copy_scales_kernel(const Factor& from);
 
-/// Every way in which the Hopper family can run a problem that it takes, the cost model's choice first.
-std::vector<GemmPlan> hopper_plans(const Queue& queue, const GemmProblem& problem);
+// For a problem that the Hopper family takes: what its plans depend on, and a run with one of them.
+GemmShape hopper_shape(const GemmProblem& problem);
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace);
 
 // Kernels that between them cover each family's variants, for checks that need no GPU.

@@ -37,14 +37,17 @@ Planner& Planner::of(const Queue& queue) {
   return planners.try_emplace(queue.gpu().index, queue).first->second;
 }
 
-Planner::Planner(const Queue& queue) : machine_(machine_of(queue)) {}
+Planner::Planner(const Queue& queue) : gpu_name_(queue.gpu().name), machine_(machine_of(queue)) {}
 
 const GemmPlan& Planner::best(const GemmShape& shape, TileShape tile) {
   Choice& choice = recent_[hash_of(shape, tile) >> (64 - kRecentBits)];
   if (choice.shape != shape || choice.tile != tile) {
     const std::vector<GemmPlan> plans = rank_plans(shape, machine_);
     const auto fits = [&](const GemmPlan& plan) { return tile == TileShape{} || tile_shape(plan.config.tile) == tile; };
-    choice = {shape, tile, *std::ranges::find_if(plans, fits)};
+    const std::string* const tuned = tuning_.find(gpu_name_, shape.name(), shape.m);
+    const auto found =
+        std::ranges::find_if(plans, [&](const GemmPlan& plan) { return tuned && fits(plan) && plan.name() == *tuned; });
+    choice = {shape, tile, found != plans.end() ? *found : *std::ranges::find_if(plans, fits)};
   }
   return choice.plan;
 }

@@ -3,6 +3,7 @@
 
 #include "cuda/ops/family.hpp"
 #include "cuda/ops/gemm_plan.hpp"
+#include "cuda/ops/tuning.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -15,7 +16,7 @@ class Planner {
 
   [[nodiscard]] const GemmMachine& machine() const { return machine_; }
 
-  /// Among the plans with a tile, of which there must be one, or for zeros among all.
+  /// Among the plans with a tile, of which there must be one, or for zeros among all. A tuned plan comes first.
   const GemmPlan& best(const GemmShape& shape, TileShape tile);
 
  private:
@@ -27,7 +28,9 @@ class Planner {
     GemmPlan plan;
   };
 
+  std::string gpu_name_;
   GemmMachine machine_;
+  Tuning tuning_{Tuning::default_file()};
   std::array<Choice, 1 << kRecentBits> recent_{};
 };
 

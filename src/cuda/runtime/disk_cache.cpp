@@ -60,17 +60,23 @@ std::optional<Cubin> DiskCache::find(const std::string& key) const {
 }
 
 void DiskCache::keep(const std::string& key, const Cubin& cubin) const {
-  if (folder_.empty()) return;
+  if (!folder_.empty()) replace_file(folder_ / key, concat(header_of(key, cubin), '\n', cubin.image, cubin.log));
+}
+
+bool replace_file(const fs::path& path, std::string_view bytes) {
+  if (path.empty()) return false;
   std::error_code error;
-  fs::create_directories(folder_, error);
+  fs::create_directories(path.parent_path(), error);
   // Process ids repeat across the machines and containers that share a folder, so the name is random.
   std::random_device random;
-  const fs::path draft = folder_ / concat(key, '.', random(), '.', random(), ".tmp");
+  const fs::path draft = concat(path.string(), '.', random(), '.', random(), ".tmp");
   std::ofstream file(draft, std::ios::binary);
-  file << header_of(key, cubin) << '\n' << cubin.image << cubin.log;
+  file << bytes;
   file.close();
-  if (file) fs::rename(draft, folder_ / key, error);
+  if (file) fs::rename(draft, path, error);
+  const bool replaced = file && !error;
   fs::remove(draft, error);
+  return replaced;
 }
 
 }  // namespace falchion::detail::cuda

@@ -26,6 +26,9 @@ class Digest {
   Word state_ = Word{0x6C62272E07BB0142} << 64 | 0x62B821756295C58D;
 };
 
+/// Whole or not at all. Returns which.
+bool replace_file(const std::filesystem::path& path, std::string_view bytes);
+
 class DiskCache {
  public:
   /// With an empty path nothing is kept.
