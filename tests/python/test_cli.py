@@ -1,16 +1,23 @@
 import json
 import re
+import sys
 
+import falchion as fc
 import huggingface_hub
 import pytest
 import torch
 from falchion._native import native
+from falchion.bench._humming import Humming
 from falchion.cli import main
 from reference import ROW_FORMATS
 from safetensors.torch import save_file
 
 UP = "model.layers.0.mlp.up_proj.weight"
 NORM = "model.layers.0.post_attention_layernorm.weight"
+FEW_TOKEN_CASES = [
+    *["bf16 x bf16", "fp8_1x128 x fp8_128x128", "fp8_1x128 x mxfp4", "bf16 x nvfp4", "bf16 x nvfp4 batch_invariant"],
+    *["bf16 x fp8_128x128", "bf16 x mxfp8"],
+]
 
 
 @pytest.fixture
@@ -125,11 +132,76 @@ def test_bench(run, device):
         *(("fused", format) for format in ROW_FORMATS),
         *(("quantize", format) for format in native.formats()),
         ("host", "rms_norm"),
+        ("host", "linear"),
         ("linear", "nvfp4"),
+        *(("gemm", case) for case in FEW_TOKEN_CASES),
+        ("grouped", "bf16 x mxfp4"),
+        ("grouped", "fp8_1x128 x mxfp4"),
+        ("moe", ""),
     ]
     assert {"falchion", "PyTorch", "copy"} <= set(found["rms_norm", ""]["microseconds"])
     assert list(found["quantize", "nvfp4"]["microseconds"]) == ["falchion", "copy"]
-    assert list(found["linear", "nvfp4"]["microseconds"]) == ["falchion", "BF16"]
+    assert list(found["linear", "nvfp4"]["microseconds"])[:2] == ["falchion", "BF16"]
+    assert list(found["gemm", "bf16 x nvfp4 batch_invariant"]["microseconds"]) == ["falchion", "BF16", "plain"]
+    assert list(found["moe", ""]["microseconds"]) == ["falchion", "two GEMMs"]
     assert (found["fused", "mxfp8"]["shape"], found["linear", "nvfp4"]["shape"]) == ([128, 256], [2, 128, 256])
     assert "Geometric mean" in run("bench", "linear", *small)
     assert json.loads(run("bench", "portable", *small, "--json"))["shape"] == [2, 128, 256]
+
+
+def test_bench_gemm_gives_a_mean_for_each_case(run, device):
+    output = run("bench", "gemm", "--shapes", "64x128", "128x128", "--tokens", "256", "--device", device)
+    means = output.partition("Geometric mean")[2]
+    assert re.search(r"^256 mxfp8 x mxfp8 fast +[\d.]+ *$", means, re.M)
+    assert re.search(r"^256 bf16 x nvfp4 bias\+gelu +[\d.]+ +[\d.]+ *$", means, re.M)
+
+
+@pytest.mark.parametrize(("suite", "function"), [("gemm", "linear"), ("grouped", "grouped_linear"), ("moe", "moe")])
+def test_bench_times_no_wrong_result(run, monkeypatch, suite, function):
+    right = getattr(fc, function)
+    monkeypatch.setattr(fc, function, lambda *args, **kwargs: 1.1 * right(*args, **kwargs))
+    assert "has a relative error of 0." in run("bench", suite, "--tokens", "2", "--device", "cpu", status=1)
+
+
+def test_bench_keeps_the_json_that_it_printed_before_a_failure(capsys, monkeypatch):
+    monkeypatch.setattr(fc, "linear", lambda x, w: torch.zeros_like(x))
+    assert main(["bench", "host", "--json", "--device", "cpu"]) == 1
+    assert json.loads(capsys.readouterr().out)["case"] == "rms_norm"
+
+
+FAKE_HUMMING = """
+import torch
+
+class HummingLayer(torch.nn.Module):
+    def __init__(self, shape_n, shape_k, weight_config, torch_dtype):
+        super().__init__()
+        assert shape_k % 64 == 0, "no such kernel"
+
+    def load_from_unquantized(self, tensor):
+        self.loaded = tensor
+
+    def transform(self):
+        self.weight = self.loaded.T
+
+    def forward(self, inputs, outputs):
+        return torch.mm(inputs, self.weight, out=outputs)
+"""
+
+
+def test_humming_races_until_it_fails(tmp_path, monkeypatch, capsys, request):
+    def entrants(rival, k):
+        return rival.entrants(torch.randn(2, k), torch.randn(8, k), torch.empty(2, 8), 3)
+
+    (tmp_path / "humming").mkdir()
+    (tmp_path / "humming" / "__init__.py").touch()
+    (tmp_path / "humming" / "layer.py").write_text(FAKE_HUMMING)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("humming", "humming.layer"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        request.addfinalizer(lambda name=name: sys.modules.pop(name, None))
+
+    assert entrants(Humming("mxfp8"), 64) == {}
+    rival = Humming("nvfp4")
+    assert len(entrants(rival, 64)["Humming"]) == 3
+    assert entrants(rival, 32) == entrants(rival, 64) == {}
+    assert capsys.readouterr().err.count("going on without humming, which raised AssertionError('no such kernel')") == 1

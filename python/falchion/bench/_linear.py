@@ -11,12 +11,13 @@ import falchion.operators as ops
 from falchion import _linear
 from falchion._native import native
 from falchion._tensors import Tensor
-from falchion.bench._measurement import Measurement, check
-from falchion.bench._timing import input_sets, race
+from falchion.bench._humming import Humming
+from falchion.bench._measurement import Measurement, check, sample_rows
+from falchion.bench._timing import Calls, input_sets, race
 
 FIVE_LAYERS = [(4096, 4096), (4096, 14336), (8192, 8192), (28672, 4096), (8192, 28672)]
 
-_LAYERS = {"cuda": FIVE_LAYERS, "cpu": [(576, 576), (1536, 576), (576, 1536)]}
+LAYERS = {"cuda": FIVE_LAYERS, "cpu": [(576, 576), (1536, 576), (576, 1536)]}
 _TOKENS = {"cuda": [1, 16, 64, 256, 1024, 4096], "cpu": [1, 16, 128]}
 
 
@@ -35,11 +36,14 @@ class _Case:
 def linear(
     device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
 ) -> Iterator[Measurement]:
+    humming = Humming(format)
     for case in _cases(device, format, layers, tokens):
-        entrants = {
+        entrants: dict[str, Calls] = {
             "falchion": [partial(fc.linear, case.x, w, out=case.out) for w in case.packed],
             "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
         }
+        if device == "cuda":
+            entrants |= humming.entrants(case.x, case.dense[0], case.out, len(case.packed))
         yield Measurement(case.shape, race(entrants, device == "cuda"), format)
 
 
@@ -65,7 +69,7 @@ def portable(
     device: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
 ) -> Iterator[Measurement]:
     """BF16 by BF16 through the Operator API. On a GPU that is the kernel for sm_80 and later."""
-    for case in _cases(device, "mxfp8", layers or _LAYERS[device][:1], tokens):
+    for case in _cases(device, "mxfp8", layers or LAYERS[device][:1], tokens):
         calls = [ops.GemmArguments(case.x, w.T, case.out, fc.Float32) for w in case.dense]
         operator = ops.get_operators(calls[0], target_sm="80" if device == "cuda" else None)[0]
         operator.run(calls[0])
@@ -77,10 +81,15 @@ def portable(
         yield Measurement(case.shape, race(entrants, device == "cuda"))
 
 
+def weight_sets(tokens: int) -> int | None:
+    """The most to rotate through. With many tokens arithmetic dominates, and a long rotation only takes time."""
+    return 4 if tokens >= 1024 else None
+
+
 def _cases(
     device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
 ) -> Iterator[_Case]:
-    for n, k in layers or _LAYERS[device]:
+    for n, k in layers or LAYERS[device]:
         dense = torch.randn(n, k, device=device).bfloat16()
         q = fc.quantize(dense, format)
         packed = [fc.pack(q) for _ in range(input_sets(q.nbytes))]
@@ -88,6 +97,6 @@ def _cases(
         for m in tokens or _TOKENS[device]:
             x = torch.randn(m, k, device=device).bfloat16()
             out = fc.linear(x, packed[0])
-            check("linear", out, x.float() @ fc.dequantize(q).T, 4e-3)
-            sets = 4 if m >= 1024 else None  # arithmetic dominates there, and a long rotation only takes time
+            rows, sets = sample_rows(x), weight_sets(m)
+            check("linear", out[rows], x[rows].float() @ fc.dequantize(q).T, 4e-3)
             yield _Case(x, out, packed[:sets], rivals[:sets])

@@ -16,6 +16,11 @@ class Measurement:
         return self.microseconds[rival] / self.microseconds["falchion"]
 
 
+def sample_rows(tensor: Tensor, most: int = 16) -> list[int]:
+    """Rows from the first to the last, for a check whose reference would take longer than the race."""
+    return sorted({(len(tensor) - 1) * i // (most - 1) for i in range(most)})
+
+
 def check(operation: str, result: Tensor, expected: Tensor, tolerance: float) -> None:
     """A wrong result is never timed."""
     error = float((result.float() - expected.float()).norm() / expected.float().norm())

@@ -53,8 +53,10 @@ def _on_gpu(calls: Calls) -> Stopwatch:
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
         graph.capture_begin()
-        results = [call() for call in calls]  # or else they would share one buffer, which stays in the cache
-        graph.capture_end()
+        try:
+            results = [call() for call in calls]  # or else they would share one buffer, which stays in the cache
+        finally:
+            graph.capture_end()
     del results
     torch.cuda.synchronize()
 

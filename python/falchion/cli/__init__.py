@@ -10,6 +10,8 @@ from falchion._native import native
 
 __all__ = ["main"]
 
+USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear", "gemm", "grouped", "moe"]
+
 _EXTRAS = {"torch": "torch", "safetensors": "models", "huggingface_hub": "models"}
 
 
@@ -60,12 +62,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=["rms_norm", "backward", "fused", "quantize", "host", "linear", "plans", "portable"],
-        help="plans compares linear's choice of kernel with the alternatives, and portable times the GEMM for sm_80 "
-        "and later (default: all but those two)",
+        choices=[*USUAL_SUITES, "plans", "portable"],
+        help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
+        "with the alternatives, and portable times the GEMM for sm_80 and later (default: all but those two)",
     )
     bench.add_argument(
-        "--format", choices=list(native.formats()), help="(default: nvfp4 for linear, and elsewhere each in turn)"
+        "--format",
+        choices=list(native.formats()),
+        help="for linear and plans (default: nvfp4), and for fused and quantize (default: each in turn)",
     )
     bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(

@@ -9,11 +9,10 @@ from rich.console import Console
 from rich.progress import track
 
 from falchion._native import native
-from falchion.bench import _host, _linear, _memory_bound
+from falchion.bench import _experts, _gemm, _host, _linear, _memory_bound
 from falchion.bench._measurement import Measurement
+from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
-
-_USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear"]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -21,14 +20,15 @@ def run(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     if not arguments.json:
         print_facts({"device": description, "PyTorch": torch.__version__})
-    for suite in [arguments.suite] if arguments.suite else _USUAL_SUITES:
-        progress = Console(stderr=True)
+    for suite in [arguments.suite] if arguments.suite else USUAL_SUITES:
         steps = _measure(suite, arguments, device)
-        measurements = list(track(steps, suite, console=progress, transient=True, disable=not progress.is_terminal))
         if arguments.json:
-            for each in measurements:
-                print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}))
-        elif measurements:
+            for each in steps:
+                print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}), flush=True)
+            continue
+        progress = Console(stderr=True)
+        measurements = list(track(steps, suite, console=progress, transient=True, disable=not progress.is_terminal))
+        if measurements:
             _print(suite, measurements)
 
 
@@ -42,6 +42,9 @@ def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator
         "quantize": _memory_bound.quantize(device, formats, shapes),
         "host": _host.calls(device),
         "linear": _linear.linear(device, format or "nvfp4", shapes, tokens),
+        "gemm": _gemm.gemm(device, shapes, tokens),
+        "grouped": _experts.grouped(device, shapes, tokens),
+        "moe": _experts.moe(device, shapes, tokens),
         "plans": _linear.plans(device, format or "nvfp4", shapes, tokens),
         "portable": _linear.portable(device, shapes, tokens),
     }[suite]
@@ -63,18 +66,22 @@ def _print(title: str, measurements: Sequence[Measurement]) -> None:
             for each in measurements
         ],
     )
-    if len(measurements[0].shape) == 3:
-        by_tokens: dict[int, list[Measurement]] = {}
+    if all(len(each.shape) == 3 for each in measurements):
+        groups: dict[tuple[int, str], list[Measurement]] = {}
         for each in measurements:
-            by_tokens.setdefault(each.shape[0], []).append(each)
+            groups.setdefault((each.shape[0], each.case), []).append(each)
         print_table(
             "Geometric mean over the layers",
             ["M", *ratio_names],
             [
-                [
-                    str(m),
-                    *(f"{statistics.geometric_mean(each.speed_up(rival) for each in group):.2f}" for rival in rivals),
-                ]
-                for m, group in by_tokens.items()
+                [f"{m} {case}".strip(), *(_mean(group, rival) for rival in rivals)]
+                for (m, case), group in groups.items()
             ],
         )
+
+
+def _mean(group: Sequence[Measurement], rival: str) -> str:
+    """Nothing for a rival that missed a layer, whose mean would not compare with the others."""
+    if any(rival not in each.microseconds for each in group):
+        return ""
+    return f"{statistics.geometric_mean(each.speed_up(rival) for each in group):.2f}"
