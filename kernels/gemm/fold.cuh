@@ -3,8 +3,8 @@
 // Codes are taken relative to the row's top scale, which the epilogue puts back. A row whose scales span too much for
 // that keeps its codes as they are, and each of its blocks is promoted under its own scale.
 //
-// A slice is one block. Lane t of a quad needs columns 4t to 4t + 3 of every 16, which in the packed layout are one half
-// of the registers of two neighbouring lanes.
+// A slice is one block. Lane t of a quad needs columns 4t to 4t + 3 of every 16, which in the packed layout are one
+// half of the registers of two neighbouring lanes.
 #pragma once
 
 #include "gemm/decode.cuh"
@@ -33,8 +33,8 @@ class FoldingSource {
     LaneScales<F> scales[2];
   };
 
-  /// The widest RowSummary::span to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any shift may round
-  /// its smallest codes.
+  /// The widest RowSummary::span to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any shift may
+  /// round its smallest codes.
   FALCHION_DEVICE static constexpr int max_span(bool may_round) { return kNibbles ? kTopField - 1 : may_round ? 6 : 0; }
 
   FALCHION_DEVICE FoldingSource(RowSummary first, RowSummary second)

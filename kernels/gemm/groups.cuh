@@ -13,8 +13,8 @@ struct Group {
   int first_tile;
 };
 
-/// Each group is cut into tiles of `TileTokens`, which are numbered through all the groups. A whole warp holds a finder,
-/// with one group in each lane, and moves on 32 groups at a time.
+/// Each group is cut into tiles of `TileTokens`, which are numbered through all the groups. A whole warp holds a
+/// finder, with one group in each lane, and moves on 32 groups at a time.
 ///
 /// An end is raised to those before it and cut to the number of tokens, so no offsets can lead out of bounds.
 template <int TileTokens>
@@ -53,10 +53,12 @@ class GroupFinder {
     const int tiles_before = from(31, end_tile_);
     first_group_ += 32;
     const int given = first_group_ + lane < offsets.groups ? offsets.ends[(first_group_ + lane) * offsets.stride] : 0;
-    end_token_ = scan(lesser(greater(given, tokens_before), offsets.tokens), [](int a, int b) { return greater(a, b); });
+    end_token_ =
+        scan(lesser(greater(given, tokens_before), offsets.tokens), [](int a, int b) { return greater(a, b); });
     const int previous = __shfl_up_sync(ptx::kWholeWarp, end_token_, 1);
     first_token_ = lane == 0 ? tokens_before : previous;
-    end_tile_ = tiles_before + scan(ceil_div(end_token_ - first_token_, TileTokens), [](int a, int b) { return a + b; });
+    end_tile_ =
+        tiles_before + scan(ceil_div(end_token_ - first_token_, TileTokens), [](int a, int b) { return a + b; });
   }
 
   int first_group_ = -32;

@@ -1,8 +1,8 @@
 // Every matrix product on Hopper: dense, block-scaled, batched and grouped.
 //
 // One warp produces: it copies both operands and their scales into a ring of shared-memory stages. Warpgroups consume:
-// each multiplies 64 rows of the left operand by the tile's right operand with wgmma, and stores its part of the result,
-// while the producer goes on into the next tile.
+// each multiplies 64 rows of the left operand by the tile's right operand with wgmma, and stores its part of the
+// result, while the producer goes on into the next tile.
 #pragma once
 
 #include "gemm/produce.cuh"
@@ -11,17 +11,18 @@
 
 namespace falchion::detail::gemm {
 
-template <GemmConfig C, class Storer>
-FALCHION_DEVICE void consume(const GemmParams& params, Reader<C> reader, const Storer& store) {
+template <class Storer, GemmConfig C, class StoreParams>
+FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
+  Store<C>::begin();
   ptx::wait_for_previous_kernel();
   Schedule<C>(params).for_each([&](const Work<C>& work) {
     Terms<C> terms(params, work, reader.seat);
     Sums<C> sums;
     const Correction correction = multiply(params, reader, work, sums);
     if constexpr (!is_integer(C.right.element)) terms.apply(correction, sums);
-    store(work, sums);
+    Storer(store_params, reader.shared, reader.seat.anew())(work, sums);
   });
-  store.finish();
+  Store<C>::end();
 }
 
 template <GemmConfig C, class Storer, class StoreParams>
@@ -46,7 +47,7 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   } else {
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
     const Seat<C> seat{warp / 4, int(threadIdx.x % kGroupLanes)};
-    consume(params, Reader<C>{shared, ring, seat}, Storer(store_params, shared, seat));
+    consume<Storer>(params, store_params, Reader<C>{shared, ring, seat});
   }
 }
 

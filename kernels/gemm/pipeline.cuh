@@ -47,7 +47,8 @@ FALCHION_DEVICE int pair_size(const GemmParams& params) {
 template <GemmConfig C>
 class Ring {
  public:
-  FALCHION_DEVICE Ring(const GemmParams& params, SharedMemory<C> shared) : shared_(shared), pair_(pair_size<C>(params)) {}
+  FALCHION_DEVICE Ring(const GemmParams& params, SharedMemory<C> shared)
+      : shared_(shared), pair_(pair_size<C>(params)) {}
 
   /// By one thread. Scales come with an arrival from each of the producer's lanes.
   FALCHION_DEVICE void init() const {

@@ -9,7 +9,18 @@ namespace falchion::detail::gemm {
 template <GemmConfig C>
 class Producer {
   static constexpr int kSpanBytes = C.left_bytes(kSpanColumns) / C.tile.warpgroups;
+  static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
   static constexpr int kBoxRows = 64;  // of a transposed operand
+
+  /// Where each warpgroup's packed weights go on.
+  struct Units {
+    const uint8_t* next[C.tile.warpgroups];
+
+    FALCHION_DEVICE void advance(int columns) {
+      FALCHION_UNROLL
+      for (const uint8_t*& units : next) units += kSpanBytes * columns / kSpanColumns;
+    }
+  };
 
  public:
   FALCHION_DEVICE Producer(const GemmParams& params, SharedMemory<C> shared)
@@ -24,15 +35,17 @@ class Producer {
 
     Ring<C> ring(params_, shared_);
     schedule_.for_each([&](const Work<C>& work) {
+      Units units = units_of(work);
       const int end = (work.first_span + work.spans) * kSpanColumns;
       FALCHION_ROLLED
       for (int column = work.first_span * kSpanColumns; column < end; column += C.stage_columns()) {
         const int stage = ring.next_to_fill();
         if (ptx::elect_one()) {
           shared_.full(stage).arrive_and_expect(params_.stage_bytes);
-          load_left(work.left(), column, stage);
+          load_left(work.left(), units, column, stage);
           load_right(work.right(), column, stage);
         }
+        units.advance(C.stage_columns());
         if constexpr (C.has_stage_scales()) {
           load_scales<true>(work.left(), column / kSpanColumns, shared_.left_scales(stage));
           load_scales<false>(work.right(), column / kSpanColumns, shared_.right_scales(stage));
@@ -53,6 +66,7 @@ class Producer {
     if constexpr (!C.grouped && !C.tile.tokens_left) {
       const Work<C> work = schedule_.first();
       const Origin at = work.weights;
+      Units units = units_of(work);
       if constexpr (C.packed()) {
         FALCHION_UNROLL
         for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
@@ -65,9 +79,8 @@ class Producer {
         const int column = (work.first_span + span) * kSpanColumns;
         if constexpr (C.packed()) {
           FALCHION_UNROLL
-          for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-            ptx::prefetch_to_l2(units(at, warpgroup, column), kSpanBytes, left_policy_);
-          }
+          for (const uint8_t* from : units.next) ptx::prefetch_to_l2(from, kSpanBytes, left_policy_);
+          units.advance(kSpanColumns);
         } else {
           for_each_box<C.left, C.tile.height(), kSpanColumns>(
               at, column, 0, C.tile.height(),
@@ -76,8 +89,6 @@ class Producer {
       }
     }
   }
-
-  static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
 
   [[nodiscard]] FALCHION_DEVICE const uint8_t* matrix(Origin at) const {
     return params_.packed + at.matrix * params_.packed_stride;
@@ -88,9 +99,14 @@ class Producer {
     return lesser(uint32_t(at.row) / kGroupRows + warpgroup, uint32_t(params_.left.rows - 1) / kGroupRows);
   }
 
-  [[nodiscard]] FALCHION_DEVICE const uint8_t* units(Origin at, int warpgroup, int column) const {
-    const int64_t step = group(at, warpgroup) * (2 * params_.spans) + uint32_t(column) / kStepColumns;
-    return matrix(at) + step * (kSpanBytes / 2);
+  [[nodiscard]] FALCHION_DEVICE Units units_of(const Work<C>& work) const {
+    Units units;
+    FALCHION_UNROLL
+    for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+      const int64_t span = group(work.weights, warpgroup) * params_.spans + work.first_span;
+      units.next[warpgroup] = matrix(work.weights) + span * kSpanBytes;
+    }
+    return units;
   }
 
   /// Calls visit(corner, offset in the stage) for the boxes that hold rows `first` to `end` of a tile.
@@ -110,11 +126,11 @@ class Producer {
     }
   }
 
-  FALCHION_DEVICE void load_left(Origin at, int column, int stage) const {
+  FALCHION_DEVICE void load_left(Origin at, const Units& units, int column, int stage) const {
     if constexpr (C.packed()) {
       FALCHION_UNROLL
       for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-        ptx::load_bytes(ptx::shared_address(shared_.left(stage, warpgroup)), units(at, warpgroup, column),
+        ptx::load_bytes(ptx::shared_address(shared_.left(stage, warpgroup)), units.next[warpgroup],
                         C.left_bytes() / C.tile.warpgroups, shared_.full(stage), left_policy_);
       }
     } else {
@@ -138,7 +154,8 @@ class Producer {
         });
   }
 
-  /// A shared scale is kept once for each 64 rows. On the right, the four of every 16 that a consumer needs lie together.
+  /// A shared scale is kept once for each 64 rows. On the right, the four of every 16 that a consumer needs lie
+  /// together.
   template <bool Left>
   FALCHION_DEVICE void load_scales(Origin at, int span, const float* to) const {
     static constexpr GemmSide kSide = Left ? C.left : C.right;

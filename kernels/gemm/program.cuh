@@ -42,8 +42,6 @@ class ProgramStore {
     }
   }
 
-  FALCHION_DEVICE void finish() const {}
-
  private:
   /// The exclusive-or puts a warp's tokens in different banks.
   [[nodiscard]] FALCHION_DEVICE float* at(Position position) const {

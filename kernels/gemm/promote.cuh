@@ -82,7 +82,8 @@ FALCHION_DEVICE void add_scaled(float* sums, const float (&part)[N], const float
   FALCHION_UNROLL
   for (int first = 0; first < N; first += 8) {
     float4 right{1, 1, 1, 1};
-    if constexpr (Right == StageScales::kEach) right = reinterpret_cast<const float4*>(scales)[first / 2 + threadIdx.x % 4];
+    if constexpr (Right == StageScales::kEach)
+      right = reinterpret_cast<const float4*>(scales)[first / 2 + threadIdx.x % 4];
     const float of_column[] = {right.x, right.y, right.z, right.w};
     FALCHION_UNROLL
     for (int i = 0; i < lesser(N, 8); ++i) {
@@ -133,7 +134,7 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans,
         FALCHION_UNROLL
         for (int h = 0; h < 2; ++h) {
           const Seat<C> seat = reader.seat;
-          scales[h] = C.left.scales == StageScales::kEach     ? left_scales[seat.warpgroup * kGroupRows + seat.left_row(h)]
+          scales[h] = C.left.scales == StageScales::kEach ? left_scales[seat.warpgroup * kGroupRows + seat.left_row(h)]
                       : C.left.scales == StageScales::kShared ? left_scales[seat.warpgroup]
                                                               : 1;
           if constexpr (Source::kBlockwise) scales[h] = source.scale(left, h, first);

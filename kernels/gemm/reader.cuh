@@ -24,6 +24,11 @@ struct Seat {
     return C.packed() ? lane / 4 * 2 + h : lane / 32 * 16 + lane % 32 / 4 + 8 * h;
   }
 
+  /// For after a main loop that has no registers to spare for addresses that are the same in every tile.
+  [[nodiscard]] FALCHION_DEVICE Seat anew() const {
+    return C.tile.width >= 64 ? Seat{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)} : *this;
+  }
+
   FALCHION_DEVICE void sync() const { ptx::sync_threads(1 + warpgroup, kGroupLanes); }
   [[nodiscard]] FALCHION_DEVICE bool any(bool vote) const { return ptx::any_thread(1 + warpgroup, kGroupLanes, vote); }
 };

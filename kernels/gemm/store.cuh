@@ -19,9 +19,7 @@ class Store {
 
  public:
   FALCHION_DEVICE Store(const GemmParams& params, SharedMemory<C> shared, Seat<C> seat)
-      : params_(params), shared_(shared), seat_(seat) {
-    if constexpr (C.store == GemmStore::kReduce && !C.inbox_reuses_stages()) ptx::cluster_arrive();
-  }
+      : params_(params), shared_(shared), seat_(seat) {}
 
   /// By one thread, with the other barriers.
   FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
@@ -30,6 +28,11 @@ class Store {
       shared.inbox_full().init(1);
       shared.inbox_full().arrive_and_expect(owned * params.split * GemmConfig::kPieceBytes);
     }
+  }
+
+  /// By every consumer, once the barriers are ready.
+  FALCHION_DEVICE static void begin() {
+    if constexpr (C.store == GemmStore::kReduce && !C.inbox_reuses_stages()) ptx::cluster_arrive();
   }
 
   FALCHION_DEVICE void operator()(const Work<C>& work, const Sums<C>& sums) const {
@@ -42,8 +45,8 @@ class Store {
   }
 
   /// By every consumer, before it exits.
-  FALCHION_DEVICE void finish() const {
-    if (C.store == GemmStore::kStaged && seat_.lane == 0) ptx::wait_for_store_sources();
+  FALCHION_DEVICE static void end() {
+    if (C.store == GemmStore::kStaged && threadIdx.x % kGroupLanes == 0) ptx::wait_for_store_sources();
   }
 
  private:
@@ -78,7 +81,8 @@ class Store {
       }
       *reinterpret_cast<One*>(to) = One(pair.word[0]);
       if (!kGated && at.column + 1 < columns_of<C>(params_)) {
-        *reinterpret_cast<One*>(to + params_.out.column_stride) = One(sizeof(Out) == 4 ? pair.word[Pair::kWords - 1] : pair.word[0] >> 16);
+        *reinterpret_cast<One*>(to + params_.out.column_stride) =
+            One(sizeof(Out) == 4 ? pair.word[Pair::kWords - 1] : pair.word[0] >> 16);
       }
     }
   }
@@ -97,7 +101,8 @@ class Store {
       seat_.sync();
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
-        if (!C.grouped || corner(chunk).token < work.end_token) fill(buffer + (chunk - first) * C.chunk_bytes(), chunk, sums);
+        if (!C.grouped || corner(chunk).token < work.end_token)
+          fill(buffer + (chunk - first) * C.chunk_bytes(), chunk, sums);
       }
       ptx::publish_to_tma();
       seat_.sync();

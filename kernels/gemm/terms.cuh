@@ -5,8 +5,8 @@
 
 namespace falchion::detail::gemm {
 
-/// Values are asked for before the main loop and kept as raw bits, so nothing waits for them. A thread holds those of its
-/// two left rows, and a warp those of the right rows between its lanes.
+/// Values are asked for before the main loop and kept as raw bits, so nothing waits for them. A thread holds those of
+/// its two left rows, and a warp those of the right rows between its lanes.
 template <GemmConfig C>
 class Terms {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
@@ -20,6 +20,7 @@ class Terms {
   }
 
   FALCHION_DEVICE void apply(Correction correction, Sums<C>& sums) {
+    seat_ = seat_.anew();
     if constexpr (!kEarly) load();
     if (params_.right.scale.data) {
       for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
@@ -27,7 +28,8 @@ class Terms {
     if (C.packed() || params_.left.scale.data || (!C.tile.tokens_left && has_bias())) {
       FALCHION_UNROLL
       for (int h = 0; h < 2; ++h) {
-        const float scale = (params_.left.scale.data ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
+        const float scale =
+            (params_.left.scale.data ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
         const float bias = !C.tile.tokens_left && has_bias() ? value(params_.bias, biases_[h]) : 0;
         FALCHION_UNROLL
         for (int i = 0; i < C.tile.width / 4; ++i) {

@@ -26,6 +26,13 @@ FALCHION_DEVICE void pin(uint32_t (&registers)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+/// threadIdx.x, read here and now. What follows from it cannot be worked out earlier and kept in registers.
+FALCHION_DEVICE uint32_t thread_index_anew() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index)::"memory");
+  return index;
+}
+
 /// A whole warpgroup calls these. Taking blocks until another warpgroup has given enough.
 template <int Registers>
 FALCHION_DEVICE void give_registers_down_to() {

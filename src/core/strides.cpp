@@ -65,9 +65,14 @@ std::optional<Stack> stack_of(const Rows& rows, int64_t matrix_rows) {
   if (rows.levels > 2 || (rows.levels == 2 && rows.level[0].size != matrix_rows)) return std::nullopt;
   const int64_t matrices = rows.count > matrix_rows && matrix_rows > 0 ? rows.count / matrix_rows : 1;
   const int64_t matrix_stride = rows.levels == 2 ? rows.level[1].stride : matrix_rows * rows.level[0].stride;
-  return Stack{rows.data,  rows.dtype,    matrices,
-               matrix_rows, rows.width, matrices > 1 ? matrix_stride : 0,
-               rows.level[0].stride, rows.column_stride};
+  return Stack{rows.data,
+               rows.dtype,
+               matrices,
+               matrix_rows,
+               rows.width,
+               matrices > 1 ? matrix_stride : 0,
+               rows.level[0].stride,
+               rows.column_stride};
 }
 
 Dims with_width(Dims shape, int64_t width) {

@@ -60,7 +60,8 @@ struct LinearCall {
 
   /// The cost model's choice first.
   [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
-    return has_plans() ? cuda::rank_plans(cuda::hopper_shape(problem), planner().machine()) : std::vector<cuda::GemmPlan>();
+    return has_plans() ? cuda::rank_plans(cuda::hopper_shape(problem), planner().machine())
+                       : std::vector<cuda::GemmPlan>();
   }
 
   /// Reads an index into plans(), which follows all the options.

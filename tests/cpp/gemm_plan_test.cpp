@@ -15,16 +15,27 @@ constexpr GemmSide kFp8{Feed::kTile, DType::kFloat8E4M3FN, {}, StageScales::kEac
 constexpr GemmSide kSquares{Feed::kTile, DType::kFloat8E4M3FN, {}, StageScales::kShared};
 constexpr GemmSide kScaledBf16{Feed::kTile, DType::kBFloat16, {}, StageScales::kEach};
 
-constexpr GemmSide packed(Format format) { return {Feed::kPacked, info_of(format).element, format, StageScales::kNone}; }
+constexpr GemmSide packed(Format format) {
+  return {Feed::kPacked, info_of(format).element, format, StageScales::kNone};
+}
 
 constexpr std::pair<GemmSide, GemmSide> kPairs[] = {
-    {kBf16, packed(Format::kNvfp4)}, {kBf16, packed(Format::kMxfp8)}, {kBf16, kBf16},       {kDown, kDown},
-    {kFp8, packed(Format::kMxfp4)},  {kFp8, packed(Format::kMxfp8)},  {kFp8, kSquares},     {kSquares, kFp8},
-    {kScaledBf16, packed(Format::kNvfp4)}, {kBf16, kSquares},         {kScaledBf16, kBf16},
+    {kBf16, packed(Format::kNvfp4)},
+    {kBf16, packed(Format::kMxfp8)},
+    {kBf16, kBf16},
+    {kDown, kDown},
+    {kFp8, packed(Format::kMxfp4)},
+    {kFp8, packed(Format::kMxfp8)},
+    {kFp8, kSquares},
+    {kSquares, kFp8},
+    {kScaledBf16, packed(Format::kNvfp4)},
+    {kBf16, kSquares},
+    {kScaledBf16, kBf16},
 };
 
 GemmShape shape_of(int64_t m, int64_t n, int64_t k, std::pair<GemmSide, GemmSide> pair = kPairs[0]) {
-  return {.m = m, .n = n, .k = k, .x = pair.first, .w = pair.second, .out = DType::kBFloat16, .store = GemmStore::kStaged};
+  return {
+      .m = m, .n = n, .k = k, .x = pair.first, .w = pair.second, .out = DType::kBFloat16, .store = GemmStore::kStaged};
 }
 
 TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {

@@ -1,8 +1,8 @@
 // The constants that the Hopper GEMM is compiled for, and the sizes that follow from them.
 //
-// wgmma's left operand has 64 rows for each warpgroup, and may come from registers. Its right operand has 8 to 256 rows,
-// and lies in shared memory in the type that is multiplied. So weights go left wherever they must be decoded, or the
-// tokens are few.
+// wgmma's left operand has 64 rows for each warpgroup, and may come from registers. Its right operand has 8 to 256
+// rows, and lies in shared memory in the type that is multiplied. So weights go left wherever they must be decoded, or
+// the tokens are few.
 #pragma once
 
 #include "falchion/common/activation.hpp"
@@ -187,7 +187,10 @@ struct GemmConfig {
     return (tile.width + (promotes() ? part_width() : 0)) / 2;
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
-    const int wanted = accumulators() + (store == GemmStore::kProgram ? 120 : left_in_registers() ? 68 : 44) +
+    const int wanted = accumulators() +
+                       (store == GemmStore::kProgram ? 120
+                        : left_in_registers()        ? 68
+                                                     : 44) +
                        (grouped ? 8 : 0);
     const int least_producer = grouped || has_stage_scales() ? 40 : 32;
     for (int resident = tile.resident;; --resident) {

@@ -1,4 +1,4 @@
-"""linear beside BF16 matrix products, and beside its own alternatives."""
+"""linear beside BF16 matrix products."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,6 @@ import torch
 
 import falchion as fc
 import falchion.operators as ops
-from falchion import _linear
-from falchion._native import native
 from falchion._tensors import Tensor
 from falchion.bench._humming import Humming
 from falchion.bench._measurement import Measurement, check, sample_rows
@@ -45,24 +43,6 @@ def linear(
         if device == "cuda":
             entrants |= humming.entrants(case.x, case.dense[0], case.out, len(case.packed))
         yield Measurement(case.shape, race(entrants, device == "cuda"), format)
-
-
-def plans(
-    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
-) -> Iterator[Measurement]:
-    """The cost model's choice against the fastest plan of those that it does not expect to take twice as long."""
-    if device != "cuda" or native.sm_of(0) != 90:
-        raise ValueError("bench: plans needs a Hopper GPU")
-    for case in _cases(device, format, layers, tokens):
-        by_weight = [_linear.plans(case.x, w, None, case.out) for w in case.packed]
-        choice = by_weight[0][0]
-        entrants = {
-            same[0].name: [plan.run for plan in same]
-            for same in zip(*by_weight, strict=True)
-            if same[0].predicted_microseconds < 2 * choice.predicted_microseconds
-        }
-        times = race(entrants, True, rounds=5)
-        yield Measurement(case.shape, {"falchion": times[choice.name], "best plan": min(times.values())}, format)
 
 
 def portable(

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 
 from falchion._native import native
-from falchion.bench import _experts, _gemm, _host, _linear, _memory_bound
+from falchion.bench import _experts, _gemm, _host, _linear, _memory_bound, _plans
 from falchion.bench._measurement import Measurement
 from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
@@ -45,7 +45,7 @@ def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator
         "gemm": _gemm.gemm(device, shapes, tokens),
         "grouped": _experts.grouped(device, shapes, tokens),
         "moe": _experts.moe(device, shapes, tokens),
-        "plans": _linear.plans(device, format or "nvfp4", shapes, tokens),
+        "plans": _plans.choices(device, format or "nvfp4", shapes, tokens),
         "portable": _linear.portable(device, shapes, tokens),
     }[suite]
 

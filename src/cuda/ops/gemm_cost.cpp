@@ -78,8 +78,8 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const LoopCost loop = loop_cost(config);
   const auto width = float(tile.width);
   const auto left_bytes = float(config.left_bytes(kSpanColumns));
-  const float right_bytes = float(config.right_bytes(kSpanColumns)) *
-                            lesser(float(tile.tokens_left ? shape.n : shape.m) / width, 1.0F);
+  const float right_bytes =
+      float(config.right_bytes(kSpanColumns)) * lesser(float(tile.tokens_left ? shape.n : shape.m) / width, 1.0F);
 
   const float work = float(tile.warpgroups) * std::hypot(loop.feed, loop.multiply * width);
   const float starved = kCopyLatency * kSpanColumns / ((float(plan.stages) - 1.5F) * float(config.stage_columns()));
@@ -99,8 +99,8 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
                         (float(rounds - 1) * span_with(float(plan.resident)) + span_with(last_round));
 
   const float cache = kCache * float(clusters * spans) * (float(plan.pair) * left_bytes + right_bytes);
-  const float row_bytes = tile.tokens_left ? float(kSpanColumns * bytes_of(shape.w.element))
-                                           : left_bytes / float(tile.height());
+  const float row_bytes =
+      tile.tokens_left ? float(kSpanColumns * bytes_of(shape.w.element)) : left_bytes / float(tile.height());
   const float memory = kMemory * (amount.matrices * float(shape.n * spans) * row_bytes +
                                   float(shape.batches * shape.m * shape.k * bytes_of(shape.x.element)));
 

@@ -32,35 +32,35 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
   const int right_rows = whole_right ? tile.width : lesser(tile.width, right.params.rows);
   const TileCounts tiles = tile_counts(shape, tile, plan.pair);
   const int64_t pair_bytes = 2 * int64_t{bytes_of(out.dtype)};
-  return {
-      .left_map = map_of(left, tile.height()),
-      .right_map = map_of(right, right_rows / plan.pair),
-      .out_map = config.store == GemmStore::kStaged ? swizzled_tile_map(out, config.chunk_width(), config.chunk_row_bytes())
-                                                    : TensorMap{},
-      .spans = int(ceil_div(shape.k, kSpanColumns)),
-      .stages = plan.stages,
-      .stage_bytes = config.left_bytes() + config.right_bytes() / tile.width * right_rows,
-      .split = plan.split,
-      .pair = plan.pair,
-      .prefetch_spans = plan.prefetch_spans,
-      .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
-                           shape.m <= tile.width * greater(shape.groups / 2, 1),
-      .weight_for_each_batch = operands.w.data.matrices > 1,
-      .may_round = p.precision == Precision::kFast,
-      .token_tiles = uint32_t(tiles.tokens),
-      .row_tiles = uint32_t(tiles.rows),
-      .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.pair : 1))),
-      .batches = uint32_t(shape.batches),
-      .groups = p.groups.value_or(GroupOffsets{}),
-      .packed = left.data.data,
-      .packed_stride = left.data.matrix_stride,
-      .summaries_offset = config.packed() ? p.b.packed_layout().summary_offset(0) : 0,
-      .left = left.params,
-      .right = right.params,
-      .bias = {p.bias.data, p.bias.column_stride, p.groups ? p.bias.level[0].stride : 0, p.bias.dtype},
-      .out = {out.data, out.column_stride, out.row_stride, out.matrix_stride,
-              out.columns % 2 == 0 && 2 * out.column_stride == pair_bytes && is_aligned(out.data, pair_bytes) &&
-                  out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
+  return {.left_map = map_of(left, tile.height()),
+          .right_map = map_of(right, right_rows / plan.pair),
+          .out_map = config.store == GemmStore::kStaged
+                         ? swizzled_tile_map(out, config.chunk_width(), config.chunk_row_bytes())
+                         : TensorMap{},
+          .spans = int(ceil_div(shape.k, kSpanColumns)),
+          .stages = plan.stages,
+          .stage_bytes = config.left_bytes() + config.right_bytes() / tile.width * right_rows,
+          .split = plan.split,
+          .pair = plan.pair,
+          .prefetch_spans = plan.prefetch_spans,
+          .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
+                               shape.m <= tile.width * greater(shape.groups / 2, 1),
+          .weight_for_each_batch = operands.w.data.matrices > 1,
+          .may_round = p.precision == Precision::kFast,
+          .token_tiles = uint32_t(tiles.tokens),
+          .row_tiles = uint32_t(tiles.rows),
+          .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.pair : 1))),
+          .batches = uint32_t(shape.batches),
+          .groups = p.groups.value_or(GroupOffsets{}),
+          .packed = left.data.data,
+          .packed_stride = left.data.matrix_stride,
+          .summaries_offset = config.packed() ? p.b.packed_layout().summary_offset(0) : 0,
+          .left = left.params,
+          .right = right.params,
+          .bias = {p.bias.data, p.bias.column_stride, p.groups ? p.bias.level[0].stride : 0, p.bias.dtype},
+          .out = {out.data, out.column_stride, out.row_stride, out.matrix_stride,
+                  out.columns % 2 == 0 && 2 * out.column_stride == pair_bytes && is_aligned(out.data, pair_bytes) &&
+                      out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
 }
 
 /// choose(shape) gives the plan.
@@ -144,7 +144,8 @@ class HopperGemm final : public Family<GemmProblem> {
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
     WorkspaceParts none(nullptr);
     const HopperOperands operands(p, none);
-    const auto program = operands.shape().store == GemmStore::kProgram ? p.epilogue().program : std::vector<Instruction>();
+    const auto program =
+        operands.shape().store == GemmStore::kProgram ? p.epilogue().program : std::vector<Instruction>();
     std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
     for (const GemmConfig& config : configs_for(p, tile)) sources.push_back(hopper_source({config, program}));
     operands.add_kernels(sources);

@@ -23,7 +23,9 @@ std::string literal(const GemmConfig& c) {
 std::vector<GemmShape> catalog_shapes() {
   using enum DType;
   using enum StageScales;
-  const auto tile = [](DType element, StageScales scales = kNone) { return GemmSide{Feed::kTile, element, {}, scales}; };
+  const auto tile = [](DType element, StageScales scales = kNone) {
+    return GemmSide{Feed::kTile, element, {}, scales};
+  };
   const auto packed = [](Format format) { return GemmSide{Feed::kPacked, info_of(format).element, format, kNone}; };
   const GemmSide bf16 = tile(kBFloat16);
   const GemmSide down{Feed::kTransposed, kFloat16, {}, kNone};
@@ -50,7 +52,8 @@ std::vector<GemmShape> catalog_shapes() {
   std::vector<GemmShape> shapes;
   for (const auto& [x, w] : pairs) {
     const DType out = is_integer(x.element) ? kInt32 : is_floating(x.element) ? x.element : kBFloat16;
-    shapes.push_back({.x = x, .w = w, .out = out, .store = bytes_of(out) == 2 ? GemmStore::kStaged : GemmStore::kDirect});
+    shapes.push_back(
+        {.x = x, .w = w, .out = out, .store = bytes_of(out) == 2 ? GemmStore::kStaged : GemmStore::kDirect});
   }
   return shapes;
 }

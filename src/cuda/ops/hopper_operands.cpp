@@ -35,7 +35,8 @@ const char* obstacle_in(const Factor& f) {
 
 Stack padded_stack(WorkspaceParts& workspace, DType dtype, int64_t matrices, int64_t rows, int64_t columns) {
   const int64_t pitch = round_up(columns * bytes_of(dtype), 16);
-  return {workspace.take(matrices * rows * pitch), dtype, matrices, rows, columns, rows * pitch, pitch, bytes_of(dtype)};
+  return {
+      workspace.take(matrices * rows * pitch), dtype, matrices, rows, columns, rows * pitch, pitch, bytes_of(dtype)};
 }
 
 /// For a stack whose matrices follow each other.
@@ -232,7 +233,7 @@ GemmShape HopperOperands::shape() const {
           .w = w.side,
           .out = plain ? out.dtype : kFloat32,
           .activation = p.activation,
-          .store = !plain ? GemmStore::kProgram
+          .store = !plain                                                                     ? GemmStore::kProgram
                    : bytes_of(out.dtype) == 2 && tma_can_address(out) && out.columns % 8 == 0 ? GemmStore::kStaged
                                                                                               : GemmStore::kDirect,
           .batch_invariant = p.batch_invariant};

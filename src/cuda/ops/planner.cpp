@@ -23,8 +23,9 @@ GemmMachine machine_of(const Queue& queue) {
 
 uint64_t hash_of(const GemmShape& s, TileShape tile) {
   uint64_t hash = 0;
-  for (const int64_t part : {s.m, s.n, s.k, s.batches + s.groups, int64_t{tile[0] * 257 + tile[1]},
-                             int64_t{int(s.w.format) << 12 | int(s.w.element) << 8 | int(s.x.element) << 4 | int(s.activation)}}) {
+  for (const int64_t part :
+       {s.m, s.n, s.k, s.batches + s.groups, int64_t{tile[0] * 257 + tile[1]},
+        int64_t{int(s.w.format) << 12 | int(s.w.element) << 8 | int(s.x.element) << 4 | int(s.activation)}}) {
     hash = (hash + part) * 0x9E3779B97F4A7C15;
   }
   return hash;

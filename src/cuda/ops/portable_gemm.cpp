@@ -104,7 +104,8 @@ class PortableGemm final : public Family<GemmProblem> {
     WorkspaceParts workspace(nullptr);
     const PortableTile& finest = *std::ranges::min_element(kPortableTiles, {}, &PortableTile::patch_rows);
     Epilogue epilogue = *p.user_epilogue;
-    const Reductions reductions(p, epilogue, (tile == kBestTile ? finest : kPortableTiles[tile]).patch_rows(), workspace);
+    const Reductions reductions(p, epilogue, (tile == kBestTile ? finest : kPortableTiles[tile]).patch_rows(),
+                                workspace);
     return workspace.bytes_needed();
   }
 
@@ -121,11 +122,11 @@ class PortableGemm final : public Family<GemmProblem> {
     WorkspaceParts parts(workspace);
     const Reductions reductions(p, epilogue, config.tile.patch_rows(), parts);
     const PortableParams params{.a = p.a,
-                          .b = p.b,
-                          .epilogue = epilogue.operands,
-                          .bias = p.bias,
-                          .groups = p.groups.value_or(GroupOffsets{}),
-                          .tiles_down = int(tiles_down(p, config.tile))};
+                                .b = p.b,
+                                .epilogue = epilogue.operands,
+                                .bias = p.bias,
+                                .groups = p.groups.value_or(GroupOffsets{}),
+                                .tiles_down = int(tiles_down(p, config.tile))};
 
     const PortableKernel kernel{config, std::move(epilogue.program)};
     kernel_for(queue, kernel, portable_source)

@@ -1,7 +1,7 @@
 // Plans that `falchion tune` has measured to be the fastest. They change only speed.
 //
-// The file is text: "falchion tuning 1", then a line for each choice, with the GPU's name, the shape without its tokens,
-// the tokens and the plan's name. Names are in double quotes. A plan that this release lacks is passed over.
+// The file is text: "falchion tuning 1", then a line for each choice, with the GPU's name, the shape without its
+// tokens, the tokens and the plan's name. Names are in double quotes. A plan that this release lacks is passed over.
 #pragma once
 
 #include <filesystem>

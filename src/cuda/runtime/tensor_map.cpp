@@ -29,9 +29,12 @@ TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes)
   const uint32_t box[] = {uint32_t(box_row_bytes / element), uint32_t(box_rows), 1};
   const uint32_t element_strides[] = {1, 1, 1};
   TensorMap map{};
-  driver().encode_tensor_map(&map, element == 1 ? kUint8 : element == 2 ? kUint16 : kTf32, 3, stack.data, sizes, strides,
-                             box, element_strides, kNoInterleave, box_row_bytes == 64 ? kSwizzle64 : kSwizzle128,
-                             kPromoteTo256Bytes, kFillWithZeros);
+  driver().encode_tensor_map(&map,
+                             element == 1   ? kUint8
+                             : element == 2 ? kUint16
+                                            : kTf32,
+                             3, stack.data, sizes, strides, box, element_strides, kNoInterleave,
+                             box_row_bytes == 64 ? kSwizzle64 : kSwizzle128, kPromoteTo256Bytes, kFillWithZeros);
   return map;
 }
 
