@@ -12,6 +12,7 @@ from falchion._tensors import DType, Tensor, export, float_type_name, framework_
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
+_DENSE = OperandKind.DENSE
 _GATED = tuple(map(str, native.gated_activations()))
 
 
@@ -40,16 +41,15 @@ def linear(
     """
     if quantize is not None:
         return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
+    # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None:
         n, weight = w.__dict__.get("_for_linear") or _remember(w)
         if (out := plain_product(x, bias, n // 2 if activation in _GATED else n)) is not None:
-            arguments = (None, OperandKind.DENSE, x, *weight, out, bias)
-            if activation is None and precision == "exact" and batch_invariant is False:
-                needed = native.linear(*arguments)
-            else:
-                needed = native.linear(*arguments, activation, precision, batch_invariant, None)
-            if needed:
-                native.linear(*arguments, activation, precision, batch_invariant, _workspace(x, needed))
+            usual = activation is None and precision == "exact" and batch_invariant is False
+            if usual and not native.linear(None, _DENSE, x, *weight, out, bias):
+                return out
+            options = activation, precision, batch_invariant
+            run_with_workspace(native.linear, (None, _DENSE, x, *weight, out, bias, *options), x)
             return out
     return _into_dense("linear", x, w, None, bias, (activation, precision, batch_invariant), out_dtype, out)
 
@@ -107,12 +107,14 @@ def plans(
 def export_operand(operation: str, name: str, operand: Operand) -> tuple[object, ...]:
     if isinstance(operand, (QuantizedTensor, PackedWeight)):
         return operand._KIND, *operand._export(operation)
-    return OperandKind.DENSE, framework_of(operation, name, operand).export(operation, name, operand, False)
+    return _DENSE, framework_of(operation, name, operand).export(operation, name, operand, False)
 
 
 def result_shape(x: Operand, w: Operand, activation: str | None) -> tuple[int, ...]:
     """For operands of the wrong rank this is some shape, and the native function then says what is wrong."""
-    return *x.shape[:-1], *(n // 2 if activation in _GATED else n for n in w.shape[-2:-1])
+    shape = w.shape
+    n = shape[-2] if len(shape) >= 2 else 0
+    return *tuple(x.shape)[:-1], n // 2 if activation in _GATED else n
 
 
 def run_with_workspace(function: Callable[..., int], arguments: tuple[object, ...], like: Tensor) -> None:
