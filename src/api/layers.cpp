@@ -8,7 +8,8 @@ namespace {
 
 bool on_cpu(const LayerCall& call) { return call.device.kind == Device::Kind::kCpu; }
 
-int64_t bytes_in(const Rows& padded) { return padded.count * padded.level[0].stride; }
+/// For rows of one level.
+int64_t bytes_in(const Rows& rows) { return rows.count * rows.level[0].stride; }
 
 /// A layer's own parts of a workspace have been handed out, and its products have the rest.
 struct Placed {

@@ -132,7 +132,8 @@ QuantizedLinearProblem linear_problem(const AnyOperand& x, const AnyOperand& w, 
     layer.inputs.check_workspace(check, options.workspace, part);
   }
 
-  const Rows rows = padded_rows(quantized.data.count, layer.shape.back(), dtype);
+  // Laid out as a dense result would be, so that the product takes the same plan and gives the same bits.
+  const Rows rows = rows_of(TensorSpan::contiguous(nullptr, dtype, layer.shape));
   layer.write_to(check, rows);
   return {std::move(layer.problem), {{rows, quantized, options.rounding}, false}};
 }
