@@ -3,9 +3,15 @@
 import itertools
 
 import falchion as fc
+import pytest
 import torch
 from reference import FORMATS, values_of, varied
 from torch.nn import functional
+
+# An older generation reaches the portable kernel, and one of them is enough: each costs a compile.
+_GPUS = [pytest.param(sm, marks=pytest.mark.gpu) for sm in ("sm_90", "sm_80")]
+on_both_gpu_kernels = pytest.mark.parametrize("any_generation", _GPUS, indirect=True)
+on_every_kernel = pytest.mark.parametrize("any_generation", ["cpu", *_GPUS], indirect=True)
 
 
 def gpt_oss_swiglu(z):

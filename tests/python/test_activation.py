@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import ACTIVATIONS, GATED, layer_reference, operand
+from layers import ACTIVATIONS, GATED, layer_reference, on_every_kernel, operand
 from reference import (
     ROW_FORMATS,
     Guarded,
@@ -24,6 +24,7 @@ NAMES = [name for name in ACTIVATIONS if name]
 
 
 @pytest.mark.parametrize("activation", NAMES)
+@on_every_kernel
 def test_matches_fp64(any_generation, activation):
     device = any_generation
     x, bias = torch.randn(3, 7, 192, device=device).to(BF16), torch.randn(202, device=device)
@@ -62,6 +63,7 @@ def test_a_gate_at_any_size_writes_only_its_result(device, m, width, k, border):
 
 
 @pytest.mark.parametrize(("m", "n"), [(300, 1536), (2100, 2050)])
+@on_every_kernel
 def test_a_gate_in_larger_tiles(any_generation, m, n):
     x, bias = torch.randn(m, 64, device=any_generation).to(BF16), torch.randn(n, device=any_generation).to(BF16)
     w, values = operand("mxfp4", n, 64, device=any_generation, packed=True)
@@ -69,6 +71,7 @@ def test_a_gate_in_larger_tiles(any_generation, m, n):
     assert_rounded(y, *layer_reference(x, values, bias, "gpt_oss_swiglu"))
 
 
+@on_every_kernel
 def test_global_scales_come_before_the_gate(any_generation):
     """All ones, with the gate's global scale 1 and up's 0.25: 128 and 32 before the activation."""
     scales = torch.tensor([1, 0.25], device=any_generation).repeat(101)
@@ -146,6 +149,7 @@ def test_only_a_fast_product_of_fp32_is_in_tf32():
     assert "tf32" not in kernel("exact")
 
 
+@on_every_kernel
 def test_a_row_does_not_depend_on_its_batch(any_generation):
     x = torch.randn(1100, 1024, device=any_generation).to(BF16)
     q = fc.quantize(torch.randn(1536, 1024, device=any_generation), "mxfp4")

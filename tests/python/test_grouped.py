@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import grouped_reference, offsets_of, operand
+from layers import grouped_reference, offsets_of, on_both_gpu_kernels, on_every_kernel, operand
 from operands import INT8, INT32, each_operator, matrix, type_name
 from reference import ALL_FORMATS, FLOAT_TYPES, Guarded, assert_rounded, same_bits, values_of
 
@@ -47,6 +47,7 @@ def test_quantized_tokens(device, left, right, error):
 
 @pytest.mark.parametrize("per_row", [False, True])
 @pytest.mark.parametrize("packed", [False, True])
+@on_every_kernel
 def test_global_scales_a_shared_bias_and_a_gate(any_generation, per_row, packed):
     device = any_generation
     q, _ = operand("nvfp4", len(SIZES), 130, 192, device=device)
@@ -76,6 +77,7 @@ def test_any_groups_write_only_their_rows(device, sizes, spare, n):
 
 
 @pytest.mark.parametrize("sizes", [[3, 0, 2], [0, 0, 0]])
+@on_every_kernel
 def test_empty_groups(any_generation, sizes):
     x = torch.ones(5, 128, dtype=BF16, device=any_generation)
     w, offsets = fc.pack(ones(3, 128, 128, any_generation)), offsets_of(sizes, any_generation)
@@ -124,10 +126,8 @@ def test_the_same_result_every_time(device):
     assert sum((fc.grouped_linear(x, w, offsets) != expected).sum() for _ in range(runs)) == 0
 
 
-@pytest.mark.gpu
+@on_both_gpu_kernels
 def test_a_group_past_32_bits(any_generation):
-    if any_generation == "cpu":
-        pytest.skip("sizes past 2^31 elements are for the GPU")
     q = ones(513, 2048, 4096, "cuda")
     q.data[:-1] = 0
     x, offsets = torch.ones(1, 4096, dtype=BF16, device="cuda"), offsets_of([0] * 512 + [1], "cuda")
@@ -136,6 +136,7 @@ def test_a_group_past_32_bits(any_generation):
 
 
 @pytest.mark.parametrize("ends", [[9, 4, 20], [-5, 7, 3], [6, 21, 2**31 - 1], [-(2**31), 2**31 - 1, 0], [-1, -1, -1]])
+@on_every_kernel
 def test_offsets_that_decrease_or_overrun(any_generation, ends):
     device = any_generation
     x, w = torch.ones(20, 128, dtype=BF16, device=device), fc.pack(ones(3, 128, 128, device, [127, 128, 129]))

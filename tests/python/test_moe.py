@@ -7,7 +7,7 @@ import torch
 from falchion import _moe
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import GATED, layer_reference, operand
+from layers import GATED, layer_reference, on_every_kernel, operand
 from reference import offset_copy, relative_error, same_bits
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -55,6 +55,7 @@ def small_integers(*shape, device):
 
 
 @pytest.mark.parametrize("tokens", [1, 37])
+@on_every_kernel
 def test_matches_fp64(any_generation, tokens):
     x = torch.randn(tokens, 96, device=any_generation).to(BF16)
     Layer(any_generation).assert_matches(x, *choose(tokens, experts=8, top_k=4, device=any_generation))

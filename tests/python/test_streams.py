@@ -8,7 +8,7 @@ import falchion as fc
 import pytest
 import torch
 from falchion._native import native
-from layers import capture, grouped_reference, offsets_of, operand
+from layers import capture, grouped_reference, offsets_of, on_both_gpu_kernels, operand
 from reference import assert_linear, assert_rounded, constant_weight, same_bits, varied
 
 BF16 = torch.bfloat16
@@ -87,10 +87,8 @@ def test_a_graph_survives_other_work(packed):
     assert all((tensor == 255).all() for tensor in clutter)
 
 
-@pytest.mark.gpu
+@on_both_gpu_kernels
 def test_a_graph_replays_with_new_offsets(any_generation):
-    if any_generation == "cpu":
-        pytest.skip("graphs are the GPU's")
     x, offsets = torch.randn(61, 192, device="cuda").to(BF16), offsets_of([61, 0, 0], "cuda")
     w, values = operand("mxfp4", 3, 130, 192, device="cuda", packed=True)
     graph, y = capture(lambda: fc.grouped_linear(x, w, offsets))
