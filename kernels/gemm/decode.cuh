@@ -19,8 +19,11 @@ FALCHION_DEVICE uint32_t place_elements(const LaneCodes<F>& codes, int slice, in
   using Element = FormatTraits<F>::Element;
   const uint32_t word = codes.word(LaneCodes<F>::word_of(slice, r));
   const int place = LaneCodes<F>::place_of(slice, r);
-  if constexpr (Element::kWidth == 4) {
-    return Fp4Word<F>::pair(word, place, T::kMantissaBits - BFloat16::kMantissaBits);
+  constexpr int kLift = T::kMantissaBits - BFloat16::kMantissaBits;
+  if constexpr (Element::kWidth == 4 && FormatTraits<F>::kMx) {
+    return NibbleFp4::pair(word, place, kLift, [](auto... bits) { return ptx::merge_bits(bits...); });
+  } else if constexpr (Element::kWidth == 4) {
+    return ScatteredFp4::pair(word, place, kLift);
   } else {
     constexpr int kShift = T::kMantissaBits - Element::kMantissaBits;
     return ptx::spread_bytes(word, place, true) << kShift & both_halves(0x8000 | 0x7F << kShift);

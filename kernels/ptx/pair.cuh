@@ -88,6 +88,13 @@ FALCHION_DEVICE uint32_t add_or_zero(uint32_t a, uint32_t b) {
   return sum;
 }
 
+/// The bits of `under` where `mask` has ones, and those of `elsewhere`. In this form it stays one instruction: the
+/// compiler would pull later masks into it.
+FALCHION_DEVICE uint32_t merge_bits(uint32_t mask, uint32_t under, uint32_t elsewhere) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(under) : "r"(elsewhere), "r"(mask));
+  return under;
+}
+
 /// Four of the eight bytes of `low` and `high`, one for each of the selector's first four nibbles. A nibble's top bit
 /// asks for that byte's sign instead.
 FALCHION_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -148,12 +148,21 @@ struct NibbleFp4 {
   static constexpr uint32_t kSigns = 0x80008000;
   static constexpr uint32_t kMagnitudes = 0x01C001C0;
 
-  /// As ScatteredFp4::pair(), for a `lift` of 0 or 3. All places share the first rotation, and two share each merge:
-  /// those whose signs do not lie where the other's magnitude has turned to.
-  FALCHION_HOST_DEVICE static constexpr uint32_t pair(uint32_t word, int place, int lift = 0) {
-    const uint32_t signs = lift == 0 ? 0x00880088U << place / 2 * 8 : 0x08080808U << place % 2 * 4;
-    const uint32_t merged = (word & signs) | (rotate_right(word, 6 - lift) & ~signs);
-    return rotate_right(merged, 4 * place - 12) & (kSigns | kMagnitudes << lift);
+  struct Merge {
+    FALCHION_HOST_DEVICE constexpr uint32_t operator()(uint32_t mask, uint32_t under, uint32_t elsewhere) const {
+      return (under & mask) | (elsewhere & ~mask);
+    }
+  };
+
+  /// As ScatteredFp4::pair(), for a `lift` of 0 or 3. Two places share each merge of signs with lowered magnitudes:
+  /// those that then do not collide. All shifts but one go left, which the multiplier can do while logic is busy.
+  template <class Merger = Merge>
+  FALCHION_HOST_DEVICE static constexpr uint32_t pair(uint32_t word, int place, int lift = 0, Merger merge = {}) {
+    const int gap = 6 - lift;
+    const int up = lift == 0 ? 8 - place / 2 * 8 : 4 - place % 2 * 4;
+    const uint32_t merged =
+        merge(lift == 0 ? 0x88008800 : 0x80808080, word << up, up == 0 ? word >> gap : word << (up - gap));
+    return merged << (12 - 4 * place - up) & (kSigns | kMagnitudes << lift);
   }
 
   /// Byte p of `bytes` holds place p's two codes, as the ecosystem's layout has them.

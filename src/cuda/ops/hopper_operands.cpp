@@ -184,9 +184,12 @@ struct HopperOperands::Passes {
   explicit Passes(const GemmProblem& p) : x_element(p.a.data.dtype) {
     const DType w_element = p.b.data.dtype;
     const bool may_transpose = bytes_of(x_element) == 2 && x_element == w_element;
-    const auto as_it_is = [&](const Factor& f) { return tma_can_feed(f, may_transpose) ? Pass::kNone : Pass::kCopy; };
     const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b);
-    w = p.b.is_packed ? Pass::kNone : is_block_scaled(p.b) ? Pass::kPack : as_it_is(p.b);
+    if (is_block_scaled(p.b)) {
+      w = p.b.is_packed ? Pass::kNone : Pass::kPack;
+    } else {
+      w = tma_can_feed(p.b, may_transpose) ? Pass::kNone : Pass::kCopy;
+    }
 
     if (takes_fp8 && is_mx(p.a) && p.precision == Precision::kFast) {
       x = Pass::kAlign;
@@ -195,8 +198,10 @@ struct HopperOperands::Passes {
       x = Pass::kWiden;
       x_element = w_element == kFloat16 ? kFloat16 : kBFloat16;
     } else {
-      // Batches that share their weights are worth a copy that makes them one matrix.
-      x = p.b.matrices == 1 && p.a.data.levels > 1 ? Pass::kCopy : as_it_is(p.a);
+      // Batches that share their weights are worth a copy that makes them one matrix. A group starts on any token, but
+      // a line of TMA's only on a multiple of 16 bytes.
+      const bool scattered = p.b.matrices == 1 && p.a.data.levels > 1;
+      x = !scattered && tma_can_feed(p.a, may_transpose && !p.groups) ? Pass::kNone : Pass::kCopy;
     }
   }
 };
