@@ -17,7 +17,7 @@ FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int spans, Sum (&sums)[
   FALCHION_ROLLED
   for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
     const int stage = reader.ring.next_to_read();
-    const typename Reader<C>::LeftTile left(reader.left(stage));
+    const auto left = reader.left_tile(stage);
     const auto right = reader.right(stage);
     ptx::wgmma_fence();
     FALCHION_UNROLL

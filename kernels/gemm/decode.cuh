@@ -13,6 +13,17 @@ namespace falchion::detail::gemm {
 
 FALCHION_DEVICE constexpr uint32_t both_halves(uint32_t bits) { return (bits & 0xFFFF) * 0x10001; }
 
+/// The summaries of a thread's two rows.
+struct alignas(4) SummaryPair {
+  RowSummary row[2];
+
+  /// The decoders do not look for NaN. One NaN weight spoils every result of its row, so it enters with the row's
+  /// scale.
+  [[nodiscard]] FALCHION_DEVICE float unless_nan(int h, float scale) const {
+    return row[h].top == RowSummary::kNan ? float_of(kNanBits) : scale;
+  }
+};
+
 /// Register r of a slice, as two values of T: the elements times 2^(Element::kBias - T::kBias).
 template <Format F, class T>
 FALCHION_DEVICE uint32_t place_elements(const LaneCodes<F>& codes, int slice, int r) {
@@ -122,7 +133,7 @@ struct Decoder {
 
   Scaling scaling[2];
 
-  FALCHION_DEVICE Decoder(RowSummary first, RowSummary second) : scaling{Scaling(first), Scaling(second)} {}
+  FALCHION_DEVICE explicit Decoder(SummaryPair summary) : scaling{Scaling(summary.row[0]), Scaling(summary.row[1])} {}
 
   FALCHION_DEVICE void operator()(const PackedStep<F>& step, int slice, ptx::Fragment& fragment) const {
     FALCHION_UNROLL

@@ -7,6 +7,7 @@
 // half of the registers of two neighbouring lanes.
 #pragma once
 
+#include "falchion/common/gemm_config.hpp"
 #include "gemm/decode.cuh"
 #include "ptx/fp8.cuh"
 
@@ -25,7 +26,7 @@ class FoldingSource {
   };
 
  public:
-  using Element = Either<kNibbles, Float8E5M2, typename Traits::Element>;
+  using Element = TypeOf<folded_type(F)>;
   static constexpr bool kBlockwise = Blockwise;
 
   struct Span {
@@ -37,13 +38,15 @@ class FoldingSource {
   /// round its smallest codes.
   FALCHION_DEVICE static constexpr int max_span(bool may_round) { return kNibbles ? kTopField - 1 : may_round ? 6 : 0; }
 
-  FALCHION_DEVICE FoldingSource(RowSummary first, RowSummary second)
-      : to_field_{kTopField - first.top, kTopField - second.top} {}
+  FALCHION_DEVICE explicit FoldingSource(SummaryPair summary)
+      : to_field_{kTopField - summary.row[0].top, kTopField - summary.row[1].top} {}
 
   /// What a row's sums must be multiplied by.
   [[nodiscard]] FALCHION_DEVICE float correction(int row) const {
     return Blockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
   }
+
+  FALCHION_DEVICE static Span load(const auto& reader, int stage) { return load(reader.left(stage), reader.seat.lane); }
 
   FALCHION_DEVICE static Span load(const uint8_t* units, int lane) {
     Span span;

@@ -14,8 +14,8 @@ namespace falchion::detail::gemm {
 template <class Storer, GemmConfig C, class StoreParams>
 FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
   Store<C>::begin();
-  ptx::wait_for_previous_kernel();
   Schedule<C>(params).for_each([&](const Work<C>& work) {
+    ptx::wait_for_previous_kernel();
     Terms<C> terms(params, work, reader.seat);
     Sums<C> sums;
     const Correction correction = multiply(params, reader, work, sums);
@@ -30,11 +30,10 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   static constexpr GemmRegisters kRegisters = C.registers();
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   const SharedMemory<C> shared{dynamic_shared, params.stages};
-  const Ring<C> ring(params, shared);
   const int warp = ptx::uniform(int(threadIdx.x / 32));
 
   if (threadIdx.x == 0) {
-    ring.init();
+    Ring<C>::init(params, shared);
     Store<C>::init(params, shared);
     ptx::publish_barriers();
   }
@@ -47,7 +46,7 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   } else {
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
     const Seat<C> seat{warp / 4, int(threadIdx.x % kGroupLanes)};
-    consume<Storer>(params, store_params, Reader<C>{shared, ring, seat});
+    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), seat});
   }
 }
 

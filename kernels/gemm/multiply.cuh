@@ -23,23 +23,22 @@ FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
   run.template operator()<C.tile.width>();
 }
 
-/// `first` and `second` are the summaries of the thread's two rows.
 template <GemmConfig C>
 FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
-                                           RowSummary first, RowSummary second, Sums<C>& sums) {
+                                           SummaryPair summary, Sums<C>& sums) {
   constexpr Format kFormat = C.left.format;
-  const int span = greater(first.span, second.span);
+  const int span = greater(summary.row[0].span, summary.row[1].span);
   if constexpr (C.in_fp8()) {
-    const FoldingSource<kFormat, false> source(first, second);
+    const FoldingSource<kFormat, false> source(summary);
     if (reader.seat.any(span > source.max_span(params.may_round))) {
-      promote<C.tile.width>(reader, FoldingSource<kFormat, true>(first, second), work.spans, sums);
+      promote<C.tile.width>(reader, FoldingSource<kFormat, true>(summary), work.spans, sums);
       return {};
     }
     with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.spans, sums); });
     return {source.correction(0), source.correction(1)};
   } else {
     using T = Reader<C>::Right;
-    const Decoder<kFormat, T> decoder(first, second);
+    const Decoder<kFormat, T> decoder(summary);
     if constexpr (FormatTraits<kFormat>::kMx) {
       static_assert(!C.promotes(), "tokens with stage scales are FP8, and multiply MX weights as such");
       if (reader.seat.any(span > Decoder<kFormat, T>::Scaling::kMaxSpan)) {
@@ -60,20 +59,12 @@ template <GemmConfig C>
 FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader, const Work<C>& work, Sums<C>& sums) {
   ptx::clear(sums);
   if constexpr (C.packed()) {
-    struct alignas(4) SummaryPair {
-      RowSummary row[2];
-    };
     const int row = work.weights.row + reader.seat.warpgroup * kGroupRows + reader.seat.left_row(0);
     const uint8_t* const matrix = params.packed + work.weights.matrix * params.packed_stride;
     const auto summary =
         reinterpret_cast<const SummaryPair*>(matrix + params.summaries_offset)[lesser(row, params.left.rows - 1) / 2];
-    Correction correction = multiply_packed(params, reader, work, summary.row[0], summary.row[1], sums);
-    // The decoders do not look for NaN. One NaN weight spoils every result of its row, so it enters here.
-    FALCHION_UNROLL
-    for (int h = 0; h < 2; ++h) {
-      if (summary.row[h].top == RowSummary::kNan) correction.row[h] = float_of(kNanBits);
-    }
-    return correction;
+    const Correction correction = multiply_packed(params, reader, work, summary, sums);
+    return {summary.unless_nan(0, correction.row[0]), summary.unless_nan(1, correction.row[1])};
   } else if constexpr (C.promotes()) {
     using Source = Either<C.left_in_registers(), WideningSource<C>, TileSource<C>>;
     with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.spans, sums); });

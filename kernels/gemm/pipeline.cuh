@@ -47,54 +47,62 @@ FALCHION_DEVICE int pair_size(const GemmParams& params) {
 template <GemmConfig C>
 class Ring {
  public:
+  /// The shuffles hide these addresses from the compiler, which would work them out anew at every stage.
   FALCHION_DEVICE Ring(const GemmParams& params, SharedMemory<C> shared)
-      : shared_(shared), pair_(pair_size<C>(params)) {}
+      : stages_(shared.stages), full_(ptx::uniform(int(shared.full(0).address))) {
+    const int lane = int(threadIdx.x % 32);
+    const uint32_t empty = shared.empty(0).address;
+    const uint32_t mine = lane >= pair_size<C>(params) ? 0 : C.can_pair() ? ptx::address_in_peer(empty, lane) : empty;
+    to_release_ = __shfl_sync(ptx::kWholeWarp, mine, lane);
+  }
 
   /// By one thread. Scales come with an arrival from each of the producer's lanes.
-  FALCHION_DEVICE void init() const {
-    for (int stage = 0; stage < shared_.stages; ++stage) {
-      shared_.full(stage).init(C.has_stage_scales() ? 33 : 1);
-      shared_.empty(stage).init(pair_ * C.tile.consumers() / 32);
+  FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
+    for (int stage = 0; stage < shared.stages; ++stage) {
+      shared.full(stage).init(C.has_stage_scales() ? 33 : 1);
+      shared.empty(stage).init(pair_size<C>(params) * C.tile.consumers() / 32);
     }
   }
 
+  [[nodiscard]] FALCHION_DEVICE ptx::Barrier full(int stage) const { return {full_ + 8 * stage}; }
+
   /// For the producer: the next stage, once every consumer warp of the pair has released it.
   FALCHION_DEVICE int next_to_fill() {
-    shared_.empty(stage_).wait(parity_ ^ 1);
+    full(kMaxStages + stage_).wait(parity_ ^ 1);
     return advance();
   }
 
   /// For a consumer: the next stage, once its bytes are in.
   FALCHION_DEVICE int next_to_read() {
-    shared_.full(stage_).wait(parity_);
+    full(stage_).wait(parity_);
     return advance();
   }
 
   /// By a whole consumer warp, when nothing of its own reads the stage any more.
   FALCHION_DEVICE void release(int stage) const {
-    const int lane = int(threadIdx.x % 32);
-    if (lane >= pair_) return;
-    if constexpr (C.can_pair()) ptx::arrive_in_peer(shared_.empty(stage), lane);
-    if constexpr (!C.can_pair()) shared_.empty(stage).arrive();
+    if (to_release_ == 0) return;
+    const ptx::Barrier empty{to_release_ + 8 * stage};
+    C.can_pair() ? ptx::arrive_in_cluster(empty) : empty.arrive();
   }
 
-  /// For the producer, last of all: a CTA must outlive its peer's arrivals.
+  /// For the producer of a pair, last of all: a CTA must outlive its peer's arrivals.
   FALCHION_DEVICE void drain() {
-    for (int i = 0; pair_ > 1 && i < shared_.stages; ++i) next_to_fill();
+    for (int i = 0; i < stages_; ++i) next_to_fill();
   }
 
  private:
   FALCHION_DEVICE int advance() {
     const int taken = stage_;
-    if (++stage_ == shared_.stages) {
+    if (++stage_ == stages_) {
       stage_ = 0;
       parity_ ^= 1;
     }
     return taken;
   }
 
-  SharedMemory<C> shared_;
-  int pair_;
+  int stages_;
+  uint32_t full_;
+  uint32_t to_release_;  // the first stage's barrier in the CTA that this lane tells, if any
   int stage_ = 0;
   int parity_ = 0;
 };

@@ -17,9 +17,10 @@ namespace falchion::detail::gemm {
 template <GemmConfig C>
 struct TileSource {
   using Element = TypeOf<C.left.element>;
+  using Span = Reader<C>::LeftTile;
   static constexpr bool kBlockwise = false;
 
-  FALCHION_DEVICE static auto load(const uint8_t* tile, int /*lane*/) { return typename Reader<C>::LeftTile(tile); }
+  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
 };
 
 /// A tile of FP8, for 16-bit tokens.
@@ -28,25 +29,26 @@ struct WideningSource {
   using Element = Reader<C>::Right;
   static constexpr bool kBlockwise = false;
 
-  struct Pairs {
+  struct Span {
     uint16_t pair[Reader<C>::kSlices][4];
   };
 
-  FALCHION_DEVICE static Pairs load(const uint8_t* tile, int lane) {
-    const int mine = ptx::swizzled(Seat<C>{0, lane}.left_row(0), lane % 4 * 2);
-    Pairs pairs;
+  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) {
+    const uint8_t* const tile = reader.left(stage);
+    const int mine = ptx::swizzled(reader.seat.left_row(0), reader.seat.lane % 4 * 2);
+    Span span;
     FALCHION_UNROLL
     for (int i = 0; i < 4 * Reader<C>::kSlices; ++i) {
       const uint8_t* const slice = tile + (mine ^ i / 4 * 16);
-      pairs.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
+      span.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
     }
-    return pairs;
+    return span;
   }
 
-  FALCHION_DEVICE static void decode(const Pairs& pairs, int slice, Fragment& fragment) {
+  FALCHION_DEVICE static void decode(const Span& span, int slice, Fragment& fragment) {
     FALCHION_UNROLL
     for (int r = 0; r < 4; ++r) {
-      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(pairs.pair[slice][r]);
+      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(span.pair[slice][r]);
       if constexpr (kSame<Element, BFloat16>) {
         const float2 values = ptx::widen<Float16>(fragment[r]);
         fragment[r] = ptx::narrow<BFloat16>(values.x, values.y);
@@ -67,8 +69,9 @@ struct DecodingSource {
 
   const Decoder<F, T>& decoder;
 
-  FALCHION_DEVICE static Span load(const uint8_t* units, int lane) {
-    return {PackedStep<F>::load(units, 0, lane), PackedStep<F>::load(units, 1, lane)};
+  FALCHION_DEVICE static Span load(const auto& reader, int stage) {
+    const uint8_t* const units = reader.left(stage);
+    return {PackedStep<F>::load(units, 0, reader.seat.lane), PackedStep<F>::load(units, 1, reader.seat.lane)};
   }
 
   FALCHION_DEVICE void decode(const Span& span, int slice, Fragment& fragment) const {
@@ -76,82 +79,116 @@ struct DecodingSource {
   }
 };
 
-/// sums += part * the left rows' scales * the right rows' scales, which begin at `scales`.
-template <StageScales Right, int N>
-FALCHION_DEVICE void add_scaled(float* sums, const float (&part)[N], const float (&left)[2], const float* scales) {
-  FALCHION_UNROLL
-  for (int first = 0; first < N; first += 8) {
-    float4 right{1, 1, 1, 1};
-    if constexpr (Right == StageScales::kEach)
-      right = reinterpret_cast<const float4*>(scales)[first / 2 + threadIdx.x % 4];
-    const float of_column[] = {right.x, right.y, right.z, right.w};
+/// What a thread takes from a stage before it multiplies: all but the scales that each right row has to itself.
+template <GemmConfig C, class Source>
+struct OpenStage {
+  int index;
+  Reader<C>::RightTile right;
+  Source::Span left;
+  float left_scales[2] = {1, 1};
+  float right_scales[2] = {1, 1};  ///< of 128 rows each
+
+  FALCHION_DEVICE explicit OpenStage(Reader<C>& reader)
+      : index(reader.ring.next_to_read()), right(reader.right(index)), left(Source::load(reader, index)) {
+    const Seat<C> seat = reader.seat;
+    const float* const lefts = reader.shared.left_scales(index);
     FALCHION_UNROLL
-    for (int i = 0; i < lesser(N, 8); ++i) {
-      sums[first + i] = fmaf(part[first + i], left[i / 2 % 2] * of_column[i / 4 * 2 + i % 2], sums[first + i]);
+    for (int i = 0; i < 2; ++i) {
+      if (C.left.scales == StageScales::kEach) left_scales[i] = lefts[seat.warpgroup * kGroupRows + seat.left_row(i)];
+      if (C.left.scales == StageScales::kShared) left_scales[i] = lefts[seat.warpgroup];
+      if (C.right.scales == StageScales::kShared) right_scales[i] = reader.shared.right_scales(index)[2 * i];
     }
   }
+};
+
+/// The scales of a thread's right rows in one part, where each has its own.
+template <GemmConfig C, int Part>
+class PartScales {
+ public:
+  FALCHION_DEVICE PartScales(const Reader<C>& reader, int stage, int first_row) {
+    const auto* const fours = reinterpret_cast<const float4*>(reader.shared.right_scales(stage) + first_row);
+    FALCHION_UNROLL
+    for (int i = 0; i < ceil_div(Part, 16); ++i) {
+      of_sixteen_[i] = C.right.scales == StageScales::kEach ? fours[4 * i + reader.seat.lane % 4] : float4{1, 1, 1, 1};
+    }
+  }
+
+  /// sums += part * the left rows' scales * these.
+  FALCHION_DEVICE void add(float* sums, const float (&part)[Part / 2], const float (&left)[2]) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < Part / 2; ++i) {
+      const float4 four = of_sixteen_[i / 8];
+      const float right = i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
+      sums[i] = fmaf(part[i], left[i / 2 % 2] * right, sums[i]);
+    }
+  }
+
+ private:
+  float4 of_sixteen_[ceil_div(Part, 16)];
+};
+
+/// Starts the products of `Slices` slices with the part of the right operand that begins at `row`. For the first part
+/// each slice is decoded while the one before it is multiplied, and the other parts use the same fragments.
+template <int Part, int Slices, GemmConfig C, class Source>
+FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>& stage, int first_slice, int row,
+                                Fragment (&fragments)[Slices], float (&part)[Part / 2]) {
+  using Product = ptx::Wgmma<Part, typename Source::Element, typename Reader<C>::Right>;
+  ptx::pin(part);
+  FALCHION_UNROLL
+  for (int i = 0; i < Slices; ++i) {
+    const auto right = stage.right.slice(first_slice + i, row);
+    if constexpr (C.left_in_registers()) {
+      if (row == 0) {
+        source.decode(stage.left, first_slice + i, fragments[i]);
+        ptx::pin(fragments[i]);
+      }
+      if (row == 0 || i == 0) ptx::wgmma_fence();
+      Product::start(part, fragments[i], right, i > 0);
+    } else {
+      if (i == 0) ptx::wgmma_fence();
+      Product::start(part, stage.left.slice(first_slice + i), right, i > 0);
+    }
+  }
+  ptx::wgmma_commit();
 }
 
 /// Covers the first `Width` rows on the right.
+///
+/// Shared memory answers slowly while the tensor cores read it, so every load is made a step before its use.
 template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans, Sums<C>& sums) {
-  constexpr int kPart = lesser(Width, C.part_width());
+  constexpr int kPart = Source::kBlockwise && Width > 64 ? 32 : lesser(Width, C.part_width());
   constexpr int kSlices = Reader<C>::kSlices;
   constexpr int kRun = Source::kBlockwise ? 1 : kSlices;
-  using Product = ptx::Wgmma<kPart, typename Source::Element, typename Reader<C>::Right>;
+  // Opening the next stage under the last products takes it off the critical path, but keeps a stage longer.
+  constexpr bool kOpensEarly = !C.left_in_registers() && Width >= 128;
 
+  OpenStage<C, Source> stage(reader);
   float part[kPart / 2];
   FALCHION_ROLLED
-  for (int span = 0; span < spans; ++span) {
-    const int stage = reader.ring.next_to_read();
-    const auto left = source.load(reader.left(stage), reader.seat.lane);
-    const auto right = reader.right(stage);
-    const float* const left_scales = reader.shared.left_scales(stage);
-    const float* const right_scales = reader.shared.right_scales(stage);
-    Fragment fragments[kSlices];
-
+  for (; spans > 0; --spans) {
+    const int index = stage.index;
     FALCHION_UNROLL
-    for (int first = 0; first < kSlices; first += kRun) {
+    for (int slice = 0; slice < kSlices; slice += kRun) {
+      Fragment fragments[kRun];
       FALCHION_UNROLL
       for (int row = 0; row < Width; row += kPart) {
-        ptx::pin(part);
-        FALCHION_UNROLL
-        for (int slice = first; slice < first + kRun; ++slice) {
-          if constexpr (C.left_in_registers()) {
-            // Each slice is decoded while the one before it is multiplied, and is kept for the other part.
-            if (row == 0) source.decode(left, slice, fragments[slice]);
-            if (row == 0) ptx::pin(fragments[slice]);
-            if (row == 0 || slice == first) ptx::wgmma_fence();
-            Product::start(part, fragments[slice], right.slice(slice, row), slice > first);
-          } else {
-            if (slice == first) ptx::wgmma_fence();
-            Product::start(part, left.slice(slice), right.slice(slice, row), slice > first);
-          }
-        }
-        ptx::wgmma_commit();
-
+        const PartScales<C, kPart> right_scales(reader, index, row);
+        start_part<kPart>(source, stage, slice, row, fragments, part);
         float scales[2];
         FALCHION_UNROLL
         for (int h = 0; h < 2; ++h) {
-          const Seat<C> seat = reader.seat;
-          scales[h] = C.left.scales == StageScales::kEach ? left_scales[seat.warpgroup * kGroupRows + seat.left_row(h)]
-                      : C.left.scales == StageScales::kShared ? left_scales[seat.warpgroup]
-                                                              : 1;
-          if constexpr (Source::kBlockwise) scales[h] = source.scale(left, h, first);
-          if constexpr (C.right.scales == StageScales::kShared) scales[h] *= right_scales[row / 64];
+          scales[h] = stage.left_scales[h] * stage.right_scales[row / 128];
+          if constexpr (Source::kBlockwise) scales[h] = source.scale(stage.left, h, slice);
         }
+
+        const bool last = slice + kRun == kSlices && row + kPart == Width;
+        if (last && kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-
-        // A stage goes back as soon as its last scale has been read.
-        const bool last = first + kRun == kSlices && row + kPart == Width;
-        constexpr bool kReadsOn = C.right.scales == StageScales::kEach;
-        if (last && !kReadsOn) reader.ring.release(stage);
-        add_scaled<C.right.scales>(sums + row / 2, part, scales, right_scales + row);
-        if (last && kReadsOn) {
-          __syncwarp();
-          reader.ring.release(stage);
-        }
+        if (last) reader.ring.release(index);
+        if (last && !kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+        right_scales.add(sums + row / 2, part, scales);
       }
     }
   }

@@ -26,7 +26,9 @@ struct Seat {
 
   /// For after a main loop that has no registers to spare for addresses that are the same in every tile.
   [[nodiscard]] FALCHION_DEVICE Seat anew() const {
-    return C.tile.width >= 64 ? Seat{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)} : *this;
+    return C.tile.width >= 64 && C.store != GemmStore::kReduce
+               ? Seat{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)}
+               : *this;
   }
 
   FALCHION_DEVICE void sync() const { ptx::sync_threads(1 + warpgroup, kGroupLanes); }
@@ -40,7 +42,8 @@ struct StageTile {
 
   Descriptor start;
 
-  FALCHION_DEVICE explicit StageTile(const uint8_t* tile) : start(Descriptor::at(ptx::shared_address(tile))) {}
+  FALCHION_DEVICE StageTile(const uint8_t* in_first_stage, int offset)
+      : start(Descriptor::at(ptx::shared_address(in_first_stage)).plus(offset)) {}
 
   [[nodiscard]] FALCHION_DEVICE Descriptor slice(int index, int first_row = 0) const {
     constexpr int kPerLine = kLineBytes / kSliceBytes;
@@ -63,7 +66,8 @@ struct Reader {
   Seat<C> seat;
 
   [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, seat.warpgroup); }
-  [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return RightTile(shared.right(stage)); }
+  [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return {shared.right(0), stage * C.tile_bytes()}; }
+  [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const { return {left(0), stage * C.tile_bytes()}; }
 };
 
 }  // namespace falchion::detail::gemm

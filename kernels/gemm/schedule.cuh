@@ -31,11 +31,17 @@ class Schedule {
   FALCHION_DEVICE explicit Schedule(const GemmParams& params) : params_(params) {}
 
   /// By whole warps. With K split, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
+  /// Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
   template <class Visit>
   FALCHION_DEVICE void for_each(Visit visit) const {
+    if (C.in_fp8() && !C.grouped && params_.gate.flag) {
+      ptx::wait_for_previous_kernel();
+      if (ptx::uniform(*params_.gate.flag) != params_.gate.value) return;
+    }
     if constexpr (kSplit) {
-      visit(first());
+      visit(part());
     } else if constexpr (C.grouped) {
+      ptx::wait_for_previous_kernel();
       GroupFinder<C.tile.tokens()> finder;
       for (uint32_t index = in_pairs(blockIdx.x);; index += in_pairs(gridDim.x)) {
         const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
@@ -53,15 +59,6 @@ class Schedule {
     }
   }
 
-  /// Not for groups, whose offsets the previous kernel may still be writing.
-  [[nodiscard]] FALCHION_DEVICE Work<C> first() const {
-    if constexpr (!kSplit) return of_batch(in_pairs(blockIdx.x));
-    Work<C> work = of_batch(blockIdx.x / params_.split);
-    work.first_span = int(uint32_t(params_.spans) * rank() / params_.split);
-    work.spans = int(uint32_t(params_.spans) * (rank() + 1) / params_.split) - work.first_span;
-    return work;
-  }
-
   /// This CTA's place in its cluster.
   [[nodiscard]] FALCHION_DEVICE int rank() const {
     return int(kSplit ? blockIdx.x % params_.split : blockIdx.x & (pair_size<C>(params_) - 1));
@@ -71,6 +68,13 @@ class Schedule {
   static constexpr bool kSplit = C.store == GemmStore::kReduce;
 
   [[nodiscard]] FALCHION_DEVICE uint32_t in_pairs(uint32_t ctas) const { return ctas >> (pair_size<C>(params_) - 1); }
+
+  [[nodiscard]] FALCHION_DEVICE Work<C> part() const {
+    Work<C> work = of_batch(blockIdx.x / params_.split);
+    work.first_span = int(uint32_t(params_.spans) * rank() / params_.split);
+    work.spans = int(uint32_t(params_.spans) * (rank() + 1) / params_.split) - work.first_span;
+    return work;
+  }
 
   [[nodiscard]] FALCHION_DEVICE Work<C> of_batch(uint32_t index) const {
     const uint32_t tiles = params_.token_tiles * params_.row_tiles;

@@ -22,7 +22,7 @@ class Terms {
   FALCHION_DEVICE void apply(Correction correction, Sums<C>& sums) {
     seat_ = seat_.anew();
     if constexpr (!kEarly) load();
-    if (params_.right.scale.data) {
+    if (params_.right.scale.data) [[unlikely]] {
       for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
     }
     if (C.packed() || params_.left.scale.data || (!C.tile.tokens_left && has_bias())) {
@@ -63,8 +63,8 @@ class Terms {
     for (int i = 0; i < N; ++i) {
       const int row = Left ? seat_.warpgroup * kGroupRows + seat_.left_row(i) : 32 * i + seat_.lane % 32;
       const uint8_t* const from = matrix + lesser(at.row + row, last) * values.stride;
-      if (values.dtype == DType::kFloat32) bits[i] = *reinterpret_cast<const uint32_t*>(from);
-      if (values.dtype != DType::kFloat32) bits[i] = *reinterpret_cast<const uint16_t*>(from);
+      bits[i] = values.dtype == DType::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
+                                                : *reinterpret_cast<const uint16_t*>(from);
     }
   }
 

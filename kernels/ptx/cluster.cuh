@@ -19,8 +19,9 @@ FALCHION_DEVICE uint32_t address_in_peer(uint32_t address, int rank) {
   return address;
 }
 
-FALCHION_DEVICE void arrive_in_peer(Barrier barrier, int rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_peer(barrier.address, rank)) : "memory");
+/// The barrier's address is from address_in_peer().
+FALCHION_DEVICE void arrive_in_cluster(Barrier barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier.address) : "memory");
 }
 
 /// Writes to `address` in CTA `rank`, and credits the bytes to that CTA's `barrier`.

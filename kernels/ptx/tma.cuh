@@ -6,7 +6,8 @@
 
 namespace falchion::detail::ptx {
 
-/// How long the L2 keeps what a copy brings in.
+/// How long the L2 keeps what a copy brings in. What many CTAs read at once must be copied with none: even the normal
+/// one makes that up to a third slower.
 struct CachePolicy {
   uint64_t bits;
 
@@ -49,6 +50,13 @@ FALCHION_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrie
       : "memory");
 }
 
+FALCHION_DEVICE void load_bytes(uint32_t to, const void* from, int bytes, Barrier barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier.address)
+               : "memory");
+}
+
 /// The first element of a box in a stack of matrices, innermost coordinate first.
 struct Corner {
   int along;
@@ -68,6 +76,14 @@ FALCHION_DEVICE void load_box(uint32_t to, const TensorMap& map, Corner at, Barr
       "[%0], [%1, {%2, %3, %4}], [%5], %6;"
       :
       : "r"(to), "l"(&map), "r"(at.along), "r"(at.line), "r"(at.matrix), "r"(barrier.address), "l"(policy.bits)
+      : "memory");
+}
+
+FALCHION_DEVICE void load_box(uint32_t to, const TensorMap& map, Corner at, Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+      :
+      : "r"(to), "l"(&map), "r"(at.along), "r"(at.line), "r"(at.matrix), "r"(barrier.address)
       : "memory");
 }
 

@@ -2,8 +2,9 @@
 #include "nvrtc_builtins.cuh"
 
 #include "copy.cuh"
-#include "gemm/hopper.cuh"
 #include "gemm/portable/portable.cuh"
+#include "gemm/prefold.cuh"
+#include "gemm/program.cuh"
 #include "moe/combine.cuh"
 #include "moe/route.cuh"
 #include "norm/backward.cuh"
@@ -17,10 +18,31 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 constexpr DType kFp32 = DType::kFloat32;
 
-__device__ void every_family(const GemmParams& product, const PackParams& layouts, const CopyPlan& views) {
-  gemm::hopper<GemmConfig{Format::kNvfp4, kBf16, kBf16, GemmStore::kStaged, {256, 2, 1, 1}}>(product);
-  gemm::hopper<GemmConfig{Format::kMxfp4, kFp16, kFp16, GemmStore::kReduce, {16, 2, 2, 2}}>(product);
-  gemm::hopper<GemmConfig{Format::kMxfp8, kBf16, kFp32, GemmStore::kDirect, {8, 1, 2, 4}}>(product);
+__device__ void hopper_family(const ProgramParams& product, const PrefoldParams& weights) {
+  using enum GemmStore;
+  using enum Activation;
+  constexpr DType kFp8 = DType::kFloat8E4M3FN;
+  constexpr GemmSide kHalves{Feed::kTile, kBf16, {}, StageScales::kNone};
+  constexpr GemmSide kDown{Feed::kTransposed, kBf16, {}, StageScales::kNone};
+  constexpr GemmSide kBytes{Feed::kTile, DType::kInt8, {}, StageScales::kNone};
+  constexpr GemmSide kRows{Feed::kTile, kFp8, {}, StageScales::kEach};
+  constexpr GemmSide kSquares{Feed::kTile, kFp8, {}, StageScales::kShared};
+  constexpr GemmSide kNvfp4{Feed::kPacked, DType::kFloat4E2M1FNx2, Format::kNvfp4, StageScales::kNone};
+  constexpr GemmSide kMxfp4{Feed::kPacked, DType::kFloat4E2M1FNx2, Format::kMxfp4, StageScales::kNone};
+  constexpr GemmSide kMxfp8{Feed::kPacked, kFp8, Format::kMxfp8, StageScales::kNone};
+  gemm::hopper<GemmConfig{kNvfp4, kHalves, {256, 2, 1}, kStaged, kBf16, kSwiglu, true}>(product.gemm);
+  gemm::hopper<GemmConfig{kMxfp4, kHalves, {16, 2, 2}, kReduce, kFp16, kGelu, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kMxfp4, kRows, {8, 1, 4}, kDirect, kFp32, kNone, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kMxfp8, kRows, {64, 1, 2}, kStaged, kBf16, kNone, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kSquares, kHalves, {32, 1, 3}, kDirect, kBf16, kNone, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kRows, kSquares, {256, 2, 1, true}, kStaged, kBf16, kNone, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kBytes, kBytes, {64, 1, 2}, kReduce, DType::kInt32, kNone, false}>(product.gemm);
+  gemm::hopper_with_program<GemmConfig{kDown, kDown, {128, 2, 1}, kProgram, kFp32, kNone, false},
+                            Instruction{Op::kAccum, kFp32}, Instruction{Op::kStore, kFp32}>(product);
+  gemm::prefold<Format::kMxfp4>(weights);
+}
+
+__device__ void movers(const PackParams& layouts, const CopyPlan& views) {
   quantize::pack<Format::kNvfp4>(layouts);
   quantize::unpack<Format::kMxfp8>(layouts);
   copy<2>(views);

@@ -66,6 +66,10 @@ def scaled(dtype, scale_type, mode, shape, device, as_b=False, swizzled=False, *
     return operand, values.mT if as_b else values
 
 
+def is_hoppers(operator):
+    return operator.metadata.operator_name.startswith("hopper")
+
+
 def each_operator(args):
     """Runs the operators that take the arguments, and yields after each.
 
@@ -73,7 +77,7 @@ def each_operator(args):
     """
     operators = ops.get_operators(args)
     assert operators, ops.explain(args)
-    hopper = [operator for operator in operators if operator.metadata.design.mma_instruction_type == "wgmma"]
+    hopper = [operator for operator in operators if is_hoppers(operator)]
     kept = hopper[:1] + sorted(hopper, key=lambda operator: min(operator.metadata.design.tile_shape))[-1:]
     for operator in (operator for operator in operators if operator in kept or operator not in hopper):
         operator.run(args)
@@ -94,7 +98,7 @@ def each_product(a, b, shape, device, dtype=FP32, accumulator=FP32):
     args = ops.GemmArguments(a, b, out, accumulator)
     for operator in each_operator(args):
         result = out.clone()
-        result.in_fp8 = operator.metadata.design.mma_instruction_type == "wgmma" and is_fp8(args.A) and is_fp8(args.B)
+        result.in_fp8 = is_hoppers(operator) and is_fp8(args.A) and is_fp8(args.B)
         out.fill_(77)
         assert (whole == 77).all(), "something was written outside the result"
         yield result

@@ -1,6 +1,9 @@
 import json
+import os
 import re
+import subprocess
 import sys
+from functools import partial
 
 import falchion as fc
 import huggingface_hub
@@ -205,3 +208,21 @@ def test_humming_races_until_it_fails(tmp_path, monkeypatch, capsys, request):
     assert len(entrants(rival, 64)["Humming"]) == 3
     assert entrants(rival, 32) == entrants(rival, 64) == {}
     assert capsys.readouterr().err.count("going on without humming, which raised AssertionError('no such kernel')") == 1
+
+
+@pytest.mark.gpu
+def test_tune_keeps_a_plan_that_later_processes_take(tmp_path):
+    file = tmp_path / "tuning.txt"
+    python = partial(subprocess.check_output, env={**os.environ, "FALCHION_TUNING_FILE": str(file)}, text=True)
+    assert "16x512x1024" in python([sys.executable, "-m", "falchion", "tune", "512x1024", "--tokens", "16"])
+    title, choice = file.read_text().splitlines()
+    assert title == "falchion tuning 1"
+
+    unusual = "falchion_gemm_bfloat16_nvfp4_256x128_staged split=1 pair=2 resident=1 stages=4"
+    file.write_text(f'{title}\n{choice.partition(" 16 ")[0]} 16 "{unusual}"\n')
+    program = (
+        "import torch, falchion as fc; from falchion._linear import kernel_name;"
+        "x = torch.ones(15, 1024, device='cuda').bfloat16(); w = fc.pack(fc.quantize(x.new_ones(512, 1024), 'nvfp4'));"
+        "y = fc.linear(x, w); print(kernel_name(x, w, y), y.unique().tolist())"
+    )
+    assert python([sys.executable, "-c", program]) == f"{unusual} [1024.0]\n"

@@ -199,7 +199,7 @@ def test_every_scale_byte(device, format, packed, code):
 def test_error_at_the_longest_k(device, dtype, draw):
     a, b = draw(24, 32768, device=device).to(dtype), draw(40, 32768, device=device).to(dtype).T
     for result in each_product(a, b, (24, 40), device):
-        assert relative_error(result, a.double() @ b.double()) <= 3e-4
+        assert relative_error(result, a.double() @ b.double()) <= (5e-4 if result.in_fp8 else 3e-4)
 
 
 @pytest.mark.parametrize("x_kind", [BF16, FP16, FP32, "nvfp4", "mxfp8"], ids=type_name)

@@ -218,7 +218,7 @@ def normal(*shape, device):
 
 
 def positive(*shape, device):
-    return normal(*shape, device=device).abs()
+    return torch.rand(shape, device=device) + 0.5
 
 
 def with_outliers(*shape, device):
@@ -235,6 +235,31 @@ def test_error_bound_at_the_longest_k(device, pair, draw):
     assert relative_error(y, x_values @ w_values.T) <= (3e-4 if slack_for(*pair, device) == SLACK else 5e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("draw", [torch.rand, lambda *shape, device: normal(*shape, device=device).abs()])
+def test_fp8_on_positive_data_that_reaches_zero_is_as_close_as_cublas(draw):
+    """Here the tensor cores drop the most of each 128 products: up to 6.4e-4, in cuBLAS as well."""
+    x, w = (fc.quantize(draw(128, 32768, device="cuda"), "fp8_tensor") for _ in range(2))
+    expected = values_of(x) @ values_of(w).T
+    rival = torch._scaled_mm(x.data, w.data.T, x.scale, w.scale, out_dtype=FP32)
+    assert relative_error(fc.linear(x, w, out_dtype=FP32), expected) <= 1.001 * relative_error(rival, expected)
+
+
+@pytest.mark.parametrize("x_kind", ["fp8_1x128", "fp8_row", "mxfp8"])
+@pytest.mark.parametrize("w_kind", MX_FORMATS)
+@pytest.mark.parametrize("spread", [False, True])
+def test_many_fp8_tokens_meet_weights_that_all_fold_or_do_not(device, x_kind, w_kind, spread):
+    x, x_values = operand(x_kind, 2, 705, 620, device=device)
+    q = operand(w_kind, 1403, 620, device=device, draw=normal)[0]
+    q.scale.view(torch.uint8)[9, 2] = 255
+    w, w_values = spread_one_row(q) if spread else (fc.pack(q), values_of(q))
+    bias = torch.randn(1403, device=device)
+    y = fc.linear(x, w, bias, precision="fast", out_dtype=FP32)
+    expected, slack = product_of(x_values, w_values, bias, slack_for(x_kind, w_kind, "fast", device))
+    assert y[..., 9].isnan().all()
+    assert_rounded(*(each[..., torch.arange(1403) != 9] for each in (y, expected, slack)))
+
+
 def test_fp32_is_true_fp32_unless_tf32_is_asked_for(device):
     x, w = torch.randn(150, 300, device=device), torch.randn(264, 300, device=device)
     expected = x.double() @ w.double().T
@@ -246,14 +271,14 @@ def test_fp32_is_true_fp32_unless_tf32_is_asked_for(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize(("format", "precision"), [("nvfp4", "exact"), ("mxfp8", "exact"), ("mxfp8", "fast")])
 @pytest.mark.parametrize(("m", "n"), [(4096, 4096), (3000, 2048), (16, 4096)])
-def test_workspace_is_at_most_one_widened_operand(format, packed, m, n):
-    x, x_values = operand(format, m, 1024, device="cuda")
+def test_workspace_is_at_most_one_widened_operand(format, precision, packed, m, n):
+    x, x_values = operand(format, m, 1024, device="cuda", swizzled=m == 3000)
     w, w_values = operand(format, n, 1024, device="cuda", packed=packed)
     out = torch.empty(m, n, dtype=BF16, device="cuda")
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    fc.linear(x, w, out=out)
+    fc.linear(x, w, precision=precision, out=out)
     assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= 2 * max(m, n) * 1024 + 256
     assert relative_error(out, x_values @ w_values.T) < 3e-3

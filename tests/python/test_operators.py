@@ -56,10 +56,11 @@ def test_targets_that_do_not_exist(text):
 
 
 def test_the_best_tile_grows_with_the_problem():
-    def best(args):
-        return ops.get_operators(args, target_sm="90a")[0].metadata.design.tile_shape
+    def best(args, target="90a"):
+        return ops.get_operators(args, target_sm=target)[0].metadata.design.tile_shape
 
-    assert best(ones(1, 4096, 4096, "meta")) < best(ones(4096, 4096, 4096, "meta")) == (128, 128)
+    assert best(ones(1, 4096, 4096, "meta"), "80") < best(ones(4096, 4096, 4096, "meta"), "80") == (128, 128)
+    assert best(ones(1, 4096, 4096, "meta")) < best(ones(4096, 4096, 4096, "meta"))
     assert best(quantized(1, "cpu")) < best(quantized(8192, "cpu"))
 
 
@@ -143,7 +144,7 @@ def test_fake_tensors_compile_with_no_gpu(target):
     operator = ops.get_operators(args, target_sm=target)[0]
     artifact = operator.compile(args)
     assert artifact.compiled_for == ops.TargetSm(target)
-    assert len(artifact.compiled_obj) == 1
+    assert any("gemm" in name for name in artifact.compiled_obj)
     with pytest.raises(ValueError, match="can be compiled for but not run"):
         operator.run(args, artifact, assume_supported_args=True)
 

@@ -38,6 +38,11 @@ inline constexpr int kLineBytes = 128;    // of a tile in shared memory, along K
 inline constexpr int kSliceBytes = 32;    // of a line, that one wgmma takes
 inline constexpr int kSpanColumns = 128;  // K is cut, scaled and promoted in spans of this many
 
+/// The FP8 type that an MX format's codes are folded into. E5M2 has the range for MXFP4's.
+FALCHION_HOST_DEVICE constexpr DType folded_type(Format format) {
+  return format == Format::kMxfp4 ? DType::kFloat8E5M2 : info_of(format).element;
+}
+
 struct GemmSide {
   Feed feed;
   DType element;
@@ -118,7 +123,9 @@ struct GemmConfig {
   }
   /// Registers have room to promote this much of the width at a time.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width() const {
-    return tile.width > 128 ? tile.width / 2 : tile.width;
+    return tile.width <= 128                                         ? tile.width
+           : tile.width == 256 && right.scales == StageScales::kEach ? 64
+                                                                     : tile.width / 2;
   }
   /// Two CTAs on neighbouring rows of the left operand can each load half of the right one for both.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_pair() const {
@@ -183,15 +190,19 @@ struct GemmConfig {
 
   // Registers.
 
+  /// With the scales that they are promoted under.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int accumulators() const {
-    return (tile.width + (promotes() ? part_width() : 0)) / 2;
+    const int scales = right.scales == StageScales::kEach ? part_width() / 4 : 0;
+    return (tile.width + (promotes() ? part_width() : 0)) / 2 + scales;
+  }
+  /// With fewer a consumer spills.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
+    const int operand = !left_in_registers() ? 0 : !in_fp8() ? 32 : left.format == Format::kMxfp4 ? 8 : 16;
+    return accumulators() + 36 + greater(operand, store == GemmStore::kProgram ? 32 : 0) + (grouped ? 4 : 0) +
+           (grouped && packed() ? 4 : 0);
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
-    const int wanted = accumulators() +
-                       (store == GemmStore::kProgram ? 120
-                        : left_in_registers()        ? 68
-                                                     : 44) +
-                       (grouped ? 8 : 0);
+    const int wanted = least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0);
     const int least_producer = grouped || has_stage_scales() ? 40 : 32;
     for (int resident = tile.resident;; --resident) {
       const int even = GemmRegisters::even_share(resident, tile.consumers() + 32);

@@ -20,7 +20,7 @@ struct SideParams {
   int rows;
   int scale_shift;     ///< a row's stage scales are those of row >> scale_shift
   PerRow scale;        ///< applies to the finished sums
-  PerRow first_scale;  ///< the stage scale of the first span
+  PerRow first_scale;  ///< the stage scale of the first span. Its stride is below 2^22 in magnitude
   int64_t span_stride;
 };
 
@@ -30,6 +30,12 @@ struct ResultParams {
   int64_t stride;
   int64_t matrix_stride;
   bool paired;  ///< two neighbouring results can be stored as one
+};
+
+/// A kernel does nothing unless a flag, if it is given one, has this value.
+struct Gate {
+  const int* flag;
+  int value;
 };
 
 struct GemmParams {
@@ -62,12 +68,24 @@ struct GemmParams {
   SideParams right;
   PerRow bias;
   ResultParams out;
+  Gate gate;  ///< for FP8 products without groups
 };
 
 struct ProgramParams {
   GemmParams gemm;
   /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
   EpilogueOperands epilogue;
+};
+
+struct PrefoldParams {
+  static constexpr int kSpans = 4;  // for each CTA
+
+  const uint8_t* packed;
+  PackedLayout layout;
+  uint8_t* codes;
+  int64_t pitch;
+  float* scales;
+  int* all_fold;
 };
 
 }  // namespace falchion::detail

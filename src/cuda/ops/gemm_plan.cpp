@@ -10,9 +10,9 @@ namespace {
 
 // {width, warpgroups, resident, tokens on the left}
 constexpr GemmTile kTiles[] = {
-    {8, 1, 4},   {16, 1, 4},        {16, 2, 2},        {32, 1, 3},        {32, 2, 2},        {64, 1, 2},  {64, 2, 2},
-    {64, 3, 1},  {64, 4, 1},        {96, 2, 1},        {128, 1, 1},       {128, 2, 1},       {128, 3, 1}, {192, 2, 1},
-    {256, 2, 1}, {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
+    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},  {32, 1, 3},        {32, 2, 2},        {64, 1, 2},        {64, 2, 2},
+    {64, 3, 1},  {64, 4, 1},  {96, 2, 1},  {128, 1, 1},       {128, 2, 1},       {128, 3, 1},       {160, 2, 1},
+    {192, 2, 1}, {224, 2, 1}, {256, 2, 1}, {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
 };
 
 constexpr const char* kStores[] = {"direct", "staged", "reduce", "program"};
@@ -75,12 +75,10 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
   }
   if (config.store == GemmStore::kStaged && tile.width < 64) config.store = GemmStore::kDirect;
 
-  const bool by_64 = config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
+  const bool halves = tile.width >= 128 && (config.promotes() || config.grouped);
+  const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
   if (tile.width % (config.right.scales == StageScales::kShared ? 128 : by_64 ? 64 : 8) != 0) return std::nullopt;
-  const int beside = config.store == GemmStore::kProgram              ? 64
-                     : config.left_in_registers() && !config.in_fp8() ? 64
-                                                                      : 40;
-  if (config.accumulators() + beside > config.registers().consumer) return std::nullopt;
+  if (config.least_registers() > config.registers().consumer) return std::nullopt;
   if (config.shared_bytes(kFewestStages) > kH100.shared_bytes(1)) return std::nullopt;
   return config;
 }

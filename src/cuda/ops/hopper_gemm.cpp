@@ -4,6 +4,7 @@
 #include "cuda/ops/hopper_operands.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/ops/planner.hpp"
+#include "cuda/ops/prefold.hpp"
 #include "cuda/ops/reductions.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 
@@ -63,37 +64,86 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
                       out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
 }
 
-/// choose(shape) gives the plan.
-template <class Choose>
-void launch_pass(const Queue& queue, const GemmProblem& p, void* workspace, bool first, const Choose& choose) {
-  WorkspaceParts parts(workspace);
-  const HopperOperands operands(p, parts);
-  const GemmShape shape = operands.shape();
-  const GemmPlan& plan = choose(shape);
-  const GemmParams params = params_for(p, operands, shape, plan);
-  const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
+/// The tile for prefolded weights.
+constexpr TileShape kPrefoldTile{128, 256};
 
-  if (first) operands.w.prepare(queue);
-  operands.x.prepare(queue);
-  if (shape.store == GemmStore::kProgram) {
-    Epilogue epilogue = p.epilogue();
-    const Reductions reductions(p, epilogue, GemmConfig::kPatchRows, parts);
-    kernel_for(queue, HopperKernel{plan.config, epilogue.program}, hopper_source)
-        .launch(queue, grid, ProgramParams{params, epilogue.operands});
-    reductions.finish(queue);
-  } else {
-    kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
+/// One call, with all that it keeps in the workspace. Over a null workspace it only counts.
+class Product {
+ public:
+  Product(const GemmProblem& problem, void* workspace) : problem_(problem), route_(problem), parts_(workspace) {
+    if (route_.prefolds) prefolded_.emplace(problem.b, parts_);
+    if (!is_plain_store(problem)) {
+      epilogue_ = std::make_unique<Epilogue>(problem.epilogue());
+      reductions_.emplace(problem, *epilogue_, GemmConfig::kPatchRows, parts_);
+    }
   }
-  operands.finish(queue);
-}
 
-template <class Choose>
-void launch(const Queue& queue, const GemmProblem& p, void* workspace, const Choose& choose) {
-  const int64_t tokens = tokens_per_pass(p);
-  if (tokens == p.m()) return launch_pass(queue, p, workspace, true, choose);
-  for (int64_t first = 0; first < p.m(); first += tokens) {
-    launch_pass(queue, some_tokens(p, first, lesser(tokens, p.m() - first)), workspace, first == 0, choose);
+  [[nodiscard]] int64_t workspace_bytes() const {
+    int64_t bytes = 0;
+    for_each_pass([&](const GemmProblem& pass, bool /*first*/) {
+      WorkspaceParts parts = parts_;
+      const HopperOperands operands(pass, route_, parts);
+      bytes = greater(bytes, parts.bytes_needed());
+    });
+    return bytes;
   }
+
+  /// choose(shape) gives the plan.
+  template <class Choose>
+  void run(const Queue& queue, const Choose& choose) const {
+    if (prefolded_) prefolded_->prepare(queue);
+    for_each_pass([&](const GemmProblem& pass, bool first) {
+      WorkspaceParts parts = parts_;
+      HopperOperands operands(pass, route_, parts);
+      if (first) operands.w.prepare(queue);
+      operands.x.prepare(queue);
+      launch(queue, pass, operands, choose(operands.shape()), false);
+      if (prefolded_) {
+        operands.w = HopperOperand(prefolded_->factor(), Detour::kNone, prefolded_->factor().data.dtype, parts);
+        launch(queue, pass, operands, Planner::of(queue).best(operands.shape(), kPrefoldTile), true);
+      }
+      operands.finish(queue);
+    });
+    if (reductions_) reductions_->finish(queue);
+  }
+
+ private:
+  template <class Visit>
+  void for_each_pass(const Visit& visit) const {
+    const int64_t tokens = route_.tokens_per_pass;
+    if (tokens == problem_.m()) return visit(problem_, true);
+    for (int64_t first = 0; first < problem_.m(); first += tokens) {
+      visit(some_tokens(problem_, first, lesser(tokens, problem_.m() - first)), first == 0);
+    }
+  }
+
+  void launch(const Queue& queue, const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& plan,
+              bool on_prefolded) const {
+    GemmParams params = params_for(pass, operands, operands.shape(), plan);
+    if (prefolded_) params.gate = {prefolded_->all_fold(), int{on_prefolded}};
+    const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
+    if (!epilogue_) return kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
+    kernel_for(queue, HopperKernel{plan.config, epilogue_->program}, hopper_source)
+        .launch(queue, grid, ProgramParams{params, epilogue_->operands});
+  }
+
+  const GemmProblem& problem_;
+  HopperRoute route_;
+  WorkspaceParts parts_;
+  std::optional<PrefoldedWeights> prefolded_;
+  std::unique_ptr<Epilogue> epilogue_;
+  std::optional<Reductions> reductions_;
+};
+
+std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
+  std::vector<GemmConfig> configs;
+  for (const GemmTile& tile : gemm_tiles()) {
+    const std::optional<GemmConfig> whole = config_for(shape, tile, false);
+    if (!whole || tile_shape(tile) != wanted) continue;
+    configs.push_back(*whole);
+    if (const auto cut = config_for(shape, tile, true)) configs.push_back(*cut);
+  }
+  return configs;
 }
 
 /// A shape may stand for two tiles, with the tokens on either side.
@@ -112,7 +162,7 @@ class HopperGemm final : public Family<GemmProblem> {
 
   [[nodiscard]] const char* obstacle(const GemmProblem& p, int tile) const override {
     if (const char* obstacle = hopper_obstacle(p)) return obstacle;
-    if (tile == kBestTile || !configs_for(p, tile).empty()) return nullptr;
+    if (tile == kBestTile || !configs_for(hopper_shape(p), info().tiles[tile]).empty()) return nullptr;
     return "its tile does not suit these operands or this epilogue; that of 64x64 suits all";
   }
 
@@ -127,50 +177,34 @@ class HopperGemm final : public Family<GemmProblem> {
   }
 
   [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int /*tile*/) const override {
-    WorkspaceParts parts(nullptr);
-    if (const int64_t tokens = tokens_per_pass(p); tokens < p.m()) {
-      const GemmProblem pass = some_tokens(p, 0, tokens);
-      const HopperOperands operands(pass, parts);
-      return parts.bytes_needed();
-    }
-    const HopperOperands operands(p, parts);
-    if (p.user_epilogue) {
-      Epilogue epilogue = *p.user_epilogue;
-      const Reductions reductions(p, epilogue, GemmConfig::kPatchRows, parts);
-    }
-    return parts.bytes_needed();
+    return Product(p, nullptr).workspace_bytes();
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
+    const HopperRoute route(p);
     WorkspaceParts none(nullptr);
-    const HopperOperands operands(p, none);
-    const auto program =
-        operands.shape().store == GemmStore::kProgram ? p.epilogue().program : std::vector<Instruction>();
+    const HopperOperands operands(p, route, none);
+    GemmShape shape = operands.shape();
+    const auto program = is_plain_store(p) ? std::vector<Instruction>() : p.epilogue().program;
     std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-    for (const GemmConfig& config : configs_for(p, tile)) sources.push_back(hopper_source({config, program}));
+    const auto add = [&](TileShape wanted) {
+      for (const GemmConfig& config : configs_for(shape, wanted)) sources.push_back(hopper_source({config, program}));
+    };
+    add(info().tiles[tile]);
+    if (route.may_prefold) {
+      shape.w = {Feed::kTile, folded_type(p.b.format), {}, StageScales::kNone};
+      add(kPrefoldTile);
+      sources.push_back(prefold_source(p.b.format));
+    }
     operands.add_kernels(sources);
     add_fold_kernels(program, sources);
     return sources;
   }
 
   void run(const Queue& queue, const GemmProblem& p, int tile, void* workspace) const override {
-    launch(queue, p, workspace, [&](const GemmShape& shape) -> const GemmPlan& {
+    Product(p, workspace).run(queue, [&](const GemmShape& shape) -> const GemmPlan& {
       return Planner::of(queue).best(shape, tile == kBestTile ? TileShape{} : info().tiles[tile]);
     });
-  }
-
- private:
-  [[nodiscard]] std::vector<GemmConfig> configs_for(const GemmProblem& p, int index) const {
-    const GemmShape shape = hopper_shape(p);
-    std::vector<GemmConfig> configs;
-    for (const GemmTile& tile : gemm_tiles()) {
-      if (tile_shape(tile) != info().tiles[index]) continue;
-      const std::optional<GemmConfig> whole = config_for(shape, tile, false);
-      if (!whole) continue;
-      configs.push_back(*whole);
-      if (const auto cut = config_for(shape, tile, true)) configs.push_back(*cut);
-    }
-    return configs;
   }
 };
 
@@ -183,12 +217,14 @@ const Family<GemmProblem>& hopper_gemm_family() {
 
 GemmShape hopper_shape(const GemmProblem& problem) {
   WorkspaceParts none(nullptr);
-  return HopperOperands(problem, none).shape();
+  return HopperOperands(problem, HopperRoute(problem), none).shape();
 }
 
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {
-  if (tokens_per_pass(problem) < problem.m()) fail_at_run_time("a plan for so many tokens needs packed weights");
-  launch_pass(queue, problem, workspace, true, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
+  if (HopperRoute(problem).tokens_per_pass < problem.m()) {
+    fail_at_run_time("these tokens go in several passes, and each has plans of its own");
+  }
+  Product(problem, workspace).run(queue, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
 }
 
 }  // namespace falchion::detail::cuda

@@ -2,6 +2,7 @@
 
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
+#include "cuda/ops/prefold.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
@@ -83,6 +84,8 @@ KernelSource probe_source(const int& threads) {
 /// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2})
+    sources.push_back(prefold_source(format));
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;
