@@ -11,14 +11,14 @@ inline constexpr float kLog2E = 1.44269504F;
 /// x * sigmoid(t), given -t * log2(e).
 FALCHION_DEVICE float gate_by(float x, float exponent) { return x * ptx::reciprocal(1 + ptx::exp2(exponent)); }
 
-/// gelu(x) = relu(x) - |x| * Phi(-|x|), and a polynomial fits the logarithm of that tail. The error is below 3e-7.
+/// gelu(x) = relu(x) - |x| * Phi(-|x|), and a polynomial fits the logarithm of that tail. The error is below 6e-7.
 FALCHION_DEVICE float gelu(float x) {
-  constexpr float kFit[] = {3.14652934e-05F, -7.44685007e-04F, 7.96824135e-03F, -5.31949922e-02F,
-                            -0.458956987F,   -1.15113759F,     -0.999999344F};
+  constexpr float kFit[] = {-4.73307515e-4F, 7.08453388e-3F, -5.18272938e-2F,
+                            -0.459992575F,   -1.15078777F,   -1.00003764F};
   const float distance = fminf(fabsf(x), 8);
   float log_tail = kFit[0];
   FALCHION_UNROLL
-  for (int i = 1; i < 7; ++i) log_tail = fmaf(log_tail, distance, kFit[i]);
+  for (int i = 1; i < 6; ++i) log_tail = fmaf(log_tail, distance, kFit[i]);
   return fmaf(-distance, ptx::exp2(log_tail), ptx::maximum(x, 0));
 }
 

@@ -12,15 +12,13 @@ struct Correction {
   float row[2] = {1, 1};
 };
 
-/// Calls run<width>(). A group's last tile is half empty on average, and then needs only half of the products.
-template <GemmConfig C, class Run>
+/// Calls run<width>(). A group's last tile is half empty on average, and takes only the products that it needs.
+template <GemmConfig C, int Width = C.grouped && C.tile.width >= 128 ? 64 : C.tile.width, class Run>
 FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
-  if constexpr (C.grouped && C.tile.width >= 128) {
-    if (ptx::uniform(work.end_token - work.tokens.row) <= C.tile.width / 2) {
-      return run.template operator()<C.tile.width / 2>();
-    }
+  if constexpr (Width < C.tile.width) {
+    if (ptx::uniform(work.end_token - work.tokens.row) > Width) return with_width<C, Width + 64>(work, run);
   }
-  run.template operator()<C.tile.width>();
+  run.template operator()<Width>();
 }
 
 template <GemmConfig C>

@@ -157,7 +157,7 @@ FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>
 /// Shared memory answers slowly while the tensor cores read it, so every load is made a step before its use.
 template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans, Sums<C>& sums) {
-  constexpr int kPart = Source::kBlockwise && Width > 64 ? 32 : lesser(Width, C.part_width());
+  constexpr int kPart = Source::kBlockwise && Width > 64 ? 32 : C.part_width(Width);
   constexpr int kSlices = Reader<C>::kSlices;
   constexpr int kRun = Source::kBlockwise ? 1 : kSlices;
   // Opening the next stage under the last products takes it off the critical path, but keeps a stage longer.

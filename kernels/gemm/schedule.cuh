@@ -43,7 +43,7 @@ class Schedule {
     } else if constexpr (C.grouped) {
       ptx::wait_for_previous_kernel();
       GroupFinder<C.tile.tokens()> finder;
-      for (uint32_t index = in_pairs(blockIdx.x);; index += in_pairs(gridDim.x)) {
+      for (uint32_t index = blockIdx.x;; index += gridDim.x) {
         const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
         if (group.index < 0) return;
         Work<C> work = tile(index - group.first_tile * params_.row_tiles,

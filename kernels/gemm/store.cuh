@@ -16,6 +16,7 @@ class Store {
   using One = Unsigned<sizeof(Out)>;
   static constexpr bool kGated = is_gated(C.activation);
   static constexpr int kOctets = Cells<C>::kOctets;
+  using ChunkResults = uint32_t[C.chunk_width() / 4];
 
  public:
   FALCHION_DEVICE Store(const GemmParams& params, SharedMemory<C> shared, Seat<C> seat)
@@ -95,14 +96,20 @@ class Store {
     const auto corner = [&](int chunk) {
       return Cells<C>::corner(work, seat_) + Cells<C>::along(chunk * C.chunk_width());
     };
+    const auto is_needed = [&](int chunk) { return !C.grouped || corner(chunk).token < work.end_token; };
     FALCHION_UNROLL
     for (int first = 0; first < kChunks; first += kRound) {
+      // The results are worked out while TMA still reads the buffer.
+      ChunkResults chunks[kRound];
+      FALCHION_UNROLL
+      for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
+        if (is_needed(chunk)) results_of(sums, chunk, chunks[chunk - first]);
+      }
       if (seat_.lane == 0) ptx::wait_for_store_sources();
       seat_.sync();
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
-        if (!C.grouped || corner(chunk).token < work.end_token)
-          fill(buffer + (chunk - first) * C.chunk_bytes(), chunk, sums);
+        if (is_needed(chunk)) fill(buffer + (chunk - first) * C.chunk_bytes(), chunks[chunk - first]);
       }
       ptx::publish_to_tma();
       seat_.sync();
@@ -113,21 +120,27 @@ class Store {
     }
   }
 
-  FALCHION_DEVICE void fill(uint8_t* buffer, int chunk, const Sums<C>& sums) const {
-    constexpr int kRowBytes = C.chunk_row_bytes();
-    constexpr int kColumnBytes = kRowBytes / GemmConfig::kChunkColumns;
+  FALCHION_DEVICE static void results_of(const Sums<C>& sums, int chunk, ChunkResults& words) {
     FALCHION_UNROLL
     for (int j = 0; j < C.chunk_width() / 8; ++j) {
       const auto cells = Cells<C>::of(Cells<C>::octet(sums, chunk * C.chunk_width() / 8 + j));
       FALCHION_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        // The swizzle spreads a warp's cells over all the banks, and repeats every eight tokens.
-        const Position at = Cells<C>::within(seat_, i);
-        const Position step = Cells<C>::along(8 * j);
-        const int mine = ptx::swizzled<kRowBytes>(at.token, at.column * kColumnBytes);
-        *reinterpret_cast<Unsigned<2 * kColumnBytes>*>(buffer + (mine ^ step.column * kColumnBytes) +
-                                                       step.token * kRowBytes) = results(cells.cell[i]).word[0];
-      }
+      for (int i = 0; i < 2; ++i) words[2 * j + i] = results(cells.cell[i]).word[0];
+    }
+    ptx::pin(words);
+  }
+
+  FALCHION_DEVICE void fill(uint8_t* buffer, const ChunkResults& words) const {
+    constexpr int kRowBytes = C.chunk_row_bytes();
+    constexpr int kColumnBytes = kRowBytes / GemmConfig::kChunkColumns;
+    FALCHION_UNROLL
+    for (int i = 0; i < C.chunk_width() / 4; ++i) {
+      // The swizzle spreads a warp's cells over all the banks, and repeats every eight tokens.
+      const Position at = Cells<C>::within(seat_, i % 2);
+      const Position step = Cells<C>::along(i / 2 * 8);
+      const int mine = ptx::swizzled<kRowBytes>(at.token, at.column * kColumnBytes);
+      uint8_t* const to = buffer + (mine ^ step.column * kColumnBytes) + step.token * kRowBytes;
+      *reinterpret_cast<Unsigned<2 * kColumnBytes>*>(to) = words[i];
     }
   }
 

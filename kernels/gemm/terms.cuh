@@ -10,18 +10,21 @@ namespace falchion::detail::gemm {
 template <GemmConfig C>
 class Terms {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
-  /// The widest promoting loops have no registers to spare.
-  static constexpr bool kEarly = C.accumulators() <= 144;
+  // The widest promoting loops have few registers to spare, or none.
+  static constexpr bool kEarlyBias = C.accumulators() <= 144;
+  static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
 
  public:
   FALCHION_DEVICE Terms(const GemmParams& params, const Work<C>& work, Seat<C> seat)
       : params_(params), work_(work), seat_(seat) {
-    if constexpr (kEarly) load();
+    if constexpr (kEarlyScales) load_scales();
+    if constexpr (kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
   }
 
   FALCHION_DEVICE void apply(Correction correction, Sums<C>& sums) {
     seat_ = seat_.anew();
-    if constexpr (!kEarly) load();
+    if constexpr (!kEarlyScales) load_scales();
+    if constexpr (!kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
     if (params_.right.scale.data) [[unlikely]] {
       for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
     }
@@ -47,10 +50,9 @@ class Terms {
   /// Where K is split, the CTA with its first part adds it.
   [[nodiscard]] FALCHION_DEVICE bool has_bias() const { return params_.bias.data && work_.first_span == 0; }
 
-  FALCHION_DEVICE void load() {
+  FALCHION_DEVICE void load_scales() {
     load<true>(params_.left.scale, left_scales_);
     load<false>(params_.right.scale, right_scales_);
-    load<!C.tile.tokens_left>(params_.bias, biases_);
   }
 
   template <bool Left, int N>

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from falchion._native import OperandKind, native
 from falchion._packed import PackedWeight
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import DType, Tensor, export, float_type_name, framework_of, plain_product
+from falchion._tensors import DType, Tensor, converted, export, float_type_name, framework_of, plain_product
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
@@ -145,7 +145,7 @@ def _options(activation: str | None = None, precision: str = "exact", batch_inva
 
 def _remember(w: PackedWeight) -> tuple[int, tuple[object, ...]]:
     """N and the exported weight, kept on `w` for later calls. A packed weight's parts are never replaced."""
-    remembered = vars(w)["_for_linear"] = w.shape[-2], export_operand("linear", "w", w)
+    remembered = vars(w)["_for_linear"] = w.shape[-2], tuple(map(converted, export_operand("linear", "w", w)))
     return remembered
 
 

@@ -121,15 +121,18 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
     return in_fp8() || has_stage_scales() || (left_in_registers() && !packed());
   }
-  /// Registers have room to promote this much of the width at a time.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width() const {
-    return tile.width <= 128                                         ? tile.width
-           : tile.width == 256 && right.scales == StageScales::kEach ? 64
-                                                                     : tile.width / 2;
+  /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
+    const bool large = width > 128 || width < tile.width;
+    return !large                                                    ? width
+           : right.scales == StageScales::kEach && tile.width == 256 ? 64
+           : width > 128                                             ? width / 2
+                                                                     : lesser(width, 64);
   }
   /// Two CTAs on neighbouring rows of the left operand can each load half of the right one for both.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_pair() const {
-    return store != GemmStore::kReduce && tile.width >= 128 && (right.feed == Feed::kTile || tile.width % 128 == 0);
+    return store != GemmStore::kReduce && !grouped && tile.width >= 128 &&
+           (right.feed == Feed::kTile || tile.width % 128 == 0);
   }
 
   // A stage.
@@ -192,12 +195,16 @@ struct GemmConfig {
 
   /// With the scales that they are promoted under.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int accumulators() const {
-    const int scales = right.scales == StageScales::kEach ? part_width() / 4 : 0;
-    return (tile.width + (promotes() ? part_width() : 0)) / 2 + scales;
+    const int scales = right.scales == StageScales::kEach ? part_width(tile.width) / 4 : 0;
+    return (tile.width + (promotes() ? part_width(tile.width) : 0)) / 2 + scales;
   }
   /// With fewer a consumer spills.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
-    const int operand = !left_in_registers() ? 0 : !in_fp8() ? 32 : left.format == Format::kMxfp4 ? 8 : 16;
+    const int operand = !left_in_registers()            ? 0
+                        : !packed()                     ? 48
+                        : !in_fp8()                     ? 32
+                        : left.format == Format::kMxfp4 ? 8
+                                                        : 24;
     return accumulators() + 36 + greater(operand, store == GemmStore::kProgram ? 32 : 0) + (grouped ? 4 : 0) +
            (grouped && packed() ? 4 : 0);
   }

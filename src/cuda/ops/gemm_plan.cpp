@@ -116,7 +116,9 @@ std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& mach
       }
     };
     add(*whole, 1, 1);
-    if (whole->can_pair() && (tile.tokens_left ? shape.m : shape.n) > tile.height()) add(*whole, 1, 2);
+    // A pair loads whole boxes, and TMA is slow to fill those with zeros.
+    const bool fills_a_pair = shape.m > tile.tokens() && shape.n > tile.weight_rows();
+    if (whole->can_pair() && fills_a_pair) add(*whole, 1, 2);
     for (int split = 2; cut && split <= kMaxSplit; ++split) add(*cut, split, 1);
   }
   std::ranges::sort(plans, {}, &GemmPlan::microseconds);

@@ -44,6 +44,7 @@ std::vector<GemmShape> catalog_shapes() {
       {tile(kFloat8E5M2), tile(kFloat8E4M3FN)},
       {fp8, squares},
       {fp8, fp8},
+      {fp8, tile(kFloat8E5M2)},
       {fp8, packed(Format::kMxfp4)},
       {fp8, packed(Format::kMxfp8)},
       {bf16, squares},

@@ -19,7 +19,7 @@ TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes)
   constexpr int kNoInterleave = 0;
   constexpr int kSwizzle64 = 2;
   constexpr int kSwizzle128 = 3;
-  constexpr int kPromoteTo256Bytes = 3;
+  constexpr int kPromoteTo128Bytes = 2;
   constexpr int kFillWithZeros = 0;
 
   const int element = bytes_of(stack.dtype);
@@ -34,7 +34,7 @@ TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes)
                              : element == 2 ? kUint16
                                             : kTf32,
                              3, stack.data, sizes, strides, box, element_strides, kNoInterleave,
-                             box_row_bytes == 64 ? kSwizzle64 : kSwizzle128, kPromoteTo256Bytes, kFillWithZeros);
+                             box_row_bytes == 64 ? kSwizzle64 : kSwizzle128, kPromoteTo128Bytes, kFillWithZeros);
   return map;
 }
 
