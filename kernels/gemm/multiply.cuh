@@ -12,13 +12,15 @@ struct Correction {
   float row[2] = {1, 1};
 };
 
-/// Calls run<width>(). A group's last tile is half empty on average, and takes only the products that it needs.
-template <GemmConfig C, int Width = C.grouped && C.tile.width >= 128 ? 64 : C.tile.width, class Run>
+/// Calls run<width>(). A group's last tile is half empty on average, and leaves out products that it does not need.
+/// Each width is a loop of its own, and the widest tile has the registers for only two.
+template <GemmConfig C, int Steps = 1, class Run>
 FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
-  if constexpr (Width < C.tile.width) {
-    if (ptx::uniform(work.end_token - work.tokens.row) > Width) return with_width<C, Width + 64>(work, run);
+  constexpr int kWidth = !C.grouped || C.tile.width < 128 ? C.tile.width : Steps * (C.tile.width == 256 ? 128 : 64);
+  if constexpr (kWidth < C.tile.width) {
+    if (ptx::uniform(work.end_token - work.tokens.row) > kWidth) return with_width<C, Steps + 1>(work, run);
   }
-  run.template operator()<Width>();
+  run.template operator()<kWidth>();
 }
 
 template <GemmConfig C>

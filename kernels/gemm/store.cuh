@@ -96,20 +96,19 @@ class Store {
     const auto corner = [&](int chunk) {
       return Cells<C>::corner(work, seat_) + Cells<C>::along(chunk * C.chunk_width());
     };
-    const auto is_needed = [&](int chunk) { return !C.grouped || corner(chunk).token < work.end_token; };
     FALCHION_UNROLL
     for (int first = 0; first < kChunks; first += kRound) {
       // The results are worked out while TMA still reads the buffer.
       ChunkResults chunks[kRound];
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
-        if (is_needed(chunk)) results_of(sums, chunk, chunks[chunk - first]);
+        results_of(sums, chunk, chunks[chunk - first]);
       }
       if (seat_.lane == 0) ptx::wait_for_store_sources();
       seat_.sync();
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
-        if (is_needed(chunk)) fill(buffer + (chunk - first) * C.chunk_bytes(), chunks[chunk - first]);
+        fill(buffer + (chunk - first) * C.chunk_bytes(), chunks[chunk - first]);
       }
       ptx::publish_to_tma();
       seat_.sync();

@@ -67,7 +67,7 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
   const float scale = inverse_rms(team.agree(squares, Sum()), params.x.width, params.eps);
   pin(held);
 
-  const auto normalise = [&](int64_t column, auto emit) {
+  const auto normalise = [&]([[maybe_unused]] int64_t column, auto emit) {
     if constexpr (kSpread.streaming) {
       weights = weight.at(column).template request<kAhead>();
       total.at(column).load_all(held);

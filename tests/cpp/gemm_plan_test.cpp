@@ -65,6 +65,7 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
 
       // Asking setmaxnreg for more than the CTA was launched with hangs, and no compiler warns of it.
       const GemmRegisters registers = plan.config.registers();
+      ASSERT_TRUE(registers.producer >= 24 && registers.consumer <= 256);
       const int consumers = plan.config.tile.consumers();
       ASSERT_LE(consumers * registers.consumer + (registers.threads - consumers) * registers.producer,
                 65536 / registers.resident / registers.threads / 8 * 8 * registers.threads);

@@ -209,7 +209,7 @@ struct GemmConfig {
            (grouped && packed() ? 4 : 0);
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
-    const int wanted = least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0);
+    const int wanted = lesser(least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0), 256);
     const int least_producer = grouped || has_stage_scales() ? 40 : 32;
     for (int resident = tile.resident;; --resident) {
       const int even = GemmRegisters::even_share(resident, tile.consumers() + 32);
