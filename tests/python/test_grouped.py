@@ -186,3 +186,9 @@ def test_compiling_with_no_memory():
     args = ops.GroupedGemmArguments(a, b, out, FP32, torch.empty(4, dtype=torch.int32, device="meta"))
     [kernel] = ops.get_operators(args, target_sm="80")[0].compile(args).compiled_obj
     assert "grouped" in kernel
+
+
+def test_with_no_groups_no_row_is_written(device):
+    x, out = torch.ones(5, 64, dtype=BF16, device=device), torch.full((5, 8), 77, dtype=BF16, device=device)
+    fc.grouped_linear(x, x.new_ones(0, 8, 64), torch.zeros(0, dtype=torch.int32, device=device), out=out)
+    assert (out == 77).all()

@@ -62,6 +62,7 @@ const char* hopper_obstacle(const GemmProblem& p) {
   const DType x = p.a.data.dtype;
   const DType w = p.b.data.dtype;
   if (p.k() == 0) return "K must not be 0";
+  if (p.b.matrices == 0 && p.groups) return "there must be a group";
   if (p.a.is_packed) return "A must not be packed; give it as a QuantizedTensor";
   if (p.groups && (!is_plain_store(p) || is_integer(x))) return "groups need float32 sums and a floating-point out";
   for (const Factor* factor : {&p.a, &p.b}) {
