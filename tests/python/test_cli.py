@@ -218,7 +218,7 @@ def test_tune_keeps_a_plan_that_later_processes_take(tmp_path):
     title, choice = file.read_text().splitlines()
     assert title == "falchion tuning 1"
 
-    unusual = "falchion_gemm_bfloat16_nvfp4_256x128_staged split=1 pair=2 resident=1 stages=4"
+    unusual = "falchion_gemm_bfloat16_nvfp4_256x128_staged split=1 pair=1 resident=1 stages=4"
     file.write_text(f'{title}\n{choice.partition(" 16 ")[0]} 16 "{unusual}"\n')
     program = (
         "import torch, falchion as fc; from falchion._linear import kernel_name;"

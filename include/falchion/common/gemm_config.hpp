@@ -168,7 +168,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool inbox_reuses_stages() const { return pieces() > 32; }
 
   /// A warpgroup's sums go through shared memory in chunks of this much of the width.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_width() const { return tile.width % 64 == 0 ? 64 : 32; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_width() const { return lesser(tile.width & -tile.width, 64); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_row_bytes() const {
     return kChunkColumns * (store == GemmStore::kProgram ? 4 : is_gated(activation) ? 1 : 2);
   }
@@ -201,7 +201,7 @@ struct GemmConfig {
   /// With fewer a consumer spills.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()            ? 0
-                        : !packed()                     ? 48
+                        : !packed()                     ? 56
                         : !in_fp8()                     ? 32
                         : left.format == Format::kMxfp4 ? 8
                                                         : 24;

@@ -8,12 +8,15 @@
 namespace falchion::detail::cuda {
 namespace {
 
-// {width, warpgroups, resident, tokens on the left}
+// {width, warpgroups, resident, tokens on the left}. Wide ones come in small steps, so that one fills its last wave.
+// clang-format off
 constexpr GemmTile kTiles[] = {
-    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},  {32, 1, 3},        {32, 2, 2},        {64, 1, 2},        {64, 2, 2},
-    {64, 3, 1},  {64, 4, 1},  {96, 2, 1},  {128, 1, 1},       {128, 2, 1},       {128, 3, 1},       {160, 2, 1},
-    {192, 2, 1}, {224, 2, 1}, {256, 2, 1}, {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
+    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},  {32, 1, 3},  {32, 2, 2},  {64, 1, 2},  {64, 2, 2},  {64, 3, 1},  {64, 4, 1},
+    {96, 2, 1},  {128, 1, 1}, {128, 2, 1}, {128, 3, 1},
+    {144, 2, 1}, {160, 2, 1}, {176, 2, 1}, {192, 2, 1}, {208, 2, 1}, {224, 2, 1}, {256, 2, 1},
+    {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
 };
+// clang-format on
 
 constexpr const char* kStores[] = {"direct", "staged", "reduce", "program"};
 constexpr int kFewestStages = 3;  // two are being read while a third loads
