@@ -51,6 +51,18 @@ class PackedWeight:
     def _storage(self) -> Tensor:
         return self._buffer
 
+    @property
+    def _parts(self) -> tuple[Tensor, Tensor | None]:
+        return self._buffer, self._global_scale
+
+    def _with_parts(self, buffer: Tensor, global_scale: Tensor | None) -> "PackedWeight":
+        """The same weight in other tensors."""
+        w = PackedWeight.__new__(PackedWeight)
+        w._buffer, w._global_scale = buffer, global_scale
+        w._shape, w._format, w._layout_version = self._shape, self._format, self._layout_version
+        w._scale_shape, w._swizzled = self._scale_shape, self._swizzled
+        return w
+
     def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
         return (
             export(operation, "w", self._buffer, False),
@@ -85,3 +97,21 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, global_scale, w._scale_shape)
     native.unpack(*w._export("unpack"), *q._export("unpack"))
     return q
+
+
+def unpack_plain(w: PackedWeight) -> QuantizedTensor:
+    """As `unpack`, with scales that are never swizzled. Of a weight on PyTorch's meta device, only the shapes."""
+    scale_shape = None if w._swizzled else w._scale_shape
+    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, False, _copy_of(w._global_scale), scale_shape)
+    if not w._buffer.is_meta:
+        native.unpack(*w._export("unpack"), *q._export("unpack"))
+    return q
+
+
+def repack(w: PackedWeight, q: QuantizedTensor) -> None:
+    """Writes `q`, of the same format and shape, into the memory of `w`, where a captured graph will find it."""
+    native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
+    w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
+    if w._global_scale is not None and q.global_scale is not None:
+        # Through .data, which may be written even if it was made in inference mode.
+        w._global_scale.data.copy_(q.global_scale.detach().squeeze() if q.global_scale.numel() == 1 else q.global_scale)

@@ -55,6 +55,13 @@ class QuantizedTensor:
     def _storage(self) -> Tensor:
         return self.data
 
+    @property
+    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.data, self.scale, self.global_scale
+
+    def _with_parts(self, data: Tensor, scale: Tensor, global_scale: Tensor | None) -> "QuantizedTensor":
+        return QuantizedTensor(data, scale, self.format, global_scale=global_scale, swizzled=self.swizzled)
+
     def _export(self, operation: str, export: Export = export, written: bool = False) -> tuple[object, ...]:
         return (
             export(operation, "data", self.data, written),

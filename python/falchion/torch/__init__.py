@@ -1,0 +1,15 @@
+"""PyTorch modules that run on Falchion."""
+
+from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion.torch._swap import quantize_
+
+__all__ = [
+    "Experts",
+    "Linear",
+    "RMSNorm",
+    "quantize_",
+]
+
+# Pickles and tracebacks then name the public place, which will not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

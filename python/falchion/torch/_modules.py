@@ -1,0 +1,122 @@
+"""The norm, the linear layer and the experts as modules."""
+
+from typing import Any
+
+import torch
+
+from falchion._linear import Operand, linear
+from falchion._moe import moe
+from falchion._norm import rms_norm
+from falchion._packed import PackedWeight, pack
+from falchion._quantized import QuantizedTensor
+from falchion._tensors import DType, Tensor
+from falchion.torch._state import PackedModule
+
+
+class RMSNorm(torch.nn.Module):  # type: ignore[misc]
+    """`falchion.rms_norm` along a last axis of `width`. `weight + weight_offset` starts as 1."""
+
+    def __init__(
+        self, width: int, eps: float = 1e-6, weight_offset: float = 0.0, device: Any = None, dtype: DType | None = None
+    ) -> None:
+        super().__init__()
+        self.width, self.eps, self.weight_offset = width, eps, weight_offset
+        self.weight = torch.nn.Parameter(torch.empty(width, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, weight_offset=self.weight_offset)
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, eps={self.eps}" + (f", weight_offset={self.weight_offset}" if self.weight_offset else "")
+
+
+class Linear(PackedModule):
+    """`falchion.linear` with a frozen, quantized `weight` (N, K), of which it keeps only a packed copy.
+
+    `out_features` is N, although a gated activation halves the result's width.
+    """
+
+    def __init__(self, weight: QuantizedTensor, bias: Tensor | None = None, *, activation: str | None = None) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedTensor):
+            raise TypeError(f"Linear: weight must be a QuantizedTensor, but is {type(weight).__name__}")
+        self.weight = _held("Linear", "weight", weight, "N, K")
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("bias", _bias("Linear", "bias", bias, weight.shape))
+        self.activation = activation
+
+    def forward(self, input: Operand) -> Tensor:
+        return linear(input, self.weight, self.bias, activation=self.activation)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{sizes}, format={self.weight.format}" + (f", activation={self.activation}" if self.activation else "")
+
+
+class Experts(PackedModule):
+    """`falchion.moe`. Each weight is (E, N, K), dense or quantized, and `gate_up`'s rows are gate and up in turn."""
+
+    def __init__(
+        self,
+        gate_up: QuantizedTensor | Tensor,
+        down: QuantizedTensor | Tensor,
+        *,
+        activation: str | None = "swiglu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.gate_up = _held("Experts", "gate_up", gate_up, "E, N, K")
+        self.down = _held("Experts", "down", down, "E, N, K")
+        self.num_experts = gate_up.shape[0]
+        if down.shape[0] != self.num_experts:
+            raise ValueError(f"Experts: gate_up has {self.num_experts} experts but down has {down.shape[0]}")
+        self.register_parameter("gate_up_bias", _bias("Experts", "gate_up_bias", gate_up_bias, gate_up.shape))
+        self.register_parameter("down_bias", _bias("Experts", "down_bias", down_bias, down.shape))
+        self.activation = activation
+
+    def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        return moe(
+            x,
+            self.gate_up,
+            self.down,
+            expert_ids,
+            expert_weights,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+        )
+
+    def extra_repr(self) -> str:
+        gate_up, down = (w if isinstance(w, PackedWeight) else tuple(w.shape) for w in (self.gate_up, self.down))
+        return f"gate_up={gate_up}, down={down}, activation={self.activation}"
+
+
+def _parameter(module: str, name: str, tensor: Tensor) -> Tensor:
+    if not torch.is_tensor(tensor):
+        raise TypeError(f"{module}: {name} must be a PyTorch tensor, but is {type(tensor).__name__}")
+    return tensor if isinstance(tensor, torch.nn.Parameter) else torch.nn.Parameter(tensor, tensor.requires_grad)
+
+
+def _held(module: str, name: str, weight: QuantizedTensor | Tensor, axes: str) -> Any:
+    quantized = isinstance(weight, QuantizedTensor)
+    if quantized and not torch.is_tensor(weight.data):
+        raise TypeError(f"{module}: {name} must be made of PyTorch tensors, but has {type(weight.data).__name__}")
+    held = weight if quantized else _parameter(module, name, weight)
+    if len(held.shape) != len(axes.split()):
+        raise ValueError(f"{module}: {name} must be ({axes}), but has shape {tuple(held.shape)}")
+    return pack(held) if quantized else held
+
+
+def _bias(module: str, name: str, bias: Tensor | None, weight_shape: tuple[int, ...]) -> Tensor | None:
+    if bias is None:
+        return None
+    bias, rows = _parameter(module, name, bias), tuple(weight_shape[:-1])
+    if bias.shape not in (rows, rows[-1:]):
+        raise ValueError(f"{module}: {name} must have shape {rows}, but has shape {tuple(bias.shape)}")
+    return bias
