@@ -8,7 +8,17 @@ from typing import Any, TypeAlias
 from falchion._native import OperandKind, native
 from falchion._packed import PackedWeight
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import DType, Tensor, converted, export, float_type_name, framework_of, plain_product
+from falchion._tensors import (
+    DType,
+    Tensor,
+    converted,
+    export,
+    float_type_name,
+    framework_of,
+    is_jax,
+    on_jax,
+    plain_product,
+)
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
@@ -39,11 +49,9 @@ def linear(
 
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     """
-    if quantize is not None:
-        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
     # The short way, for the calls that a decode step is made of.
-    if type(w) is PackedWeight and out is None and out_dtype is None:
-        n, weight = w.__dict__.get("_for_linear") or _remember(w)
+    if type(w) is PackedWeight and out is None and out_dtype is None and quantize is None:
+        n, weight = w.__dict__.get("_for_linear") or _remember(w, x)
         if (out := plain_product(x, bias, n // 2 if activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
             if usual and not native.linear(None, _DENSE, x, *weight, out, bias):
@@ -51,6 +59,10 @@ def linear(
             options = activation, precision, batch_invariant
             run_with_workspace(native.linear, (None, _DENSE, x, *weight, out, bias, *options), x)
             return out
+    if is_jax(x):
+        return on_jax().linear(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
+    if quantize is not None:
+        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
     return _into_dense("linear", x, w, None, bias, (activation, precision, batch_invariant), out_dtype, out)
 
 
@@ -143,8 +155,10 @@ def _options(activation: str | None = None, precision: str = "exact", batch_inva
     return activation, precision, batch_invariant
 
 
-def _remember(w: PackedWeight) -> tuple[int, tuple[object, ...]]:
+def _remember(w: PackedWeight, x: Operand) -> tuple[int, tuple[object, ...]]:
     """N and the exported weight, kept on `w` for later calls. A packed weight's parts are never replaced."""
+    if is_jax(x):  # which does not take the short way
+        return 0, ()
     remembered = vars(w)["_for_linear"] = w.shape[-2], tuple(map(converted, export_operand("linear", "w", w)))
     return remembered
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import Tensor, export, framework_of, needs_gradient, plain_result
+from falchion._tensors import Tensor, export, framework_of, is_jax, needs_gradient, on_jax, plain_result
 
 
 def rms_norm(
@@ -25,12 +25,14 @@ def rms_norm(
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     PyTorch's autograd follows a result that is neither quantized nor written to `out`.
     """
+    if quantize is None and out is None and (out := plain_result(x, weight)) is not None:
+        native.rms_norm(x, weight, eps, weight_offset, None, None, OperandKind.DENSE, out)
+        return out
+    if is_jax(x):
+        return on_jax().rms_norm(x, weight, eps, weight_offset, quantize, out)
     if quantize is not None:
         return _into_quantized("rms_norm", x, weight, eps, weight_offset, None, None, quantize, out)
     if out is None:
-        if (out := plain_result(x, weight)) is not None:
-            native.rms_norm(x, weight, eps, weight_offset, None, None, OperandKind.DENSE, out)
-            return out
         if needs_gradient(x, weight):
             return _autograd().RmsNorm.apply(x, weight, eps, weight_offset)
         out = framework_of("rms_norm", "x", x).empty_like(x)
@@ -50,6 +52,8 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(total)` in `x`'s type, and `total`, which is `x + residual` rounded to the residual's type."""
     name = "add_rms_norm"
+    if is_jax(x):
+        return on_jax().add_rms_norm(x, residual, weight, eps, weight_offset, quantize)  # type: ignore[no-any-return]
     if needs_gradient(x, residual, weight):
         results: tuple[Tensor, Tensor] = _autograd().AddRmsNorm.apply(x, residual, weight, eps, weight_offset, quantize)
         return results

@@ -6,7 +6,7 @@ import tvm_ffi
 
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, require_quantized
-from falchion._tensors import Export, Tensor, export, framework_of
+from falchion._tensors import Export, Tensor, export, framework_of, is_jax, on_jax
 
 
 class PackedWeight:
@@ -80,6 +80,8 @@ def _copy_of(tensor: Tensor | None) -> Tensor | None:
 def pack(q: QuantizedTensor) -> PackedWeight:
     """Copies a weight, (..., N, K), into the layout that `linear` reads fastest at every batch size."""
     require_quantized("pack", q)
+    if is_jax(q):
+        return on_jax().pack(q)  # type: ignore[no-any-return]
     w = PackedWeight.__new__(PackedWeight)
     w._shape = tvm_ffi.Shape(q.shape)  # a tuple that needs no conversion on each call
     w._format, w._global_scale, w._swizzled = q.format, _copy_of(q.global_scale), q.swizzled
@@ -93,6 +95,8 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     """The bytes that `w` was packed from, except that 16-bit scales come back as FP32."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
+    if is_jax(w):
+        return on_jax().unpack(w)  # type: ignore[no-any-return]
     global_scale = _copy_of(w._global_scale)
     q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, global_scale, w._scale_shape)
     native.unpack(*w._export("unpack"), *q._export("unpack"))

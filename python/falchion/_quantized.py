@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from falchion._native import OperandKind, native
-from falchion._tensors import DType, Export, Tensor, export, float_type_name, framework_of, is_number
+from falchion._tensors import DType, Export, Tensor, export, float_type_name, framework_of, is_jax, is_number, on_jax
 
 
 class QuantizedTensor:
@@ -150,6 +150,8 @@ def quantize(
     `rounding` picks an MX block's scale: "up" (nothing clips), "floor" (the OCP rule) or "even". NVFP4's
     `global_scale` defaults to amax / 2688, found on the device. `swizzled` writes scales in tiles of 128 by 4.
     """
+    if is_jax(x):
+        return on_jax().quantize(x, format, rounding, global_scale, swizzled)  # type: ignore[no-any-return]
     given = global_scale is not None
     q = Recipe(format, global_scale=global_scale, swizzled=swizzled)._result_for("quantize", x)
     if not given and native.has_global_scale(format):
@@ -162,6 +164,8 @@ def dequantize(q: QuantizedTensor, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, in FP32 unless told otherwise."""
     require_quantized("dequantize", q)
     name = "float32" if dtype is None else float_type_name("dequantize", "dtype", dtype)
+    if is_jax(q):
+        return on_jax().dequantize(q, name)
     out = framework_of("dequantize", "data", q.data).empty(q.data, q.shape, name)
     native.dequantize(*q._export("dequantize"), export("dequantize", "the result", out))
     return out

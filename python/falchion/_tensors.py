@@ -1,6 +1,7 @@
-"""What differs between PyTorch and NumPy: how a tensor reaches C++, and how a new one is made."""
+"""What differs between frameworks: how a tensor reaches C++, and how a new one is made."""
 
 import functools
+import importlib
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -12,10 +13,10 @@ import tvm_ffi
 from falchion._numeric import spelling_of
 
 Tensor: TypeAlias = Any
-"""A PyTorch tensor or a NumPy array."""
+"""A PyTorch tensor, or a NumPy or JAX array."""
 
 DType: TypeAlias = Any
-"""A type of Falchion's, PyTorch's or NumPy's, or its name."""
+"""A type of Falchion's, PyTorch's, NumPy's or JAX's, or its name."""
 
 
 class Framework(Protocol):
@@ -102,6 +103,18 @@ def is_torch(tensor: object) -> bool:
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
+def is_jax(operand: object) -> bool:
+    """Whether this is a JAX array, traced or not, or a quantized or packed tensor that is stored in such arrays."""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(getattr(operand, "_storage", operand), jax.Array)
+
+
+@functools.cache
+def on_jax() -> Any:
+    """The module with JAX's form of each operation."""
+    return importlib.import_module("falchion._jax")
+
+
 def framework_of(operation: str, name: str, tensor: object) -> Framework:
     kind = type(tensor)
     if kind not in _frameworks:
@@ -110,6 +123,8 @@ def framework_of(operation: str, name: str, tensor: object) -> Framework:
         elif is_torch(tensor):
             _frameworks[kind] = _Torch()
             _torch_of_type[kind] = sys.modules["torch"]
+        elif is_jax(tensor) and not hasattr(tensor, "_storage"):
+            _frameworks[kind] = on_jax().Jax()
         else:
             raise TypeError(f"{operation}: {name} must be a PyTorch tensor or a NumPy array, but is {kind.__name__}")
     return _frameworks[kind]

@@ -79,6 +79,25 @@ struct LinearCall {
   }
 };
 
+/// x, w, the quantized result, its rounding, and the options.
+struct QuantizedLinearCall {
+  QuantizedLinearProblem problem;
+  Device device;
+  Workspace workspace;
+
+  explicit QuantizedLinearCall(Call& call) {
+    const AnyOperand x = call.operand("x");
+    const AnyOperand w = call.operand("w");
+    const QuantizedTensor out = call.quantized();
+    const Rounding rounding = parse_rounding(call.check(), call.text("rounding"));
+    LinearOptions options = read_linear_options(call);
+    options.rounding = rounding;
+    problem = linear_problem(x, w, out, options);
+    device = out.data.device;
+    workspace = options.workspace;
+  }
+};
+
 }  // namespace
 
 FALCHION_FFI(gated_activations, "linear") {
@@ -96,13 +115,13 @@ FALCHION_FFI(linear, "linear") {
 }
 
 FALCHION_FFI(linear_into_quantized, "linear") {
-  const AnyOperand x = call.operand("x");
-  const AnyOperand w = call.operand("w");
-  const QuantizedTensor out = call.quantized();
-  const Rounding rounding = parse_rounding(call.check(), call.text("rounding"));
-  LinearOptions options = read_linear_options(call);
-  options.rounding = rounding;
-  return run_or_ask({call.check(), out.data.device}, linear_problem(x, w, out, options), options.workspace);
+  const QuantizedLinearCall linear(call);
+  return run_or_ask({call.check(), linear.device}, linear.problem, linear.workspace);
+}
+
+FALCHION_FFI(linear_into_quantized_workspace_bytes, "linear") {
+  const QuantizedLinearCall linear(call);
+  return LayerCall{call.check(), linear.device}.workspace_bytes(linear.problem);
 }
 
 FALCHION_FFI(moe, "moe") {

@@ -7,6 +7,9 @@ import pytest
 import torch
 from falchion._native import native
 
+# JAX would take most of a GPU that other test processes share.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)

@@ -1,0 +1,92 @@
+// Calls that XLA makes. It passes its operands and then its results, and has no None to pass, so Python leaves the
+// other arguments here while it traces, under a key. No Python runs when the compiled program does.
+#include <tvm/ffi/container/tensor.h>
+
+#include <cfenv>
+#include <map>
+#include <mutex>
+
+#include "falchion/common/packed_layout.hpp"
+#include "ffi/call.hpp"
+
+namespace falchion::detail::ffi {
+namespace {
+
+struct Prepared {
+  tvm::ffi::Function function;
+  Array<Any> arguments;
+  /// Which argument each of XLA's buffers becomes.
+  Shape places;
+  /// What the function returns when it has run, if it returns anything.
+  int64_t success;
+};
+
+class PreparedCalls {
+ public:
+  /// Never destroyed: XLA's threads may outlive main().
+  static PreparedCalls& instance() {
+    static auto* const calls = new PreparedCalls;
+    return *calls;
+  }
+
+  void add(int64_t key, Prepared prepared) {
+    const std::scoped_lock lock(mutex_);
+    calls_.try_emplace(key, std::move(prepared));
+  }
+
+  const Prepared& find(const Check& check, int64_t key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = calls_.find(key);
+    check.value(found != calls_.end(), "a program must be traced by the process that runs it, but call ", key,
+                " was not");
+    return found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int64_t, Prepared> calls_;
+};
+
+/// XLA's threads flush subnormal numbers to zero, which would change the CPU's bytes: E8M0's least scale is one.
+class DefaultFloats {
+ public:
+  DefaultFloats() {
+    std::fegetenv(&theirs_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloats() { std::fesetenv(&theirs_); }
+  DefaultFloats(const DefaultFloats&) = delete;
+  DefaultFloats& operator=(const DefaultFloats&) = delete;
+
+ private:
+  std::fenv_t theirs_{};
+};
+
+}  // namespace
+
+FALCHION_FFI(prepare_for_xla, "jax") {
+  const auto key = call.value<int64_t>("the key", "an int");
+  PreparedCalls::instance().add(
+      key, {call.value<tvm::ffi::Function>("the function", "native"), call.value<Array<Any>>("arguments", "a list"),
+            call.value<Shape>("places", "a tuple of ints"), call.value<int64_t>("success", "an int")});
+  return {};
+}
+
+// The key, then the buffers.
+FALCHION_FFI(run_for_xla, "jax") {
+  const Prepared& prepared = PreparedCalls::instance().find(call.check(), call.value<int64_t>("the key", "an int"));
+  std::vector<tvm::ffi::AnyView> arguments;
+  arguments.reserve(prepared.arguments.size());
+  for (const Any& argument : *prepared.arguments.GetArrayObj()) arguments.emplace_back(argument);
+  for (const int64_t place : prepared.places) arguments.at(place) = call.value<DLTensor*>("a buffer", "a tensor");
+  const DefaultFloats floats;
+  Any result;
+  prepared.function.CallPacked(arguments.data(), int(arguments.size()), &result);
+  if (const int64_t returned = result.as<int64_t>().value_or(prepared.success); returned != prepared.success)
+    fail_at_run_time("jax: XLA's buffers need a workspace of ", returned, " bytes, which is more than was traced");
+  return {};
+}
+
+FALCHION_FFI(packed_layout_version, "pack") { return kPackedLayoutVersion; }
+
+}  // namespace falchion::detail::ffi
