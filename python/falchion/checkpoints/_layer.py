@@ -1,7 +1,6 @@
 """Finds one linear layer of a model, and the norm that feeds it."""
 
 import itertools
-import json
 import operator
 import re
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 import safetensors
 
 from falchion._tensors import Tensor
+from falchion.checkpoints._files import INDEX, WEIGHTS, Entry, asking_hub, entries_of, is_hub_name, read_index
 
 _EMBEDDING = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention")
 _NORM = re.compile(r"(norm|ln_?\w*)\.weight$", re.IGNORECASE)
@@ -25,28 +25,12 @@ class Layer:
     norm_weight: Tensor | None = None
 
 
-@dataclass(frozen=True)
-class _Entry:
-    name: str
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in ("F32", "F16", "BF16")
-
-    def read(self) -> Tensor:
-        with safetensors.safe_open(self.file, "np") as file:
-            return file.get_tensor(self.name).astype(np.float32)
-
-
 def load_layer(source: str, name: str | None, block: int) -> Layer:
     """`source` is a safetensors file, a folder of them, or a model on the Hugging Face hub.
 
     With no `name`, this takes the largest matrix that has whole blocks and is no embedding, preferring one with a norm.
     """
-    entries = [entry for file in _files(source, name) for entry in _entries(file)]
+    entries = [entry for file in _files(source, name) for entry in entries_of(file)]
     norms = [entry for entry in entries if entry.is_float and _NORM.search(entry.name)]
     if name is None:
         usable = [entry for entry in entries if not _EMBEDDING.search(entry.name) and not _objection(entry, block)]
@@ -59,12 +43,12 @@ def load_layer(source: str, name: str | None, block: int) -> Layer:
             raise ValueError(f"{source} has no tensor named {name}")
         matrix = named[0]
         if objection := _objection(matrix, block):
-            raise ValueError(f"{matrix.name} in {matrix.file} {objection}")
+            raise matrix.error(objection)
     norm = _norm_of(matrix, norms)
-    return Layer(matrix.name, matrix.read(), *((norm.name, norm.read()) if norm else ()))
+    return Layer(matrix.name, _read(matrix), *((norm.name, _read(norm)) if norm else ()))
 
 
-def _objection(entry: _Entry, block: int) -> str | None:
+def _objection(entry: Entry, block: int) -> str | None:
     if not entry.is_float:
         return f"must be F32, F16 or BF16, but is {entry.dtype}"
     if len(entry.shape) != 2 or 0 in entry.shape or entry.shape[1] % block:
@@ -72,26 +56,22 @@ def _objection(entry: _Entry, block: int) -> str | None:
     return None
 
 
-def _norm_of(matrix: _Entry, norms: list[_Entry]) -> _Entry | None:
+def _norm_of(matrix: Entry, norms: list[Entry]) -> Entry | None:
     """The norm of the right width with the nearest name. Of a block's two norms, the MLP's sorts last."""
     fitting = [norm for norm in norms if norm.shape == matrix.shape[1:]]
     if "mlp" in matrix.name:
         fitting.reverse()
 
-    def shared_levels(norm: _Entry) -> int:
+    def shared_levels(norm: Entry) -> int:
         same = map(operator.eq, norm.name.split("."), matrix.name.split("."))
         return sum(itertools.takewhile(bool, same))
 
     return max(fitting, key=shared_levels, default=None)
 
 
-def _entries(path: Path) -> list[_Entry]:
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            slices = {name: file.get_slice(name) for name in sorted(file.keys())}
-            return [_Entry(name, path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()]
-    except (safetensors.SafetensorError, OSError) as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+def _read(entry: Entry) -> Tensor:
+    with safetensors.safe_open(entry.file, "np") as file:
+        return file.get_tensor(entry.name).astype(np.float32)
 
 
 def _files(source: str, name: str | None) -> list[Path]:
@@ -103,7 +83,7 @@ def _files(source: str, name: str | None) -> list[Path]:
         return files
     if path.exists():
         return [path]
-    if source.endswith(".safetensors") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if not is_hub_name(source):
         raise ValueError(f"{source} does not exist")
     return [_download(source, name)]
 
@@ -112,14 +92,11 @@ def _download(model: str, name: str | None) -> Path:
     """Of a sharded model, only the one shard that is needed."""
     from huggingface_hub import errors, hf_hub_download
 
-    try:
+    with asking_hub(model):
         try:
-            return Path(hf_hub_download(model, "model.safetensors"))
+            return Path(hf_hub_download(model, WEIGHTS))
         except errors.EntryNotFoundError:
-            index = Path(hf_hub_download(model, "model.safetensors.index.json"))
-        shards: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+            index = Path(hf_hub_download(model, INDEX))
+        shards = read_index(index)
         wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _EMBEDDING.search(key))]
         return Path(hf_hub_download(model, shards[wanted[0]] if wanted else min(shards.values())))
-    except (errors.EntryNotFoundError, KeyError, OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ValueError(f"{model} is no file or folder, and the hub gave no safetensors for it: {reason}") from error
