@@ -29,9 +29,9 @@ class PreparedCalls {
     return *calls;
   }
 
-  void add(int64_t key, Prepared prepared) {
+  void add(int64_t key, const Prepared& prepared) {
     const std::scoped_lock lock(mutex_);
-    calls_.try_emplace(key, std::move(prepared));
+    calls_.try_emplace(key, prepared);
   }
 
   const Prepared& find(const Check& check, int64_t key) {

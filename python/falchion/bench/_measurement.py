@@ -16,6 +16,16 @@ class Measurement:
         return self.microseconds[rival] / self.microseconds["falchion"]
 
 
+@dataclass(frozen=True)
+class Figure:
+    """One quantity of a whole model."""
+
+    case: str
+    unit: str
+    values: dict[str, float]
+    """The model's that the others are compared with, and then theirs."""
+
+
 def sample_rows(tensor: Tensor, most: int = 16) -> list[int]:
     """Rows from the first to the last, for a check whose reference would take longer than the race."""
     return sorted({(len(tensor) - 1) * i // (most - 1) for i in range(most)})

@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear", "gemm", "grouped", "moe"]
 
-_EXTRAS = {"torch": "torch", "safetensors": "models", "huggingface_hub": "models"}
+_EXTRAS = {"torch": "torch", "safetensors": "models", "huggingface_hub": "models", "transformers": "models"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,20 +62,30 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=[*USUAL_SUITES, "plans", "portable"],
+        choices=[*USUAL_SUITES, "plans", "portable", "model", "perplexity"],
         help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
-        "with the alternatives, and portable times the GEMM for sm_80 and later (default: all but those two)",
+        "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, and perplexity "
+        "scores --model in each format (default: all but those four)",
     )
     bench.add_argument(
         "--format",
         choices=list(native.formats()),
-        help="for linear and plans (default: nvfp4), and for fused and quantize (default: each in turn)",
+        help="for linear, plans and model (default: nvfp4), and for fused, quantize and perplexity (default: several)",
+    )
+    bench.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for perplexity (default: %(default)s)"
     )
     bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"
     )
     bench.add_argument("--json", action="store_true", help="print one JSON object for each measurement")
+
+    generate = commands.add_parser("generate", help="answer a prompt with a model, greedily")
+    generate.add_argument("model", help="a folder or a Hugging Face model")
+    generate.add_argument("prompt")
+    generate.add_argument("--quantize", choices=list(native.formats()), help="a format for the weights that have none")
+    generate.add_argument("--max-tokens", type=_count, default=128, metavar="N", help="(default: 128)")
 
     kinds = ["bfloat16", "float16", *native.formats()]
     tune = commands.add_parser("tune", help="time linear's plans for some layers on this GPU, and keep the fastest")
@@ -85,6 +95,6 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--activation", help="as in linear (default: none)")
     tune.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="(default: 15 sizes from 1 to 512)")
 
-    for command in (demo, bench):
+    for command in (generate, demo, bench):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
     return parser

@@ -10,7 +10,7 @@ from rich.progress import track
 
 from falchion._native import native
 from falchion.bench import _experts, _gemm, _host, _linear, _memory_bound, _plans
-from falchion.bench._measurement import Measurement
+from falchion.bench._measurement import Figure, Measurement
 from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
 
@@ -20,6 +20,8 @@ def run(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     if not arguments.json:
         print_facts({"device": description, "PyTorch": torch.__version__})
+    if arguments.suite in ("model", "perplexity"):
+        return _report(arguments, device, description)
     for suite in [arguments.suite] if arguments.suite else USUAL_SUITES:
         steps = _measure(suite, arguments, device)
         if arguments.json:
@@ -30,6 +32,42 @@ def run(arguments: argparse.Namespace) -> None:
         measurements = list(track(steps, suite, console=progress, transient=True, disable=not progress.is_terminal))
         if measurements:
             _print(suite, measurements)
+
+
+def _report(arguments: argparse.Namespace, device: str, description: str) -> None:
+    """The suites of whole models, which alone need transformers."""
+    from falchion.bench import _model, _perplexity
+
+    suite = arguments.suite
+    if suite == "model":
+        figures = _model.model(device, arguments.format or "nvfp4")
+    else:
+        figures = _perplexity.perplexity(device, arguments.model, arguments.format)
+    if arguments.json:
+        for each in figures:
+            print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}), flush=True)
+        return
+    progress = Console(stderr=True)
+    _print_figures(
+        suite, list(track(figures, suite, console=progress, transient=True, disable=not progress.is_terminal))
+    )
+
+
+def _print_figures(title: str, figures: Sequence[Figure]) -> None:
+    first, *others = figures[0].values
+    print_table(
+        title,
+        ["", "unit", first, *others, *(f"{name} / {first}" for name in others)],
+        [
+            [
+                each.case,
+                each.unit,
+                *(f"{value:,.2f}" for value in each.values.values()),
+                *(f"{each.values[name] / each.values[first]:.3f}" for name in others),
+            ]
+            for each in figures
+        ],
+    )
 
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:

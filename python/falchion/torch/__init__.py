@@ -1,12 +1,14 @@
 """PyTorch modules that run on Falchion."""
 
 from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion.torch._pretrained import from_pretrained
 from falchion.torch._swap import quantize_
 
 __all__ = [
     "Experts",
     "Linear",
     "RMSNorm",
+    "from_pretrained",
     "quantize_",
 ]
 
