@@ -1,1 +1,1 @@
-"""Reading the weights of published models."""
+"""Reading and writing the weights of published models."""

@@ -108,8 +108,7 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
     if scale.dtype not in _STORED_AS[scale_type]:
         return 4, scale.error(f"must be {' or '.join(_STORED_AS[scale_type])} for {format}, but is {scale.dtype}")
     scale_shape = tuple(native.quantized_storage("checkpoint", shape, format, False)[2])
-    # Producers differ in axes of length 1: ModelOpt's block scales are (N/128, 1, K/128, 1).
-    if [size for size in scale.shape if size != 1] != [size for size in scale_shape if size != 1]:
+    if scale.shape not in _spellings(format, scale_shape):
         return 5, scale.error(f"has shape {scale.shape}, but {format} of shape {shape} needs {scale_shape}")
 
     global_scale = parts.get(layout.global_scale or "")
@@ -121,3 +120,14 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
         if part not in wanted:
             return 6, entry.error(f"has no place beside {data.name} in {format}")
     return Weight(layout, shape, scale_shape, data, scale, global_scale)
+
+
+def _spellings(format: str, scale_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Producers differ in their axes of length 1."""
+    if format == "fp8_tensor":
+        return [(), (1,), (1, 1)]
+    if format == "fp8_row":
+        return [scale_shape, scale_shape[:1]]
+    if format == "fp8_128x128":
+        return [scale_shape, (scale_shape[0], 1, scale_shape[1], 1)]
+    return [scale_shape]

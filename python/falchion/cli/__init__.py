@@ -85,6 +85,20 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--activation", help="as in linear (default: none)")
     tune.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="(default: 15 sizes from 1 to 512)")
 
-    for command in (demo, bench):
+    quantize = commands.add_parser("quantize", help="write a model's quantized weights as compressed-tensors")
+    quantize.add_argument("model", help="a folder or a Hugging Face model")
+    storable = [format for format in native.formats() if format != "mxfp8_e5m2"]
+    quantize.add_argument("--format", choices=storable, default="nvfp4", help="(default: nvfp4)")
+    quantize.add_argument("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
+    quantize.add_argument(
+        "--ignore",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PATTERN",
+        help="layers to leave as they are, such as down_proj, 'layers.0.*' or 're:.*self_attn'",
+    )
+
+    for command in (demo, bench, quantize):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
     return parser

@@ -42,10 +42,13 @@ def _console() -> Console:
     return console
 
 
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def print_facts(facts: Mapping[str, str]) -> None:
     for label, text in facts.items():
-        printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-        _console().print(f"{label:<9} {printable}", soft_wrap=True)
+        _console().print(f"{label:<9} {_printable(text)}", soft_wrap=True)
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -53,5 +56,5 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(_printable, row))
     _console().print(f"\n{title}", table, sep="\n")

@@ -1,0 +1,111 @@
+"""Writes a checkpoint's folder so that it is either whole or plainly not a checkpoint."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from falchion._tensors import Tensor
+from falchion.checkpoints._files import CONFIG, INDEX, MODELOPT_CONFIG, SMALL_FILES, WEIGHTS
+
+SHARD_BYTES = 2 << 30
+
+_STAGE = ".incomplete"
+
+
+def require_empty(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, but the output must be a new or empty folder")
+    if (folder / _STAGE).exists():
+        raise ValueError(f"{folder} is being written, or a run was killed there; if so, empty it")
+    if folder.exists() and any(folder.iterdir()):
+        raise ValueError(f"{folder} is not empty, and nothing is ever overwritten")
+
+
+def write_checkpoint(
+    folder: Path, config: Mapping[str, Any], layers: Iterable[Mapping[str, Tensor]], small_files_from: Path
+) -> None:
+    """Holds one shard in memory. The tensors of one item of `layers` are never split between shards."""
+    with _staged(folder) as stage:
+        for file in {file for pattern in SMALL_FILES for file in small_files_from.glob(pattern)}:
+            if file.is_file() and file.name not in (CONFIG, MODELOPT_CONFIG) and not file.name.endswith(".index.json"):
+                shutil.copyfile(file, stage / file.name)
+        _write_shards(stage, layers)
+        _write_json(stage / CONFIG, config)
+
+
+@contextlib.contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """A hidden folder whose files move up at the end, the config last: no loader takes a folder without it.
+
+    It is inside `folder`, which may be a mount point or the working directory. Making it also keeps a second run out.
+    """
+    require_empty(folder)
+    is_new = not folder.exists()
+    stage = folder / _STAGE
+    stage.mkdir(parents=True)
+    files: list[Path] = []
+    try:
+        yield stage
+        files = sorted(stage.iterdir(), key=lambda file: file.name == CONFIG)
+        for file in files:
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+            file.rename(folder / file.name)
+        stage.rmdir()
+    except BaseException:
+        for file in reversed(files):
+            (folder / file.name).unlink(missing_ok=True)
+        shutil.rmtree(stage, ignore_errors=True)
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
+
+
+def _write_shards(stage: Path, layers: Iterable[Mapping[str, Tensor]]) -> None:
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    held_bytes = total_bytes = 0
+
+    def flush() -> None:
+        path = stage / str(len(shards))
+        path.touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(held, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write a shard in {stage.parent}: {error}") from error
+        path.chmod(mode)  # safetensors renames a temporary file, which only its owner may read
+        shards.append(list(held))
+        held.clear()
+
+    for layer in layers:
+        size = sum(tensor.nbytes for tensor in layer.values())
+        if held and held_bytes + size > SHARD_BYTES:
+            flush()
+            held_bytes = 0
+        held.update(layer)
+        held_bytes += size
+        total_bytes += size
+    flush()
+
+    if len(shards) == 1:
+        (stage / "0").rename(stage / WEIGHTS)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards):
+        shard = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
+        (stage / str(number)).rename(stage / shard)
+        weight_map.update(dict.fromkeys(names, shard))
+    _write_json(stage / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", "utf-8")

@@ -1,0 +1,45 @@
+import argparse
+import statistics
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from falchion.checkpoints._conversion import Conversion
+from falchion.checkpoints._reader import Checkpoint
+from falchion.checkpoints._writer import require_empty
+from falchion.cli._common import choose_device, print_facts, print_table
+
+_EXPERTS_THAT_TRANSFORMERS_LOADS = ("mxfp4", "fp8_row", "fp8_tensor")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = Path(arguments.output).expanduser()
+    require_empty(output)  # before a download
+    device, description = choose_device(arguments.device)
+    checkpoint = Checkpoint(arguments.model)
+    conversion = Conversion(checkpoint, arguments.format, arguments.ignore, device)
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("quantize", total=len(checkpoint.names()))
+        outcomes = conversion.write(output, lambda: progress.advance(task))
+
+    rows = [[each.layer, " x ".join(map(str, each.shape)), f"{each.error:.2%}"] for each in outcomes]
+    print_table(f"Quantized to {arguments.format}", ["layer", "N x K", "relative error"], rows)
+    if conversion.kept:
+        print_table("Left as they are", ["layer", "reason"], conversion.kept.items())
+    print()
+    worst = max(outcomes, key=lambda each: each.error)
+    mean = statistics.fmean(each.error for each in outcomes)
+    before, after = sum(each.bytes_before for each in outcomes), sum(each.bytes_after for each in outcomes)
+    print_facts(
+        {
+            "layers": f"{len(outcomes)}, from {before / 1e6:,.1f} MB to {after / 1e6:,.1f} MB",
+            "error": f"{mean:.2%} on average, and at most {worst.error:.2%}, in {worst.layer}",
+            "device": description,
+            "folder": str(output),
+        }
+    )
+    if arguments.format not in _EXPERTS_THAT_TRANSFORMERS_LOADS and any(".experts." in each.layer for each in outcomes):
+        print_facts({"note": f"transformers 5.17 misreads or refuses experts in {arguments.format} without Falchion"})
