@@ -1,0 +1,104 @@
+"""The decoding loop, and the commands that run whole models."""
+
+import json
+import math
+import re
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from falchion.bench import _model
+from falchion.cli import main
+from falchion.torch import from_pretrained
+from falchion.torch._decoding import Decoder
+from tiny_models import KINDS, TOKENS, edited, error, logits, write
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """With a tokenizer that reads "w7" as token 7, and any other word as 0."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    made = {kind: write(kind, tmp_path_factory.mktemp(kind)) for kind in KINDS}
+    for folder in made.values():
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return made
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "qwen3_moe"])
+def test_each_step_has_the_logits_of_the_whole_sequence(kind, folders, device):
+    model, tokens = from_pretrained(folders[kind], "nvfp4", device=device), TOKENS.to(device)
+    decoder = Decoder(model, tokens, 3)
+    for _ in range(3):
+        tokens = torch.cat((tokens, decoder.token), 1)
+        decoder.step()
+        assert error(decoder.logits.cpu(), logits(model, tokens)[:, -1:]) < 1e-3
+    with pytest.raises(RuntimeError, match="the cache is full"):
+        decoder.step()
+
+
+def greedy(folder, prompt, count, device):
+    model = from_pretrained(folder, "mxfp4", device=device)
+    tokens = model.generate(
+        torch.tensor([prompt], device=device), max_new_tokens=count, do_sample=False, pad_token_id=0
+    )
+    return tokens[0, len(prompt) :].tolist()
+
+
+def generate(capsys, folder, *options, device="cpu"):
+    assert main(["generate", str(folder), "w5 w9", "--quantize", "mxfp4", "--device", device, *options]) == 0
+    text, facts = capsys.readouterr().out.split("\n\n")
+    return [int(word[1:]) for word in text.split()], facts
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gpt_oss"])
+def test_generate_prints_the_greedy_text(kind, folders, device, capsys):
+    tokens, facts = generate(capsys, folders[kind], "--max-tokens", "5", device=device)
+    assert tokens == greedy(folders[kind], [5, 9], 5, device)
+    assert re.match(r"tokens +5, after a prompt of 2\nspeed +[\d,.]+ tokens per second", facts)
+
+
+def test_generate_follows_the_chat_template_and_stops_at_the_end(folders, tmp_path, capsys):
+    folder = edited(folders["qwen3"], tmp_path / "m")
+    (folder / "chat_template.jinja").write_text("w3 {{ messages[0].content }} w4")
+    expected = greedy(folder, [3, 5, 9, 4], 3, "cpu")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, expected[-1]]}))
+    assert generate(capsys, folder)[0] == expected[: expected.index(expected[-1]) + 1]
+
+
+def test_generate_keeps_to_the_models_positions(folders, tmp_path, capsys):
+    folder = edited(folders["qwen3"], tmp_path / "m", max_position_embeddings=3)
+    assert len(generate(capsys, folder)[0]) == 1
+    for prompt, message in (("w1 w1 w1", "has 3 positions, but the prompt takes 3"), ("", "the prompt has no tokens")):
+        assert main(["generate", str(folder), prompt, "--device", "cpu"]) == 1
+        assert message in capsys.readouterr().err
+    (folder / "tokenizer.json").unlink()
+    assert main(["generate", str(folder), "w1"]) == 1
+    assert "has no tokenizer.json" in capsys.readouterr().err
+
+
+def test_bench_model(device, capsys, monkeypatch):
+    monkeypatch.setitem(_model._SHAPES, "cuda", _model._SHAPES["cpu"])
+    assert main(["bench", "model", "--json", "--device", device]) == 0
+    decode, prefill, projections, _ = (json.loads(line)["values"] for line in capsys.readouterr().out.splitlines())
+    assert min(*decode.values(), *prefill.values()) > 0
+    assert 4.5 / 16 <= projections["nvfp4"] / projections["BF16"] < 0.3
+
+
+def test_bench_model_times_no_wrong_model(capsys, monkeypatch):
+    monkeypatch.setattr(_model.fc, "dequantize", lambda q, dtype: torch.zeros(q.shape))
+    assert main(["bench", "model", "--device", "cpu"]) == 1
+    assert "relative error" in capsys.readouterr().err
+
+
+def test_perplexity_is_that_of_the_models_own_loss(folders, capsys):
+    folder = str(folders["qwen3"])
+    assert main(["bench", "perplexity", "--model", folder, "--format", "mxfp8", "--device", "cpu"]) == 0
+    stored, quantized = map(
+        float, re.search(r"tokens +perplexity +(\S+) +(\S+)", capsys.readouterr().out).groups()
+    )
+    unknown = torch.zeros(1, 512, dtype=torch.long)  # as the tokenizer reads the whole text
+    loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(unknown, labels=unknown).loss.item()
+    assert stored == pytest.approx(math.exp(loss), rel=1e-3)
+    assert quantized != stored and quantized == pytest.approx(stored, rel=0.3)
