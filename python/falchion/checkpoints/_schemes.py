@@ -106,11 +106,11 @@ class _Section:
         return ValueError(f"{self.file}: {self.path}{key} is {'missing' if value is None else brief(value)}; {cause}")
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], list[Layout]]:
-    """The model's config without its quantization_config, and the layouts that its weights may have."""
+def read_config(folder: Path) -> tuple[dict[str, Any], list[Layout] | None]:
+    """The model's config without its quantization_config, and the layouts that its weights may have, if it has one."""
     config = read_json(folder / CONFIG)
     root = _Section(folder / CONFIG, "", config)
-    layouts: list[Layout] = []
+    layouts: list[Layout] | None = None
     # Early releases of compressed-tensors wrote compression_config.
     key = next((key for key in ("quantization_config", "compression_config") if root.get(key, dict)), None)
     section = root.section(key) if key else None
@@ -125,7 +125,7 @@ def read_config(folder: Path) -> tuple[dict[str, Any], list[Layout]]:
             raise section.error("quant_method", f"only {', '.join(_METHODS)} are supported")
         layouts = _METHODS[method](section)
     model = {name: value for name, value in config.items() if name not in ("quantization_config", key)}
-    return model, list(dict.fromkeys(layouts))
+    return model, layouts and list(dict.fromkeys(layouts))
 
 
 def _compressed_tensors(config: _Section) -> list[Layout]:

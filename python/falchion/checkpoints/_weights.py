@@ -43,7 +43,8 @@ class Weight:
     global_scale: Entry | None
 
 
-def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout]) -> dict[str, Entry | Weight]:
+def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout] | None) -> dict[str, Entry | Weight]:
+    """Scales of activations are left out. With no quantization config, a tensor so named is the model's own."""
     tensors: dict[str, Entry | Weight] = {}
     weights: dict[str, dict[str, Entry]] = {}
     for name, entry in entries.items():
@@ -51,7 +52,7 @@ def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout]) -> 
             weights.setdefault(f"{name[: part.start()]}weight", {})[part[0]] = entry
         elif part := _EXPERTS_PART.search(name):
             weights.setdefault(name[: part.start()], {})[part[0]] = entry
-        elif not _OF_ACTIVATIONS.search(name):
+        elif layouts is None or not _OF_ACTIVATIONS.search(name):
             for pattern, what in _UNSUPPORTED.items():
                 if pattern.search(name):
                     raise entry.error(f"{what}, which is not supported")
@@ -65,7 +66,7 @@ def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout]) -> 
     return tensors
 
 
-def _weight(parts: Mapping[str, Entry], layouts: Sequence[Layout]) -> Weight:
+def _weight(parts: Mapping[str, Entry], layouts: Sequence[Layout] | None) -> Weight:
     """In the first layout that fits. Where two do, as a row's and a block's scales may, their values are the same."""
     if not layouts:
         entry = min(parts.values(), key=lambda entry: entry.name)
