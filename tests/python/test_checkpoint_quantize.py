@@ -1,0 +1,195 @@
+"""`falchion quantize`, and the checkpoints that it writes."""
+
+import json
+import re
+
+import falchion as fc
+import pytest
+import torch
+import transformers
+from checkpoint_files import error_between, has_usual_error, same_bytes, save, seeded_weight, small_model
+from falchion.checkpoints import _writer
+from falchion.checkpoints._conversion import Conversion
+from falchion.checkpoints._reader import Checkpoint
+from falchion.cli import main
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_1x128": 128, "fp8_128x128": 1, "fp8_row": 1, "fp8_tensor": 1}
+LAYER = "model.layers.0."
+UP = f"{LAYER}mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """Its head is tied, and down_proj's K of 208 suits only some formats."""
+    folder = tmp_path_factory.mktemp("llama")
+    model = small_model(intermediate_size=208, tie_word_embeddings=True, attention_bias=True)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    for name in ("tokenizer.json", "LICENSE", "training_args.bin", "pytorch_model.bin.index.json"):
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def run(capsys, out):
+    def command(model, *arguments, status=0, device="cpu"):
+        assert main(["quantize", str(model), "-o", str(out), "--device", device, *map(str, arguments)]) == status
+        captured = capsys.readouterr()
+        return captured.err if status else captured.out
+
+    return command
+
+
+def quantized_in(folder):
+    checkpoint = Checkpoint(folder)
+    return {name: q for name in checkpoint.names() if isinstance(q := checkpoint.load(name), fc.QuantizedTensor)}
+
+
+def loaded_by_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert model(torch.arange(8)[None]).logits.isfinite().all()  # which decompresses it
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("format", GROUPS)
+def test_transformers_loads_what_is_written(run, llama, out, format, device):
+    output = run(llama, "--format", format, device=device)
+    source, theirs, ours = Checkpoint(llama), loaded_by_transformers(out), quantized_in(out)
+    unsuited = 208 % GROUPS[format] != 0
+    assert len(ours) == 7 - unsuited
+    assert bool(re.search(rf"mlp.down_proj +K is not a multiple of {GROUPS[format]}", output)) == unsuited
+    assert (Checkpoint(out).names(), Checkpoint(out).config) == (source.names(), source.config)
+    for name in source.names():
+        if name not in ours:
+            assert torch.equal(theirs[name], source.load(name))
+            continue
+        assert ours[name].format == format and has_usual_error(ours[name], source.load(name))
+        assert error_between(theirs[name], ours[name]) < 5e-3  # theirs has its scales and values in BF16
+        printed = re.search(rf"^{name.removesuffix('.weight')} +\d+ x \d+ +([\d.]+)%", output, re.M)
+        assert float(printed[1]) == pytest.approx(100 * error_between(ours[name], source.load(name)), abs=0.006)
+
+
+def test_shards_and_small_files(run, llama, out, monkeypatch):
+    monkeypatch.setattr(_writer, "SHARD_BYTES", 20_000)
+    run(llama)
+    index = json.loads((out / "model.safetensors.index.json").read_bytes())
+    shards = sorted(set(index["weight_map"].values()))
+    assert len(shards) > 2 and shards[1] == f"model-00002-of-{len(shards):05}.safetensors"
+    sizes = [sum(tensor.nbytes for tensor in load_file(out / shard).values()) for shard in shards]
+    assert max(sizes) <= 20_000 and sum(sizes) == index["metadata"]["total_size"]
+    others = {"config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "LICENSE"}
+    assert {file.name for file in out.iterdir()} == {*shards, *others}
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
+    assert (out / "tokenizer.json").read_text() == "tokenizer.json"
+    assert error_between(loaded_by_transformers(out)[UP], quantized_in(out)[UP]) < 5e-3
+
+
+def test_fused_projections_share_a_global_scale(run, llama, out):
+    run(llama)
+    source, stored = Checkpoint(llama), load_file(out / "model.safetensors")
+    for parent, group in [("self_attn", "qkv"), ("self_attn", "o"), ("mlp", ["gate", "up"]), ("mlp", ["down"])]:
+        names = [f"{LAYER}{parent}.{each}_proj.weight" for each in group]
+        largest = max(source.load(name).abs().max().item() for name in names)
+        assert all(torch.equal(stored[f"{name}_global_scale"], torch.tensor([2688 / largest])) for name in names)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_experts_are_quantized_and_routers_are_not(run, tmp_path, out, format):
+    model = small_model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=64)
+    model.save_pretrained(tmp_path / "moe")
+    output = run(tmp_path / "moe", "--format", format)
+    ours = quantized_in(out)
+    assert len(ours) == 4 + 2 * 3 and re.search(r"mlp\.gate +not a projection", output)
+    assert ("transformers 5.17 misreads" in output) == (format == "nvfp4")
+    if format == "nvfp4":
+        assert len({q.global_scale.item() for name, q in ours.items() if re.search("gate_proj|up_proj", name)}) == 2
+    else:
+        theirs = loaded_by_transformers(out)[f"{LAYER}mlp.experts.down_proj"]
+        assert error_between(theirs[1], ours[f"{LAYER}mlp.experts.1.down_proj.weight"]) == 0
+
+
+def test_ignore_patterns(run, llama, out):
+    assert "'proj' matches none of the layers" in run(llama, "--ignore", "proj", status=1)
+    assert "'re:(' is no regular expression" in run(llama, "--ignore", "re:(", status=1)
+    assert "has no layer to quantize" in run(llama, "--ignore", "layers.0.*", status=1)
+    run(llama, "--ignore", "down_proj", "lm_head", "--ignore", "re:.*[qk]_proj", "*.v_pro?")
+    assert [name.split(".")[-2] for name in quantized_in(out)] == ["gate_proj", "up_proj", "o_proj"]
+    down = f"{LAYER}mlp.down_proj.weight"
+    assert torch.equal(loaded_by_transformers(out)[down], Checkpoint(llama).load(down))
+
+
+@given(
+    st.sampled_from(list(GROUPS)),
+    st.integers(1, 200),
+    st.integers(1, 5),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from([0, 1e-37, 1e-4, 1, 1e4]),
+)
+def test_what_is_read_back_is_what_quantize_gives(tmp_path_factory, format, n, blocks, dtype, size):
+    folder = tmp_path_factory.mktemp("round_trip")
+    weight = (size * seeded_weight(UP, (n, blocks * (GROUPS[format] if GROUPS[format] > 1 else 47)))).to(dtype)
+    (outcome,) = Conversion(Checkpoint(save(folder, {UP: weight})), format).write(folder / "out")
+    q = Checkpoint(folder / "out").load(UP)
+    expected = fc.quantize(weight, format, global_scale=q.global_scale)
+    assert (q.format, q.shape) == (format, weight.shape)
+    assert same_bytes(q.data, expected.data) and same_bytes(q.scale, expected.scale)
+    assert fc.dequantize(q).isfinite().all() and 0 <= outcome.error <= (0.2 if size >= 1 else 1)
+
+
+def test_models_that_are_refused(run, llama, tmp_path, out):
+    broken = save(tmp_path / "nan", {UP: torch.tensor([[1.0] * 31 + [float("nan")]])})
+    for format in ("nvfp4", "mxfp8"):
+        assert re.search(f"{UP} in .*model.safetensors holds NaN or Inf", run(broken, "--format", format, status=1))
+    assert "K is not a multiple of 128" in run(broken, "--format", "fp8_1x128", status=1)
+    assert "not stored as (N, K)" in run(save(tmp_path / "gpt2", {UP: torch.ones(32, 32)}, model_type="gpt2"), status=1)
+    assert not out.exists()
+    run(llama)
+    assert "is already nvfp4" in run(out.rename(tmp_path / "done"), status=1)
+
+
+def test_nothing_is_overwritten(run, llama, out):
+    before = {file: file.read_bytes() for file in llama.iterdir()}
+    assert "is not empty" in run(llama, "-o", llama, status=1)
+    assert "is a file" in run(llama, "-o", llama / "config.json", status=1)
+    out.symlink_to(llama)
+    assert "is not empty" in run(llama, status=1)
+    assert {file: file.read_bytes() for file in llama.iterdir()} == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_an_interrupted_run_leaves_no_checkpoint(run, llama, out, monkeypatch, exists):
+    def interrupt():
+        if len(list(out.rglob("[0-9]"))) < 2:
+            return
+        # This is what a kill would leave.
+        assert [file.name for file in out.iterdir()] == [".incomplete"] and not list(out.rglob("config.json"))
+        assert "is being written, or a run was killed there" in run(llama, status=1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_writer, "SHARD_BYTES", 1)
+    if exists:
+        out.mkdir()
+    with pytest.raises(KeyboardInterrupt):
+        Conversion(Checkpoint(llama), "nvfp4").write(out, interrupt)
+    assert list(out.parent.rglob("*")) == [out] * exists
+    run(llama)
+    assert len(quantized_in(out)) == 7
+
+
+def test_a_failure_among_the_last_moves_is_undone(run, llama, out, monkeypatch):
+    def sync(descriptor):
+        assert not (out / "config.json").exists()
+        if (out / "model.safetensors").exists():
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(_writer.os, "fsync", sync)
+    assert "No space left" in run(llama, status=1)
+    assert not out.exists()
