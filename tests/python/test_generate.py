@@ -95,9 +95,7 @@ def test_bench_model_times_no_wrong_model(capsys, monkeypatch):
 def test_perplexity_is_that_of_the_models_own_loss(folders, capsys):
     folder = str(folders["qwen3"])
     assert main(["bench", "perplexity", "--model", folder, "--format", "mxfp8", "--device", "cpu"]) == 0
-    stored, quantized = map(
-        float, re.search(r"tokens +perplexity +(\S+) +(\S+)", capsys.readouterr().out).groups()
-    )
+    stored, quantized = map(float, re.findall(r"([\d.]+) +perplexity", capsys.readouterr().out))
     unknown = torch.zeros(1, 512, dtype=torch.long)  # as the tokenizer reads the whole text
     loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(unknown, labels=unknown).loss.item()
     assert stored == pytest.approx(math.exp(loss), rel=1e-3)

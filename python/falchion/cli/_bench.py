@@ -54,20 +54,12 @@ def _report(arguments: argparse.Namespace, device: str, description: str) -> Non
 
 
 def _print_figures(title: str, figures: Sequence[Figure]) -> None:
-    first, *others = figures[0].values
-    print_table(
-        title,
-        ["", "unit", first, *others, *(f"{name} / {first}" for name in others)],
-        [
-            [
-                each.case,
-                each.unit,
-                *(f"{value:,.2f}" for value in each.values.values()),
-                *(f"{each.values[name] / each.values[first]:.3f}" for name in others),
-            ]
-            for each in figures
-        ],
-    )
+    rows = []
+    for each in figures:
+        first = next(iter(each.values.values()))
+        for name, value in each.values.items():
+            rows.append([each.case, name, f"{value:,.2f}", each.unit, f"{value / first:.3f}"])
+    print_table(title, ["case", "weights", "value", "unit", "over the first"], rows)
 
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:
