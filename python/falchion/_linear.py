@@ -8,12 +8,24 @@ from typing import Any, TypeAlias
 from falchion._native import OperandKind, native
 from falchion._packed import PackedWeight
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import DType, Tensor, converted, export, float_type_name, framework_of, plain_product
+from falchion._tensors import (
+    DType,
+    Tensor,
+    converted,
+    export,
+    float_type_name,
+    framework_of,
+    is_torch,
+    needs_gradient,
+    plain_product,
+)
+from falchion._tracing import is_traced, on_torch
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
 _DENSE = OperandKind.DENSE
 _GATED = tuple(map(str, native.gated_activations()))
+_linear = native.linear
 
 
 def linear(
@@ -38,15 +50,21 @@ def linear(
     for each 128, and round FP32 to TF32. With `batch_invariant` a row's bits do not depend on its batch.
 
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
+    PyTorch's autograd follows a result that is neither quantized nor written to `out`, to the dense arguments.
     """
+    if quantize is not None and out_dtype is not None:
+        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
+    if is_traced(x):
+        options = activation, precision, batch_invariant
+        return on_torch().product("linear", x, w, None, bias, options, quantize, out_dtype, out)
     if quantize is not None:
-        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
+        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out)
     # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None:
         n, weight = w.__dict__.get("_for_linear") or _remember(w)
         if (out := plain_product(x, bias, n // 2 if activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
-            if usual and not native.linear(None, _DENSE, x, *weight, out, bias):
+            if usual and not _linear(None, _DENSE, x, *weight, out, bias):
                 return out
             options = activation, precision, batch_invariant
             run_with_workspace(native.linear, (None, _DENSE, x, *weight, out, bias, *options), x)
@@ -71,9 +89,14 @@ def grouped_linear(
     `offsets` are G int32 ends on the tensors' device, and rows after the last are not written. `bias` is (N,) or
     (G, N). Offsets that decrease or leave [0, M] are an error on the CPU. On a GPU the host never reads them: each is
     raised to those before it, and cut to M.
+
+    There is no gradient: a backward pass that reaches this call raises an error.
     """
+    options = activation, precision, batch_invariant
+    if is_traced(x):
+        return on_torch().product("grouped_linear", x, w, offsets, bias, options, None, out_dtype, out)
     framework_of("grouped_linear", "offsets", offsets)  # to the native function, None would mean no groups
-    return _into_dense("grouped_linear", x, w, offsets, bias, (activation, precision, batch_invariant), out_dtype, out)
+    return _into_dense("grouped_linear", x, w, offsets, bias, options, out_dtype, out)
 
 
 def kernel_name(
@@ -176,6 +199,8 @@ def _into_dense(
     out: Tensor | None,
 ) -> Tensor:
     like = _storage_of(x)
+    if out is None and needs_gradient(x, w, bias) and is_torch(like):
+        return on_torch().product(operation, x, w, offsets, bias, options, None, out_dtype, None)
     wanted = None if out_dtype is None else float_type_name(operation, "out_dtype", out_dtype)
     if out is None:
         framework = framework_of(operation, "x", like)
@@ -194,11 +219,8 @@ def _into_quantized(
     bias: Tensor | None,
     options: _Options,
     quantize: str | Recipe,
-    out_dtype: DType | None,
     out: QuantizedTensor | None,
 ) -> QuantizedTensor:
-    if out_dtype is not None:
-        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
     recipe, like = recipe_of("linear", quantize), _storage_of(x)
     operands = (*export_operand("linear", "x", x), *export_operand("linear", "w", w))
     q = recipe._result_for("linear", like, out, result_shape(x, w, options[0]))

@@ -2,7 +2,8 @@
 
 from falchion._linear import Operand, export_operand, result_shape, run_with_workspace
 from falchion._native import native
-from falchion._tensors import Tensor, export, framework_of
+from falchion._tensors import Tensor, export, framework_of, is_torch, needs_gradient
+from falchion._tracing import is_traced, on_torch
 
 
 def moe(
@@ -23,7 +24,11 @@ def moe(
 
     `expert_ids` (int32 or int64) and `expert_weights` are (..., top_k). An id of -1 is skipped, whatever its weight.
     Any other that names no expert is an error on the CPU, and is skipped on a GPU.
+
+    There is no gradient: a backward pass that reaches this call raises an error.
     """
+    if is_traced(x) or (needs_gradient(x, gate_up, down, expert_weights, gate_up_bias, down_bias) and is_torch(x)):
+        return on_torch().moe(x, gate_up, down, expert_ids, expert_weights, activation, gate_up_bias, down_bias)
     framework = framework_of("moe", "x", x)
     weights = (*export_operand("moe", "gate_up", gate_up), *export_operand("moe", "down", down))
     out = framework.empty(x, result_shape(x, down, None))

@@ -1,12 +1,12 @@
 """RMSNorm, alone or after a residual sum, with a dense or a quantized result."""
 
-import functools
-import importlib
-from typing import Any
-
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
 from falchion._tensors import Tensor, export, framework_of, needs_gradient, plain_result
+from falchion._tracing import is_traced, on_torch
+
+_DENSE = OperandKind.DENSE
+_rms_norm = native.rms_norm
 
 
 def rms_norm(
@@ -25,17 +25,19 @@ def rms_norm(
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     PyTorch's autograd follows a result that is neither quantized nor written to `out`.
     """
+    if is_traced(x):
+        return on_torch().norm(x, weight, eps, weight_offset, quantize, out)
     if quantize is not None:
         return _into_quantized("rms_norm", x, weight, eps, weight_offset, None, None, quantize, out)
     if out is None:
         if (out := plain_result(x, weight)) is not None:
-            native.rms_norm(x, weight, eps, weight_offset, None, None, OperandKind.DENSE, out)
+            _rms_norm(x, weight, eps, weight_offset, None, None, _DENSE, out)
             return out
         if needs_gradient(x, weight):
-            return _autograd().RmsNorm.apply(x, weight, eps, weight_offset)
+            return on_torch().norm(x, weight, eps, weight_offset, None, None)
         out = framework_of("rms_norm", "x", x).empty_like(x)
     inputs = _inputs("rms_norm", x, weight, eps, weight_offset, None, None)
-    native.rms_norm(*inputs, OperandKind.DENSE, export("rms_norm", "out", out, True))
+    _rms_norm(*inputs, _DENSE, export("rms_norm", "out", out, True))
     return out
 
 
@@ -50,22 +52,22 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(total)` in `x`'s type, and `total`, which is `x + residual` rounded to the residual's type."""
     name = "add_rms_norm"
-    if needs_gradient(x, residual, weight):
-        results: tuple[Tensor, Tensor] = _autograd().AddRmsNorm.apply(x, residual, weight, eps, weight_offset, quantize)
+    if is_traced(x) or is_traced(residual) or needs_gradient(x, residual, weight):
+        results: tuple[Tensor, Tensor] = on_torch().add_norm(x, residual, weight, eps, weight_offset, quantize)
         return results
     total = framework_of(name, "residual", residual).empty_like(residual)
     if quantize is not None:
         return _into_quantized(name, x, weight, eps, weight_offset, residual, total, quantize, None), total
     out = framework_of(name, "x", x).empty_like(x)
     inputs = _inputs(name, x, weight, eps, weight_offset, residual, total)
-    native.add_rms_norm(*inputs, OperandKind.DENSE, export(name, "out", out, True))
+    native.add_rms_norm(*inputs, _DENSE, export(name, "out", out, True))
     return out, total
 
 
 def kernel_name(x: Tensor, weight: Tensor | None, out: Tensor) -> str | None:
     """The GPU kernel that `rms_norm` runs on these tensors, or None on the CPU."""
     inputs = _inputs("rms_norm", x, weight, 0.0, 0.0, None, None)
-    name: str | None = native.rms_norm_kernel(*inputs, OperandKind.DENSE, export("rms_norm", "out", out, True))
+    name: str | None = native.rms_norm_kernel(*inputs, _DENSE, export("rms_norm", "out", out, True))
     return name
 
 
@@ -108,8 +110,3 @@ def _into_quantized(
         return q
     out.global_scale = q.global_scale
     return out
-
-
-@functools.cache
-def _autograd() -> Any:
-    return importlib.import_module("falchion._norm_autograd")

@@ -1,12 +1,14 @@
 """Weights in the layout that the kernels read."""
 
 from collections.abc import Callable
+from typing import cast
 
 import tvm_ffi
 
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, require_quantized
-from falchion._tensors import Export, Tensor, export, framework_of
+from falchion._tensors import Export, Tensor, export, framework_of, is_torch
+from falchion._tracing import is_traced, on_torch
 
 
 class PackedWeight:
@@ -18,7 +20,7 @@ class PackedWeight:
     _shape: tuple[int, ...]
     _format: str
     _global_scale: Tensor | None
-    _scale_shape: tuple[int, ...]
+    _scale_shape: tuple[int, ...] | None  # None is the format's usual one
     _swizzled: bool
     _layout_version: int
 
@@ -57,10 +59,22 @@ class PackedWeight:
 
     def _with_parts(self, buffer: Tensor, global_scale: Tensor | None) -> "PackedWeight":
         """The same weight in other tensors."""
-        w = PackedWeight.__new__(PackedWeight)
-        w._buffer, w._global_scale = buffer, global_scale
-        w._shape, w._format, w._layout_version = self._shape, self._format, self._layout_version
-        w._scale_shape, w._swizzled = self._scale_shape, self._swizzled
+        rest = self._shape, self._format, self._scale_shape, self._swizzled, self._layout_version
+        return PackedWeight._of(buffer, global_scale, *rest)
+
+    @staticmethod
+    def _of(
+        buffer: Tensor,
+        global_scale: Tensor | None,
+        shape: tuple[int, ...],
+        format: str,
+        scale_shape: tuple[int, ...] | None,
+        swizzled: bool,
+        layout_version: int,
+    ) -> "PackedWeight":
+        w = object.__new__(PackedWeight)
+        w._buffer, w._global_scale, w._shape, w._format = buffer, global_scale, shape, format
+        w._scale_shape, w._swizzled, w._layout_version = scale_shape, swizzled, layout_version
         return w
 
     def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
@@ -80,12 +94,17 @@ def _copy_of(tensor: Tensor | None) -> Tensor | None:
 def pack(q: QuantizedTensor) -> PackedWeight:
     """Copies a weight, (..., N, K), into the layout that `linear` reads fastest at every batch size."""
     require_quantized("pack", q)
+    if is_traced(q.data):
+        return cast(PackedWeight, on_torch().pack(q))
     w = PackedWeight.__new__(PackedWeight)
     w._shape = tvm_ffi.Shape(q.shape)  # a tuple that needs no conversion on each call
     w._format, w._global_scale, w._swizzled = q.format, _copy_of(q.global_scale), q.swizzled
     w._scale_shape = tuple(q.scale.shape)
     w._buffer = framework_of("pack", "data", q.data).empty(q.data, (native.packed_bytes(w._shape, q.format),), "uint8")
     w._layout_version = native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
+    for part in filter(is_torch, w._parts):
+        # As mark_static_address(), without the compiler's import. Its CUDA graphs copy any other input on each replay.
+        vars(part)["_dynamo_static_input_type"] = "unguarded"
     return w
 
 
@@ -93,6 +112,8 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     """The bytes that `w` was packed from, except that 16-bit scales come back as FP32."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
+    if is_traced(w._buffer):
+        return cast(QuantizedTensor, on_torch().unpack(w))
     global_scale = _copy_of(w._global_scale)
     q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, global_scale, w._scale_shape)
     native.unpack(*w._export("unpack"), *q._export("unpack"))

@@ -3,11 +3,16 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import cast
 
 import numpy as np
 
 from falchion._native import OperandKind, native
 from falchion._tensors import DType, Export, Tensor, export, float_type_name, framework_of, is_number
+from falchion._tracing import is_traced, on_torch
+
+_FOUR_BIT = tuple(str(name) for name in native.formats() if native.format_info(name)[0].startswith("float4"))
+_FP32_RANGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
 class QuantizedTensor:
@@ -29,19 +34,25 @@ class QuantizedTensor:
         global_scale: Tensor | float | None = None,
         swizzled: bool = False,
     ) -> None:
-        framework = framework_of("QuantizedTensor", "data", data)
         self.data = data
         self.scale = scale
         self.format = format
-        self.global_scale: Tensor | None = (
-            framework.scalar(data, global_scale) if is_number(global_scale) else global_scale
-        )
+        self.global_scale: Tensor | None = global_scale
         self.swizzled = swizzled
+        if is_traced(data):  # the operation that reads it will check it
+            if is_number(global_scale):
+                self.global_scale = on_torch().scalar(data, global_scale)
+            return
+        framework = framework_of("QuantizedTensor", "data", data)
+        if is_number(global_scale):
+            self.global_scale = framework.scalar(data, global_scale)
         native.quantized_shape(*self._export("QuantizedTensor"))
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape, (..., K)."""
+        if is_traced(self.data):
+            return *self.data.shape[:-1], self.data.shape[-1] * (2 if self.format in _FOUR_BIT else 1)
         return tuple(native.quantized_shape(*self._export("QuantizedTensor")))
 
     @property
@@ -61,6 +72,13 @@ class QuantizedTensor:
 
     def _with_parts(self, data: Tensor, scale: Tensor, global_scale: Tensor | None) -> "QuantizedTensor":
         return QuantizedTensor(data, scale, self.format, global_scale=global_scale, swizzled=self.swizzled)
+
+    @staticmethod
+    def _of(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, swizzled: bool) -> "QuantizedTensor":
+        """Unchecked."""
+        q = object.__new__(QuantizedTensor)
+        q.data, q.scale, q.format, q.global_scale, q.swizzled = data, scale, format, global_scale, swizzled
+        return q
 
     def _export(self, operation: str, export: Export = export, written: bool = False) -> tuple[object, ...]:
         return (
@@ -104,26 +122,28 @@ class Recipe:
     global_scale: Tensor | float | None = None
     swizzled: bool = False
 
+    def _check(self, operation: str, out: QuantizedTensor | None) -> None:
+        if is_number(scale := self.global_scale) and not _FP32_RANGE[0] <= scale <= _FP32_RANGE[1]:
+            raise ValueError(f"{operation}: global_scale must be a positive, normal FP32 number, but is {scale}")
+        if out is None:
+            return
+        if not isinstance(out, QuantizedTensor):
+            raise TypeError(f"{operation}: with quantize, out must be a QuantizedTensor, but is {type(out).__name__}")
+        if (out.format, out.swizzled) != (self.format, self.swizzled):
+            raise ValueError(f"{operation}: out is {out}, but quantize is {self}")
+
     def _result_for(
         self, operation: str, x: Tensor, out: QuantizedTensor | None = None, shape: Sequence[int] | None = None
     ) -> QuantizedTensor:
         """Where the quantized `x`, or a result of `shape` on its device, goes: new storage, or that of `out`."""
         framework = framework_of(operation, "x", x)
+        self._check(operation, out)
         global_scale = self.global_scale
         if is_number(global_scale):
-            limits = np.finfo(np.float32)
-            if not float(limits.tiny) <= global_scale <= float(limits.max):
-                raise ValueError(
-                    f"{operation}: global_scale must be a positive, normal FP32 number, but is {global_scale}"
-                )
             global_scale = framework.scalar(x, global_scale)
         if out is None:
             shape = x.shape if shape is None else shape
             return QuantizedTensor._empty(operation, x, shape, self.format, self.swizzled, global_scale)
-        if not isinstance(out, QuantizedTensor):
-            raise TypeError(f"{operation}: with quantize, out must be a QuantizedTensor, but is {type(out).__name__}")
-        if (out.format, out.swizzled) != (self.format, self.swizzled):
-            raise ValueError(f"{operation}: out is {out}, but quantize is {self}")
         q = copy.copy(out)
         q.global_scale = out.global_scale if global_scale is None else global_scale
         return q
@@ -150,6 +170,8 @@ def quantize(
     `rounding` picks an MX block's scale: "up" (nothing clips), "floor" (the OCP rule) or "even". NVFP4's
     `global_scale` defaults to amax / 2688, found on the device. `swizzled` writes scales in tiles of 128 by 4.
     """
+    if is_traced(x):
+        return cast(QuantizedTensor, on_torch().quantize(x, format, rounding, global_scale, swizzled))
     given = global_scale is not None
     q = Recipe(format, global_scale=global_scale, swizzled=swizzled)._result_for("quantize", x)
     if not given and native.has_global_scale(format):
@@ -161,6 +183,8 @@ def quantize(
 def dequantize(q: QuantizedTensor, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, in FP32 unless told otherwise."""
     require_quantized("dequantize", q)
+    if is_traced(q.data):
+        return on_torch().dequantize(q, dtype)
     name = "float32" if dtype is None else float_type_name("dequantize", "dtype", dtype)
     out = framework_of("dequantize", "data", q.data).empty(q.data, q.shape, name)
     native.dequantize(*q._export("dequantize"), export("dequantize", "the result", out))

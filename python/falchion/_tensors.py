@@ -154,6 +154,8 @@ def plain_product(x: Tensor, bias: Tensor | None, width: int) -> Tensor | None:
         return None
     if bias is not None and (type(bias) not in _torch_of_type or bias.is_neg() or not (bias.is_cuda or bias.is_cpu)):
         return None
+    if (x.requires_grad or (bias is not None and bias.requires_grad)) and _torch_of_type[type(x)].is_grad_enabled():
+        return None
     shape = x.shape
     return x.new_empty(shape[0], width) if len(shape) == 2 else x.new_empty(*shape[:-1], width)
 

@@ -1,0 +1,24 @@
+"""Tells the calls that PyTorch traces from those that run at once, without importing it."""
+
+import sys
+from typing import Any
+
+_modules = sys.modules
+
+
+def is_traced(operand: object) -> bool:
+    """Whether the operand must go through PyTorch's dispatcher: under torch.compile, or as a fake or wrapper tensor."""
+    torch = _modules.get("torch")
+    if torch is None or (type(operand) is torch.Tensor and not torch.compiler.is_dynamo_compiling()):
+        return False
+    tensor = getattr(operand, "_storage", operand)
+    return isinstance(tensor, torch.Tensor) and (
+        torch.compiler.is_dynamo_compiling() or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    )
+
+
+def on_torch() -> Any:
+    """The module with each operation as PyTorch traces and differentiates it."""
+    import falchion._torch_calls as calls  # torch.compile follows this statement, but not importlib
+
+    return calls
