@@ -112,8 +112,6 @@ def linear(
         )
         call_with_workspace("linear", (None, *factors, dense, *rest))
         return dense.array
-    if out_dtype is not None:
-        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
     recipe = recipe_of("linear", quantize)
     q = recipe._result_for("linear", like, None, shape)
     call_with_workspace("linear_into_quantized", (*factors, *q._export("linear", operand), recipe.rounding, *rest))
@@ -176,18 +174,13 @@ def _written(q: QuantizedTensor) -> QuantizedTensor:
 
 
 def _quantized_from(static: tuple[str, bool], leaves: Sequence[Any]) -> QuantizedTensor:
-    q = QuantizedTensor.__new__(QuantizedTensor)
-    q.format, q.swizzled = static
-    q.data, q.scale, q.global_scale = leaves
-    return q
+    (format, swizzled), (data, scale, global_scale) = static, leaves
+    return QuantizedTensor._of(data, scale, format, global_scale, swizzled)
 
 
 def _packed_from(static: tuple[Any, ...], leaves: Sequence[Any]) -> PackedWeight:
-    w = PackedWeight.__new__(PackedWeight)
-    shape, w._format, w._scale_shape, w._swizzled, w._layout_version = static
-    w._shape = tvm_ffi.Shape(shape)
-    w._buffer, w._global_scale = leaves
-    return w
+    (shape, *rest), (buffer, global_scale) = static, leaves
+    return PackedWeight._of(buffer, global_scale, tvm_ffi.Shape(shape), *rest)
 
 
 jax.tree_util.register_pytree_node(
