@@ -58,8 +58,7 @@ def add_rms_norm(
         results: tuple[Tensor, Tensor] = on_torch().add_norm(x, residual, weight, eps, weight_offset, quantize)
         return results
     if is_jax(x):
-        results = on_jax().add_rms_norm(x, residual, weight, eps, weight_offset, quantize)
-        return results
+        return tuple(on_jax().add_rms_norm(x, residual, weight, eps, weight_offset, quantize))
     total = framework_of(name, "residual", residual).empty_like(residual)
     if quantize is not None:
         return _into_quantized(name, x, weight, eps, weight_offset, residual, total, quantize, None), total

@@ -13,6 +13,7 @@ from falchion.cli import main
 from falchion.torch import from_pretrained
 from falchion.torch._decoding import Decoder
 from tiny_models import KINDS, TOKENS, edited, error, logits, write
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +37,21 @@ def test_each_step_has_the_logits_of_the_whole_sequence(kind, folders, device):
         assert error(decoder.logits.cpu(), logits(model, tokens)[:, -1:]) < 1e-3
     with pytest.raises(RuntimeError, match="the cache is full"):
         decoder.step()
+
+
+def test_a_step_reads_nothing_back_to_the_host(folders):
+    """Which a CUDA graph could not capture."""
+    decoder = Decoder(from_pretrained(folders["qwen3_moe"], "nvfp4", device="cpu"), TOKENS, 1)
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            called.add(function.overloadpacket.__name__)
+            return function(*arguments, **(options or {}))
+
+    with Watch():
+        decoder.step()
+    assert "baddbmm" in called and not called & {"_local_scalar_dense", "nonzero", "lift_fresh"}
 
 
 def greedy(folder, prompt, count, device):

@@ -14,6 +14,8 @@ import pytest
 import torch
 from falchion._native import native
 
+pytest.importorskip("jax_tvm_ffi")
+
 
 @pytest.fixture
 def place(device):
@@ -74,6 +76,15 @@ def test_linear_options(same):
         )
 
     same(layers, (2, 9, 2048), (128, 2048), (128,))
+
+
+def test_the_cpu_takes_the_workspace_that_a_gpu_would(monkeypatch):
+    with jax.default_device(jax.devices("cpu")[0]):
+        x = normal(4, 64)
+        expected = fc.linear(x, x)
+        monkeypatch.setattr(native, "linear_workspace_bytes", lambda *arguments: 4096)
+        assert "u8[4096]" in str(jax.make_jaxpr(fc.linear)(x, x))
+        assert np.array_equal(fc.linear(x, x), expected)
 
 
 def test_empty_batch(same):
