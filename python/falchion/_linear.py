@@ -19,7 +19,7 @@ from falchion._tensors import (
     needs_gradient,
     plain_product,
 )
-from falchion._tracing import is_traced, on_torch
+from falchion._tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
@@ -54,7 +54,7 @@ def linear(
     """
     if quantize is not None and out_dtype is not None:
         raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
-    if is_traced(x):
+    if (type(x) is not PLAIN_TENSOR or is_compiling()) and is_traced(x):
         options = activation, precision, batch_invariant
         return on_torch().product("linear", x, w, None, bias, options, quantize, out_dtype, out)
     if quantize is not None:
@@ -62,7 +62,7 @@ def linear(
     # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None:
         n, weight = w.__dict__.get("_for_linear") or _remember(w)
-        if (out := plain_product(x, bias, n // 2 if activation in _GATED else n)) is not None:
+        if (out := plain_product(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
             if usual and not _linear(None, _DENSE, x, *weight, out, bias):
                 return out

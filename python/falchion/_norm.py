@@ -3,7 +3,7 @@
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, Recipe, recipe_of
 from falchion._tensors import Tensor, export, framework_of, needs_gradient, plain_result
-from falchion._tracing import is_traced, on_torch
+from falchion._tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
 
 _DENSE = OperandKind.DENSE
 _rms_norm = native.rms_norm
@@ -25,7 +25,7 @@ def rms_norm(
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     PyTorch's autograd follows a result that is neither quantized nor written to `out`.
     """
-    if is_traced(x):
+    if (type(x) is not PLAIN_TENSOR or is_compiling()) and is_traced(x):
         return on_torch().norm(x, weight, eps, weight_offset, quantize, out)
     if quantize is not None:
         return _into_quantized("rms_norm", x, weight, eps, weight_offset, None, None, quantize, out)

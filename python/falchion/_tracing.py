@@ -3,12 +3,16 @@
 import sys
 from typing import Any
 
-_modules = sys.modules
+# The short ways first ask `type(x) is not PLAIN_TENSOR or is_compiling()`, in a third of the time of is_traced(). If
+# PyTorch is not loaded yet, that is true of everything.
+_loaded = sys.modules.get("torch")
+PLAIN_TENSOR = _loaded and _loaded.Tensor
+is_compiling: Any = _loaded and _loaded.compiler.is_dynamo_compiling
 
 
 def is_traced(operand: object) -> bool:
     """Whether the operand must go through PyTorch's dispatcher: under torch.compile, or as a fake or wrapper tensor."""
-    torch = _modules.get("torch")
+    torch = sys.modules.get("torch")
     if torch is None or (type(operand) is torch.Tensor and not torch.compiler.is_dynamo_compiling()):
         return False
     tensor = getattr(operand, "_storage", operand)
