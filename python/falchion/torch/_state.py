@@ -23,8 +23,8 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for name, w in self._packed().items():
             buffer, global_scale = (part if part is None else _moved(part, fn) for part in w._parts)
-            if buffer is not w._buffer:
-                setattr(self, name, w._with_parts(buffer, global_scale))
+            # A new object even for the same tensors: `linear` remembers their addresses, which share_memory() changes.
+            setattr(self, name, w._with_parts(buffer, global_scale))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -77,12 +77,8 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
                 setattr(self, name, pack(q))
             else:
                 w = getattr(self, name)
-                repack(w, on_device(q, w._buffer.device))
+                repack(w, q._with_parts(*(part if part is None else part.to(w._buffer.device) for part in q._parts)))
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-
-
-def on_device(q: QuantizedTensor, device: Any) -> QuantizedTensor:
-    return q._with_parts(*(part if part is None else part.to(device) for part in q._parts))
 
 
 def _moved(part: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
@@ -95,8 +91,8 @@ def _keys(key: str, w: PackedWeight) -> list[str]:
     return [key + suffix for suffix in _SUFFIXES[: 2 if w._global_scale is None else 3]]
 
 
-def _describe(value: object) -> str:
-    return f"of shape {tuple(value.shape)}" if torch.is_tensor(value) else type(value).__name__  # type: ignore[attr-defined]
+def _describe(value: Any) -> str:
+    return f"of shape {tuple(value.shape)}" if torch.is_tensor(value) else type(value).__name__
 
 
 def _checked(key: str, w: PackedWeight, parts: list[Any], assign: bool) -> QuantizedTensor:
