@@ -1,12 +1,17 @@
 """PyTorch modules that run on Falchion."""
 
+import falchion._torch_calls  # noqa: F401  (defines torch.ops.falchion, which an exported program needs)
 from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion.torch._parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 from falchion.torch._swap import quantize_
 
 __all__ = [
+    "ColwiseParallel",
+    "ExpertParallel",
     "Experts",
     "Linear",
     "RMSNorm",
+    "RowwiseParallel",
     "quantize_",
 ]
 

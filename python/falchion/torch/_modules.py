@@ -49,8 +49,11 @@ class Linear(PackedModule):
         self.out_features, self.in_features = weight.shape
         self.register_parameter("bias", _bias("Linear", "bias", bias, weight.shape))
         self.activation = activation
+        self._split: Any = None  # set by a parallel style
 
     def forward(self, input: Operand) -> Tensor:
+        if self._split is not None:
+            return self._split.forward(self, input)
         return linear(input, self.weight, self.bias, activation=self.activation)
 
     def extra_repr(self) -> str:
@@ -79,8 +82,14 @@ class Experts(PackedModule):
         self.register_parameter("gate_up_bias", _bias("Experts", "gate_up_bias", gate_up_bias, gate_up.shape))
         self.register_parameter("down_bias", _bias("Experts", "down_bias", down_bias, down.shape))
         self.activation = activation
+        self._split: Any = None  # set by a parallel style
 
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        if self._split is not None:
+            return self._split.forward(self, x, expert_ids, expert_weights)
+        return self._run(x, expert_ids, expert_weights)
+
+    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         return moe(
             x,
             self.gate_up,

@@ -1,0 +1,152 @@
+"""Styles for PyTorch's `parallelize_module`. A rank keeps its share as an ordinary module of plain tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from falchion._linear import _GATED, linear
+from falchion._packed import PackedWeight
+from falchion._tensors import Tensor
+from falchion.torch._modules import Experts, Linear
+from falchion.torch._shards import check_cut, cut
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    """How a module's input comes to its ranks, and how its result leaves them."""
+
+    mesh: Any
+    input_layout: Any
+    output_layout: Any
+    use_local_output: bool
+
+    def local(self, x: Tensor, layout: Any) -> Tensor:
+        if not isinstance(x, DTensor):
+            x = DTensor.from_local(x, self.mesh, [self.input_layout], run_check=False)
+        # Each rank uses a replicated input with its own weights, and so finds only a part of the gradient.
+        gradient = Partial() if layout.is_replicate() else layout
+        return x.redistribute(placements=[layout]).to_local(grad_placements=[gradient])
+
+    def result(self, y: Tensor, layout: Any, bias: Tensor | None = None) -> Tensor:
+        y = DTensor.from_local(y, self.mesh, [layout], run_check=False).redistribute(placements=[self.output_layout])
+        if bias is not None:
+            y = (y + DTensor.from_local(bias, self.mesh, [Replicate()], run_check=False)).to(y.dtype)
+        return y.to_local() if self.use_local_output else y
+
+
+class _Columns(_Exchange):
+    def forward(self, module: Linear, x: Tensor) -> Tensor:
+        y = linear(self.local(x, Replicate()), module.weight, module.bias, activation=module.activation)
+        return self.result(y, Shard(y.ndim - 1))
+
+
+class _Rows(_Exchange):
+    def forward(self, module: Linear, x: Tensor) -> Tensor:
+        return self.result(linear(self.local(x, Shard(x.ndim - 1)), module.weight), Partial(), module.bias)
+
+
+@dataclass(frozen=True)
+class _SomeExperts(_Exchange):
+    start: int
+    stop: int
+
+    def forward(self, module: Experts, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        held = (expert_ids >= self.start) & (expert_ids < self.stop)
+        return self.result(module._run(x, torch.where(held, expert_ids - self.start, -1), expert_weights), Partial())
+
+
+class ColwiseParallel(ParallelStyle):  # type: ignore[misc]
+    """Splits a `Linear`'s N and its bias. The input is replicated and the result sharded along its last axis."""
+
+    def __init__(self, *, input_layouts: Any = None, output_layouts: Any = None, use_local_output: bool = True) -> None:
+        super().__init__()
+        self._layouts = input_layouts or Replicate(), output_layouts or Shard(-1), use_local_output
+
+    def _apply(self, module: Linear, device_mesh: Any) -> Linear:
+        _check("ColwiseParallel", module, Linear, device_mesh)
+        check_cut("ColwiseParallel", module.weight, 0, device_mesh.size(), module.activation in _GATED)
+        _bring(module, device_mesh, self.src_data_rank)
+        _keep(module, ("weight", "bias"), 0, *_share(module.out_features, device_mesh))
+        module.out_features = module.weight.shape[0]
+        module._split = _Columns(device_mesh, *self._layouts)
+        return module
+
+
+class RowwiseParallel(ParallelStyle):  # type: ignore[misc]
+    """Splits a `Linear`'s K. The input is sharded along its last axis, and the bias is added to the ranks' sum."""
+
+    def __init__(self, *, input_layouts: Any = None, output_layouts: Any = None, use_local_output: bool = True) -> None:
+        super().__init__()
+        self._layouts = input_layouts or Shard(-1), output_layouts or Replicate(), use_local_output
+
+    def _apply(self, module: Linear, device_mesh: Any) -> Linear:
+        _check("RowwiseParallel", module, Linear, device_mesh)
+        if module.activation is not None:
+            raise ValueError(
+                f"RowwiseParallel: a rank has only a part of each sum, so the layer can have no activation, but has "
+                f"'{module.activation}'"
+            )
+        check_cut("RowwiseParallel", module.weight, 1, device_mesh.size())
+        _bring(module, device_mesh, self.src_data_rank)
+        _keep(module, ("weight",), 1, *_share(module.in_features, device_mesh))
+        module.in_features = module.weight.shape[1]
+        module._split = _Rows(device_mesh, *self._layouts)
+        return module
+
+
+class ExpertParallel(ParallelStyle):  # type: ignore[misc]
+    """Gives each rank a run of an `Experts`' experts. Every rank takes all tokens, and returns the whole result."""
+
+    def _apply(self, module: Experts, device_mesh: Any) -> Experts:
+        _check("ExpertParallel", module, Experts, device_mesh)
+        if module.num_experts < device_mesh.size():
+            raise ValueError(
+                f"ExpertParallel: {device_mesh.size()} ranks need an expert each, but there are {module.num_experts}"
+            )
+        _bring(module, device_mesh, self.src_data_rank)
+        start, stop = _share(module.num_experts, device_mesh)
+        biases = [name for name in ("gate_up_bias", "down_bias") if getattr(getattr(module, name), "ndim", 0) == 2]
+        _keep(module, ("gate_up", "down", *biases), 0, start, stop)
+        module.num_experts = stop - start
+        module._split = _SomeExperts(device_mesh, Replicate(), Replicate(), True, start, stop)
+        return module
+
+
+def _check(style: str, module: Any, kind: type, mesh: Any) -> None:
+    if not isinstance(module, kind):
+        found = f"{type(module).__module__}.{type(module).__name__}"
+        raise TypeError(f"{style}: the module must be a falchion.torch.{kind.__name__}, but is a {found}")
+    if vars(module).get("_split") is not None:
+        raise ValueError(f"{style}: a module can be split only once, but this one already is")
+    if mesh.ndim != 1:
+        raise ValueError(f"{style}: the mesh must have 1 dimension, but has {mesh.ndim}")
+
+
+def _share(size: int, mesh: Any) -> tuple[int, int]:
+    rank, ranks = mesh.get_local_rank(), mesh.size()
+    return size * rank // ranks, size * (rank + 1) // ranks
+
+
+def _bring(module: Any, mesh: Any, source: int | None) -> None:
+    """Moves the module to this rank's device and, as PyTorch's styles do, gives it the weights of rank `source`."""
+    module.to(mesh.device_type)
+    if source is None:
+        return
+    packed = [part for w in module._packed().values() for part in w._parts if part is not None]
+    for tensor in *packed, *module.parameters(recurse=False):
+        received = tensor.data.contiguous()
+        torch.distributed.broadcast(received, group=mesh.get_group(), group_src=source)
+        tensor.data.copy_(received)
+
+
+def _keep(module: Any, names: tuple[str, ...], axis: int, start: int, stop: int) -> None:
+    for name in names:
+        whole = getattr(module, name)
+        if isinstance(whole, PackedWeight):
+            setattr(module, name, cut(whole, axis, start, stop))
+        elif whole is not None:
+            share = whole.detach().narrow(axis, start, stop - start).clone()
+            setattr(module, name, torch.nn.Parameter(share, whole.requires_grad))

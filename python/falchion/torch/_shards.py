@@ -1,0 +1,47 @@
+"""Cuts one rank's share from a weight. Codes and scales are sliced as they are: nothing is quantized again."""
+
+import math
+
+from falchion._native import native
+from falchion._packed import PackedWeight, pack, unpack_plain
+from falchion._tensors import Tensor
+
+
+def check_cut(operation: str, w: PackedWeight, axis: int, ranks: int, pairs: bool = False) -> None:
+    """Refuses to cut `axis` of a matrix into unequal shares, or inside a block or a pair of gate and up rows."""
+    size, block = w.shape[axis], _block(w, axis) or 1
+    unit = math.lcm(block, 2 if pairs else 1)
+    if ranks == 1 or size % (ranks * unit) == 0:
+        return
+    name, step = "NK"[axis], ranks * unit
+    rule = "equal shares"
+    if unit > 1:
+        rule += f" of whole {w.format} blocks of {block}" if block > 1 else " of whole pairs of gate and up rows"
+    counts = [1, *(count for count in range(2, size // unit + 1) if size % (count * unit) == 0)]
+    nearest = [near for near in (size // step * step, size // step * step + step) if near]
+    raise ValueError(
+        f"{operation}: {name} = {size} does not divide into {ranks} {rule}; it does for "
+        f"{', '.join(map(str, counts[:16]))} ranks, and {ranks} ranks take {name} = {' or '.join(map(str, nearest))}"
+    )
+
+
+def cut(w: PackedWeight, axis: int, start: int, stop: int) -> PackedWeight:
+    """`w` from `start` up to `stop` along `axis`, both of which are ends of blocks."""
+    q = unpack_plain(w)
+    codes_per_byte = q.shape[axis] // q.data.shape[axis] if q.shape[axis] else 1
+    data = _narrowed(q.data, axis, start, stop, codes_per_byte)
+    scale = _narrowed(q.scale, axis, start, stop, _block(w, axis))
+    global_scale = q.global_scale if q.global_scale is None else _narrowed(q.global_scale, axis, start, stop, 1)
+    return pack(q._with_parts(data, scale, global_scale))
+
+
+def _block(w: PackedWeight, axis: int) -> int:
+    """How many elements along `axis` share a scale. 0 is all of them, and then every share takes that scale."""
+    *_, block_rows, block = native.format_info(w.format)
+    return int([1, block_rows, block][axis - len(w.shape)])
+
+
+def _narrowed(part: Tensor, axis: int, start: int, stop: int, unit: int) -> Tensor:
+    if unit == 0 or part.ndim <= axis or part.shape[axis] == 1:
+        return part
+    return part.narrow(axis, start // unit, -(-(stop - start) // unit))
