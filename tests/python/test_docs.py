@@ -8,7 +8,7 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/operators.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/pytorch.md", "docs/operators.md"])
 def test_examples(page, device, request, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", (request.config.rootpath / page).read_text("utf-8"), re.M | re.S)
     program = tmp_path / "examples.py"
