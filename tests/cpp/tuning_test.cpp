@@ -49,8 +49,8 @@ TEST_F(TuningFile, KeepsChoicesForTheirGpuAndNearTheirTokens) {
   EXPECT_EQ(plan_for(64, "H200"), "none");
 }
 
-TEST_F(TuningFile, OfVersionOneOpensWithEitherLineEnd) {
-  write("falchion tuning 1\r\n\r\n\"H100\" \"layer\" 8 \"a plan\"\r\n\"H100\" \"layer\" 9 \"another\"");
+TEST_F(TuningFile, OfVersionOneOpensAsAnEditorSavesIt) {
+  write("\uFEFFfalchion tuning 1\r\n\r\n\"H100\" \"layer\" 8 \"a plan\"\r\n\"H100\" \"layer\" 9 \"another\"");
   EXPECT_EQ(plan_for(8), "a plan");
   EXPECT_EQ(plan_for(9), "another");
 }

@@ -81,7 +81,9 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
   const bool halves = tile.width >= 128 && (config.promotes() || config.grouped);
   const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
   if (tile.width % (config.right.scales == StageScales::kShared ? 128 : by_64 ? 64 : 8) != 0) return std::nullopt;
-  if (config.least_registers() > config.registers().consumer) return std::nullopt;
+  // A program's addresses stay in registers through the main loop, and one that decodes and promotes has none to spare.
+  const bool crowded = config.store == GemmStore::kProgram && config.left_in_registers() && config.promotes();
+  if (config.least_registers() + (crowded ? 8 : 0) > config.registers().consumer) return std::nullopt;
   if (config.shared_bytes(kFewestStages) > kH100.shared_bytes(1)) return std::nullopt;
   return config;
 }

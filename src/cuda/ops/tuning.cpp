@@ -46,8 +46,9 @@ Tuning::Tuning(fs::path file) : file_(std::move(file)) {
   std::string line;
   std::getline(lines, line);
   int version = 0;
-  require(line.starts_with(kTitle) && parse(line.substr(kTitle.size()), version), "does not begin with '", kTitle,
-          kVersion, "' in UTF-8 with no byte order mark");
+  const size_t title = line.find(kTitle);
+  require(title != std::string::npos && parse(line.substr(title + kTitle.size()), version), "does not begin with '",
+          kTitle, kVersion, "' in UTF-8");
   require(version == kVersion, "is of version ", version, ", but this release reads version ", kVersion);
 
   for (int number = 2; std::getline(lines, line); ++number) {
