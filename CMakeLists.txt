@@ -1,8 +1,13 @@
 cmake_minimum_required(VERSION 3.24)
-project(falchion LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+project(falchion VERSION ${version} LANGUAGES CXX)
+include(GNUInstallDirs)
 
 option(FALCHION_PYTHON "Build the Python package's native module" OFF)
 option(FALCHION_TESTS "Build the C++ tests and examples" OFF)
+option(FALCHION_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -25,13 +30,21 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/cpu
 add_library(falchion STATIC ${sources} embedded.cpp)
 add_library(falchion::falchion ALIAS falchion)
 target_compile_features(falchion PUBLIC cxx_std_20)
-target_include_directories(falchion PUBLIC include PRIVATE src)
-find_package(OpenMP REQUIRED)
+target_include_directories(falchion PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(falchion PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
 # floating-point flags, and selects between computed values vectorise only if the compiler knows that.
 target_compile_options(falchion PRIVATE -ffp-contract=off -fno-trapping-math)
 set_source_files_properties(src/cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+
+if(FALCHION_SANITIZE)
+  # Public, since whatever links the library needs the runtimes, and compiles its headers.
+  target_compile_options(falchion PUBLIC -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  target_link_options(falchion PUBLIC -fsanitize=address,undefined)
+endif()
+
+include(cmake/package.cmake)
 
 if(FALCHION_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter)

@@ -12,7 +12,11 @@ target_link_libraries(falchion_tests PRIVATE falchion GTest::gtest_main)
 include(GoogleTest)
 gtest_discover_tests(falchion_tests)
 
-add_executable(example_layer "${PROJECT_SOURCE_DIR}/examples/layer.cpp")
+add_test(NAME installed_package
+         COMMAND "${CMAKE_COMMAND}" "-DLIBRARY_BUILD=${PROJECT_BINARY_DIR}" "-DEXAMPLES=${PROJECT_SOURCE_DIR}/examples"
+                 "-DCONFIG=$<CONFIG>" "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}"
+                 "-DMAKE_PROGRAM=${CMAKE_MAKE_PROGRAM}" -P "${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake")
+
+# The test above builds the example. This target gives clang-tidy and editors its compile command.
+add_library(example_layer OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/layer.cpp")
 target_link_libraries(example_layer PRIVATE falchion)
-add_test(NAME example_layer COMMAND example_layer)
-set_tests_properties(example_layer PROPERTIES PASS_REGULAR_EXPRESSION "y\\[0\\] = 96\n")

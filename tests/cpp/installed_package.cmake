@@ -1,0 +1,48 @@
+# Installs LIBRARY_BUILD, moves the prefix, and builds and runs a copy of EXAMPLES against it, away from the source tree.
+execute_process(COMMAND mktemp -d OUTPUT_VARIABLE work OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+function(fail reason)
+  file(REMOVE_RECURSE "${work}")
+  message(FATAL_ERROR "${reason}")
+endfunction()
+
+# Sets `output` to what the command printed.
+function(run)
+  execute_process(COMMAND ${ARGN} RESULT_VARIABLE result OUTPUT_VARIABLE output ERROR_VARIABLE output)
+  if(NOT result EQUAL 0)
+    list(JOIN ARGN " " command)
+    fail("${command} gave ${result}:\n${output}")
+  endif()
+  set(output "${output}" PARENT_SCOPE)
+endfunction()
+
+set(prefix "${work}/moved prefix")
+run("${CMAKE_COMMAND}" --install "${LIBRARY_BUILD}" --config "${CONFIG}" --component cpp --prefix "${work}/prefix")
+file(RENAME "${work}/prefix" "${prefix}")
+
+# A path into either tree would work here, and nowhere else.
+cmake_path(GET EXAMPLES PARENT_PATH library_source)
+file(GLOB_RECURSE package_files "${prefix}/*.cmake")
+foreach(file IN LISTS package_files)
+  file(READ "${file}" text)
+  foreach(tree IN ITEMS "${library_source}" "${LIBRARY_BUILD}")
+    string(FIND "${text}" "\"${tree}/" position)
+    if(position GREATER -1)
+      fail("${file} refers to ${tree}")
+    endif()
+  endforeach()
+endforeach()
+
+file(COPY "${EXAMPLES}" DESTINATION "${work}")
+run("${CMAKE_COMMAND}" -S "${work}/examples" -B "${work}/build" -G "${GENERATOR}" "-DCMAKE_MAKE_PROGRAM=${MAKE_PROGRAM}"
+    "-DCMAKE_CXX_COMPILER=${COMPILER}" "-DCMAKE_PREFIX_PATH=${prefix}" "-DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$<1:${work}>")
+run("${CMAKE_COMMAND}" --build "${work}/build")
+
+# A GPU must give the CPU's result, unless the machine lacks what Falchion needs to use it.
+execute_process(COMMAND "${work}/layer" RESULT_VARIABLE result OUTPUT_VARIABLE output ERROR_VARIABLE errors)
+set(cpu "^cpu: y\\[0\\] = 96\n")
+if(NOT (result EQUAL 0 AND output MATCHES "${cpu}(cuda:0: y\\[0\\] = 96|no GPU was found)\n$")
+   AND NOT (output MATCHES "${cpu}$" AND errors MATCHES "^(no NVRTC was found|Falchion needs sm_80)"))
+  fail("the example gave ${result}:\n${output}${errors}")
+endif()
+file(REMOVE_RECURSE "${work}")
