@@ -4,11 +4,12 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 BUILD := build/cmake
+SANITIZED := build/sanitize
 BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake include kernels python src -not -name '__pycache__' -not -name '*.pyc')
 CXX_FILES := $(shell find examples include kernels src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint format wheel clean
+.PHONY: demo test sanitize lint format wheel clean
 
 # Only GPU tensors need PyTorch, which is a large download.
 demo: $(VENV)/.installed
@@ -20,6 +21,12 @@ test: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+sanitize: $(VENV)/.tools
+	$(VENV)/bin/cmake -B $(SANITIZED) -G Ninja -DFALCHION_TESTS=ON -DFALCHION_SANITIZE=ON \
+	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' --log-level=WARNING
+	$(VENV)/bin/cmake --build $(SANITIZED)
+	UBSAN_OPTIONS=print_stacktrace=1 $(VENV)/bin/ctest --test-dir $(SANITIZED) --output-on-failure
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
