@@ -118,7 +118,8 @@ def test_experts_are_quantized_and_routers_are_not(run, tmp_path, out, format):
 
 def test_ignore_patterns(run, llama, out):
     assert "'proj' matches none of the layers" in run(llama, "--ignore", "proj", status=1)
-    assert "'re:(' is no regular expression" in run(llama, "--ignore", "re:(", status=1)
+    for pattern in ("re:(", "re:a{99999999999999999999}", "re:" + "(" * 5000):
+        assert f"'{pattern}' is no regular expression" in run(llama, "--ignore", pattern, status=1)
     assert "has no layer to quantize" in run(llama, "--ignore", "layers.0.*", status=1)
     run(llama, "--ignore", "down_proj", "lm_head", "--ignore", "re:.*[qk]_proj", "*.v_pro?")
     assert [name.split(".")[-2] for name in quantized_in(out)] == ["gate_proj", "up_proj", "o_proj"]
@@ -159,6 +160,7 @@ def test_nothing_is_overwritten(run, llama, out):
     before = {file: file.read_bytes() for file in llama.iterdir()}
     assert "is not empty" in run(llama, "-o", llama, status=1)
     assert "is a file" in run(llama, "-o", llama / "config.json", status=1)
+    assert "is not empty" in run(llama, "-o", llama / "new" / "..", status=1)
     out.symlink_to(llama)
     assert "is not empty" in run(llama, status=1)
     assert {file: file.read_bytes() for file in llama.iterdir()} == before
@@ -193,3 +195,24 @@ def test_a_failure_among_the_last_moves_is_undone(run, llama, out, monkeypatch):
     monkeypatch.setattr(_writer.os, "fsync", sync)
     assert "No space left" in run(llama, status=1)
     assert not out.exists()
+
+
+def test_a_failure_removes_every_folder_that_the_run_made(run, tmp_path, out):
+    broken = save(tmp_path / "inf", {UP: torch.full((1, 32), torch.inf)})
+    assert "holds NaN or Inf" in run(broken, "-o", out / "a" / "b", status=1)
+    assert list(tmp_path.iterdir()) == [broken]
+
+
+def test_an_error_does_not_pass_control_characters_to_the_terminal(run, tmp_path):
+    broken = save(tmp_path / "m", {"a\x1b[2J\r[red].weight_scale": torch.ones(1)})
+    assert run(broken, status=1).startswith(r"falchion: a\x1b[2J\r[red].weight_scale in ")
+
+
+def test_links_as_in_the_hubs_cache_become_files(run, llama, tmp_path):
+    folder = tmp_path / "my [model] *"
+    folder.mkdir()
+    for file in llama.iterdir():
+        (folder / file.name).symlink_to(file)
+    run(folder, "-o", folder / "inside")
+    assert len(quantized_in(folder / "inside")) == 7 and (folder / "inside" / "LICENSE").read_text() == "LICENSE"
+    assert not any(file.is_symlink() for file in (folder / "inside").iterdir())

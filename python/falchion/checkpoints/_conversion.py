@@ -149,7 +149,7 @@ def _matching(pattern: str, layers: Sequence[str]) -> list[str]:
     if pattern.startswith("re:"):
         try:
             expression = re.compile(pattern.removeprefix("re:"))
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"the ignore pattern {pattern!r} is no regular expression: {error}") from error
     else:
         expression = re.compile(rf"(.*\.)?{fnmatch.translate(pattern)}")

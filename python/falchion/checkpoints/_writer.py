@@ -19,13 +19,16 @@ SHARD_BYTES = 2 << 30
 _STAGE = ".incomplete"
 
 
-def require_empty(folder: Path) -> None:
+def require_empty(folder: Path) -> Path:
+    """Gives its real path. `model/new/..` does not exist, but is `model` once `new` has been made."""
+    folder = folder.resolve()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, but the output must be a new or empty folder")
     if (folder / _STAGE).exists():
         raise ValueError(f"{folder} is being written, or a run was killed there; if so, empty it")
     if folder.exists() and any(folder.iterdir()):
         raise ValueError(f"{folder} is not empty, and nothing is ever overwritten")
+    return folder
 
 
 def write_checkpoint(
@@ -46,8 +49,8 @@ def _staged(folder: Path) -> Iterator[Path]:
 
     It is inside `folder`, which may be a mount point or the working directory. Making it also keeps a second run out.
     """
-    require_empty(folder)
-    is_new = not folder.exists()
+    folder = require_empty(folder)
+    new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     stage = folder / _STAGE
     stage.mkdir(parents=True)
     files: list[Path] = []
@@ -63,9 +66,9 @@ def _staged(folder: Path) -> Iterator[Path]:
         for file in reversed(files):
             (folder / file.name).unlink(missing_ok=True)
         shutil.rmtree(stage, ignore_errors=True)
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        with contextlib.suppress(OSError):
+            for each in new_folders:
+                each.rmdir()
         raise
 
 

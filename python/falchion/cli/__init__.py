@@ -2,11 +2,11 @@
 
 import argparse
 import importlib
-import sys
 from collections.abc import Sequence
 from functools import partial
 
 from falchion._native import native
+from falchion.cli._common import print_error
 
 __all__ = ["main"]
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
-    print(f"falchion: {message}", file=sys.stderr)
+    print_error(message)
     return 1
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import platform
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
@@ -44,6 +45,11 @@ def _console() -> Console:
 
 def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_error(message: str) -> None:
+    """It may quote names from a user's files, so of the control characters only its line breaks stay."""
+    print("falchion:", "\n".join(map(_printable, message.split("\n"))), file=sys.stderr)
 
 
 def print_facts(facts: Mapping[str, str]) -> None:

@@ -14,8 +14,7 @@ _EXPERTS_THAT_TRANSFORMERS_LOADS = ("mxfp4", "fp8_row", "fp8_tensor")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    output = Path(arguments.output).expanduser()
-    require_empty(output)  # before a download
+    output = require_empty(Path(arguments.output).expanduser())  # before a download
     device, description = choose_device(arguments.device)
     checkpoint = Checkpoint(arguments.model)
     conversion = Conversion(checkpoint, arguments.format, arguments.ignore, device)
