@@ -94,6 +94,36 @@ def test_generate_keeps_to_the_models_positions(folders, tmp_path, capsys):
     assert "has no tokenizer.json" in capsys.readouterr().err
 
 
+def test_generate_takes_a_config_as_editors_save_it(folders, tmp_path, capsys):
+    path = edited(folders["qwen3"], tmp_path / "my [model]", return_dict=False) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    assert generate(capsys, path.parent, "--max-tokens", "3")[0] == greedy(folders["qwen3"], [5, 9], 3, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("chat_template.jinja", "{% if", "chat template of .* failed: TemplateSyntaxError"),
+        ("chat_template.jinja", "{{ raise_exception('no system turn') }}", "chat template of .* no system turn"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "generation_config.json: eos_token_id must be a whole"),
+        ("generation_config.json", '{"watermarking_config": 3}', "generation_config.json is no generation config"),
+        ("config.json", '{"model_type": "qwen3", "dtype": "auto"}', "config.json: dtype must be"),
+        ("config.json", '{"model_type": "qwen3", "num_hidden_layers": 1000000000}', "has 1000000000 layers"),
+    ],
+)
+def test_generate_names_the_file_at_fault(file, text, message, folders, tmp_path, capsys):
+    folder = edited(folders["qwen3"], tmp_path / "m")
+    (folder / file).write_text(text)
+    assert main(["generate", str(folder), "w1", "--device", "cpu"]) == 1
+    output, errors = capsys.readouterr()
+    assert re.search(message, errors) and not output
+
+
+def test_generate_refuses_a_prompt_in_another_encoding(folders, capsys):
+    assert main(["generate", str(folders["qwen3"]), "caf\udce9", "--device", "cpu"]) == 1
+    assert "the prompt has bytes that are not" in capsys.readouterr().err
+
+
 def test_bench_model(device, capsys, monkeypatch):
     monkeypatch.setitem(_model._SHAPES, "cuda", _model._SHAPES["cpu"])
     assert main(["bench", "model", "--json", "--device", device]) == 0

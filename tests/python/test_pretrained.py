@@ -130,6 +130,7 @@ FAULTS = {
     "config.json: the experts' hidden_act must be silu, but is 'gelu'": (len, {"hidden_act": "gelu"}),
     "config.json describes no qwen3_moe model": (len, {"hidden_size": "wide"}),
     "config.json has 1000000000 layers": (len, {"num_hidden_layers": 10**9}),
+    "config.json: num_experts_per_tok is 4, but there are 3 experts": (len, {"num_experts_per_tok": 4}),
 }
 
 
@@ -149,6 +150,11 @@ def test_experts_of_one_product_share_a_format(folders, tmp_path):
         ValueError, match=f"{UP} in .* is not quantized, but runs in one product with .* which is nvfp4"
     ):
         from_pretrained(tmp_path / "q", device="cpu")
+
+
+def test_a_missing_device_is_not_blamed_on_the_checkpoint(folders):
+    with pytest.raises((RuntimeError, AssertionError), match=r"CUDA|NVIDIA"):
+        from_pretrained(folders["llama"], device="cuda:99")
 
 
 def test_an_unknown_format_is_refused_first():

@@ -1,4 +1,5 @@
 import argparse
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,15 +12,18 @@ from rich.progress import track
 from falchion._tensors import Tensor
 from falchion.cli._common import choose_device, print_facts
 from falchion.torch._decoding import Decoder, can_decode
-from falchion.torch._loading import load_model, load_tokenizer
+from falchion.torch._loading import blaming, load_model, load_tokenizer
 
 
 def run(arguments: argparse.Namespace) -> None:
     device, description = choose_device(arguments.device)
+    if any("\ud800" <= char <= "\udfff" for char in arguments.prompt):
+        raise ValueError(f"generate: the prompt has bytes that are not {sys.getfilesystemencoding()}")
     tokenizer = load_tokenizer(arguments.model)
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": arguments.prompt}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
+        with blaming(f"generate: the chat template of {arguments.model} failed"):
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
     else:
         prompt = tokenizer.encode(arguments.prompt)
     if not prompt:

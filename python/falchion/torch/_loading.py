@@ -1,5 +1,6 @@
 """Builds a transformers model with no memory, and fills it from a checkpoint one tensor at a time."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from falchion._quantized import QuantizedTensor, dequantize, quantize
 from falchion._tensors import Tensor, float_type_name
 from falchion.checkpoints._files import CONFIG, Entry, Source, brief, read_json
 from falchion.checkpoints._reader import Checkpoint
+from falchion.checkpoints._schemes import read_config
 from falchion.torch._modules import Linear, RMSNorm
 from falchion.torch._stacking import stack_experts
 from falchion.torch._swap import GptOssExperts, Module, Qwen3Experts, quantize_
@@ -19,6 +21,7 @@ from falchion.torch._swap import GptOssExperts, Module, Qwen3Experts, quantize_
 _ARCHITECTURES = "llama", "qwen3", "qwen3_moe", "gpt_oss"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer.json"
+_MOST_LAYERS = 4096  # transformers' work on a config grows with them, and comes before any tensor is checked
 
 
 def load_model(
@@ -28,11 +31,12 @@ def load_model(
     if format is not None:
         native.quantized_storage("from_pretrained", (0,), format, False)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    torch.empty(0, device=device)  # a missing device is no fault of the checkpoint's
     checkpoint = Checkpoint(name_or_folder)
     model = _model_of(checkpoint, device)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)
     if (path := checkpoint.folder / _GENERATION).is_file():
-        model.generation_config = transformers.GenerationConfig.from_dict(read_json(path))
+        model.generation_config = _generation_config(path)
     loader = _Loader(checkpoint, model, format, device)
     with torch.no_grad():
         for name in track([name for name, module in model.named_modules() if list(module.parameters(recurse=False))]):
@@ -45,10 +49,19 @@ def load_tokenizer(name_or_folder: str | Path) -> Any:
     folder = Source(name_or_folder).folder
     if not (folder / _TOKENIZER).is_file():
         raise ValueError(f"{folder} has no {_TOKENIZER}")
+    config = _config_of(folder / CONFIG, read_config(folder)[0])
+    config.name_or_path = str(name_or_folder)  # by which transformers corrects some models' tokenizer class
+    with blaming(f"the tokenizer in {folder} cannot be read"):
+        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Around transformers' use of a checkpoint's settings, where a wrong value may raise any kind of error."""
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers package raises no narrower kind
-        raise ValueError(f"the tokenizer in {folder} cannot be read: {type(error).__name__}: {error}") from error
+        yield
+    except Exception as error:
+        raise ValueError(f"{culprit}: {type(error).__name__}: {error}") from error
 
 
 def hollow_model(config: Any, dtype: Any, device: Any) -> Module:
@@ -66,11 +79,17 @@ def swap_norms(model: Module) -> None:
 
 def _model_of(checkpoint: Checkpoint, device: Any) -> Module:
     path = checkpoint.folder / CONFIG
-    # The keys left out can name code for transformers to fetch and run.
+    config = _config_of(path, checkpoint.config)
+    with blaming(f"{path} describes no {config.model_type} model"):
+        return hollow_model(config, config.dtype, device)
+
+
+def _config_of(path: Path, stored: dict[str, Any]) -> Any:
+    # transformers' models fail without return_dict. The other keys left out can name code to fetch and run.
     settings = {
         key: value
-        for key, value in checkpoint.config.items()
-        if not (key == "auto_map" or key.startswith("_") or key.endswith("_implementation"))
+        for key, value in stored.items()
+        if not (key in ("return_dict", "auto_map") or key.startswith("_") or key.endswith("_implementation"))
     }
     if (kind := settings.get("model_type")) not in _ARCHITECTURES:
         raise ValueError(f"{path}: model_type must be one of {', '.join(_ARCHITECTURES)}, but is {brief(kind)}")
@@ -78,14 +97,23 @@ def _model_of(checkpoint: Checkpoint, device: Any) -> Module:
         raise ValueError(f"{path}: the experts' hidden_act must be silu, but is {brief(found)}")
     if kind == "gpt_oss" and (found := settings.get("swiglu_limit", 7)) != 7:
         raise ValueError(f"{path}: swiglu_limit must be 7, but is {brief(found)}")
-    layers = settings.get("num_hidden_layers")
-    if isinstance(layers, int) and layers > len(checkpoint.names()):  # building them would take for ever
-        raise ValueError(f"{path} has {layers} layers, but the checkpoint has {len(checkpoint.names())} tensors")
+    if isinstance(layers := settings.get("num_hidden_layers"), int) and layers > _MOST_LAYERS:
+        raise ValueError(f"{path} has {layers} layers, but may have at most {_MOST_LAYERS}")
     dtype = float_type_name(str(path), "dtype", settings.get("dtype") or settings.get("torch_dtype") or "bfloat16")
-    try:
-        return hollow_model(transformers.AutoConfig.for_model(**settings), getattr(torch, dtype), device)
-    except Exception as error:  # of whatever kind the first use of a wrong value raises
-        raise ValueError(f"{path} describes no {kind} model: {type(error).__name__}: {error}") from error
+    with blaming(f"{path} describes no {kind} model"):
+        config = transformers.AutoConfig.for_model(**settings | {"dtype": dtype})
+    if kind in ("qwen3_moe", "gpt_oss") and (chosen := config.num_experts_per_tok) > config.num_local_experts > 0:
+        raise ValueError(f"{path}: num_experts_per_tok is {chosen}, but there are {config.num_local_experts} experts")
+    return config
+
+
+def _generation_config(path: Path) -> Any:
+    settings = read_json(path)
+    ends = settings.get("eos_token_id")
+    if ends is not None and not all(isinstance(end, int) for end in (ends if isinstance(ends, list) else [ends])):
+        raise ValueError(f"{path}: eos_token_id must be a whole number or a list of them, but is {brief(ends)}")
+    with blaming(f"{path} is no generation config"):
+        return transformers.GenerationConfig.from_dict(settings)
 
 
 class _Loader:
