@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import ALL_FORMATS, relative_error, same_bits, varied
 from torch import nn
+from torch.nn.utils import prune
 
 BF16 = torch.bfloat16
 
@@ -216,8 +217,18 @@ def test_a_refused_model_is_left_as_it_was():
         ft.quantize_(model, "int4")
     with pytest.raises(ValueError, match="is itself a Linear"):
         ft.quantize_(model[0], "nvfp4")
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, but is list"):
+        ft.quantize_(list(model), "nvfp4")
     model[1].double()
     with pytest.raises(TypeError, match=r"quantize_: 1\.weight must be float32, float16 or bfloat16, but is float64"):
+        ft.quantize_(model, "mxfp8")
+    assert not kinds(model)
+
+
+@pytest.mark.parametrize("hook", [nn.utils.spectral_norm, lambda layer: prune.identity(layer, "weight")])
+def test_a_weight_that_a_hook_computes_is_refused(hook):
+    model = nn.Sequential(nn.Linear(32, 32), hook(nn.Linear(32, 2)))
+    with pytest.raises(ValueError, match=r"quantize_: 1\.weight must be a parameter, but a hook computes it"):
         ft.quantize_(model, "mxfp8")
     assert not kinds(model)
 

@@ -15,6 +15,7 @@ Module: TypeAlias = Any
 
 _NORMS = "LlamaRMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm", "GptOssRMSNorm"
 _ROUTERS = "gate", "router", "shared_expert_gate"
+_WEIGHTS = "weight", "bias", "gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"
 
 
 # These three differ from their bases in the names of the arguments, which are those of the modules that they replace.
@@ -40,6 +41,8 @@ def quantize_(model: Module, format: str, filter: Callable[[Module, str], bool] 
     experts and layers whose weight is tied to another module's. A module that is refused leaves the model as it was.
     """
     native.quantized_storage("quantize_", (0,), format, False)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"quantize_: model must be a torch.nn.Module, but is {type(model).__name__}")
     if _builder(model):
         raise ValueError(f"quantize_: model must contain the modules to swap, but is itself a {type(model).__name__}")
     for names in _chosen(model, format, filter or _default_filter(model)):
@@ -91,6 +94,12 @@ def _builder(module: Module) -> Callable[[Module, str], Module] | None:
 
 def _check(module: Module, name: str, format: str) -> None:
     kind = _kind(module)
+    for key, value in vars(module).items():
+        if torch.is_tensor(value) and key in _WEIGHTS:  # no parameter, and stale until the next call
+            raise ValueError(
+                f"quantize_: {name}.{key} must be a parameter, but a hook computes it, as in pruning or weight_norm; "
+                "remove the hook first"
+            )
     for key, parameter in module.named_parameters(name, recurse=False):
         float_type_name("quantize_", key, parameter.dtype)
         if parameter.ndim >= 2 and not key.endswith("bias"):
