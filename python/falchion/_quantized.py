@@ -52,7 +52,7 @@ class QuantizedTensor:
     def shape(self) -> tuple[int, ...]:
         """The logical shape, (..., K)."""
         if is_traced(self.data):
-            return *self.data.shape[:-1], self.data.shape[-1] * (2 if self.format in _FOUR_BIT else 1)
+            return self._unchecked_shape()
         return tuple(native.quantized_shape(*self._export("QuantizedTensor")))
 
     @property
@@ -60,7 +60,12 @@ class QuantizedTensor:
         return sum(part.nbytes for part in (self.data, self.scale, self.global_scale) if part is not None)
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor({self.format}, shape={self.shape}{', swizzled' if self.swizzled else ''})"
+        # As a pytree it may hold any leaves, such as the results of jax.eval_shape.
+        held = f"shape={self._unchecked_shape()}" if getattr(self.data, "shape", None) else f"data={self.data!r}"
+        return f"QuantizedTensor({self.format}, {held}{', swizzled' if self.swizzled else ''})"
+
+    def _unchecked_shape(self) -> tuple[int, ...]:
+        return *self.data.shape[:-1], self.data.shape[-1] * (2 if self.format in _FOUR_BIT else 1)
 
     @property
     def _storage(self) -> Tensor:

@@ -171,3 +171,9 @@ def test_the_manual(place, request, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (request.config.rootpath / "docs/jax.md").read_text(), re.M | re.S)
     (program := tmp_path / "examples.py").write_text("\n".join(blocks))
     assert runpy.run_path(str(program))["y"].devices() == {place}
+
+
+def test_a_pytree_prints_whatever_its_leaves():
+    q = jax.eval_shape(lambda x: fc.quantize(x, "mxfp4"), jnp.ones((3, 64)))
+    assert repr(q) == "QuantizedTensor(mxfp4, shape=(3, 64))"
+    assert repr(jax.tree.map(lambda leaf: leaf.size, q)) == "QuantizedTensor(mxfp4, data=96)"
