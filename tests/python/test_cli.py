@@ -152,6 +152,10 @@ def test_bench(run, device):
     assert json.loads(run("bench", "portable", *small, "--json"))["shape"] == [2, 128, 256]
 
 
+def test_bench_refuses_a_format_that_would_leave_nothing_to_time(run):
+    assert "local to a row, unlike fp8_tensor" in run("bench", "fused", "--format", "fp8_tensor", status=1)
+
+
 def test_bench_gemm_gives_a_mean_for_each_case(run, device):
     output = run("bench", "gemm", "--shapes", "64x128", "128x128", "--tokens", "256", "--device", device)
     means = output.partition("Geometric mean")[2]

@@ -3,6 +3,7 @@ import dataclasses
 import json
 import statistics
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -16,14 +17,15 @@ from falchion.cli._common import choose_device, print_facts, print_table
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.suite == "fused" and arguments.format and native.format_info(arguments.format)[2] != 1:
+        raise ValueError(f"bench: fused needs a format whose scales are local to a row, unlike {arguments.format}")
     device, description = choose_device(arguments.device)
     torch.manual_seed(0)
     if not arguments.json:
         print_facts({"device": description, "PyTorch": torch.__version__})
-    if arguments.suite in ("model", "perplexity"):
-        return _report(arguments, device, description)
     for suite in [arguments.suite] if arguments.suite else USUAL_SUITES:
-        steps = _measure(suite, arguments, device)
+        measure, show = (_figures, _print_figures) if suite in ("model", "perplexity") else (_measure, _print)
+        steps: Iterator[Any] = measure(suite, arguments, device)
         if arguments.json:
             for each in steps:
                 print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}), flush=True)
@@ -31,26 +33,16 @@ def run(arguments: argparse.Namespace) -> None:
         progress = Console(stderr=True)
         measurements = list(track(steps, suite, console=progress, transient=True, disable=not progress.is_terminal))
         if measurements:
-            _print(suite, measurements)
+            show(suite, measurements)
 
 
-def _report(arguments: argparse.Namespace, device: str, description: str) -> None:
+def _figures(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Figure]:
     """The suites of whole models, which alone need transformers."""
     from falchion.bench import _model, _perplexity
 
-    suite = arguments.suite
     if suite == "model":
-        figures = _model.model(device, arguments.format or "nvfp4")
-    else:
-        figures = _perplexity.perplexity(device, arguments.model, arguments.format)
-    if arguments.json:
-        for each in figures:
-            print(json.dumps({"suite": suite, "device": description, **dataclasses.asdict(each)}), flush=True)
-        return
-    progress = Console(stderr=True)
-    _print_figures(
-        suite, list(track(figures, suite, console=progress, transient=True, disable=not progress.is_terminal))
-    )
+        return _model.model(device, arguments.format or "nvfp4")
+    return _perplexity.perplexity(device, arguments.model, arguments.format)
 
 
 def _print_figures(title: str, figures: Sequence[Figure]) -> None:
