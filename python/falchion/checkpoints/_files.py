@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
@@ -141,7 +142,7 @@ class Source:
 
         entries: dict[str, Entry] = {}
         for shard, name in files.items():
-            if not (self.folder / shard).is_file():
+            if not os.path.isfile(self.folder / shard):  # Path.is_file raises on a name that is too long
                 raise ValueError(f"{self.folder / shard} is missing: {INDEX} puts {name} there")
             for entry in entries_of(self.folder / shard):
                 if shards.get(entry.name, shard) == shard and entries.setdefault(entry.name, entry) is not entry:
