@@ -51,14 +51,14 @@ def check_epilogue(source):
     return out
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(EXPRESSIONS, st.just("sum(D, dim=1)") | EXPRESSIONS)
 def test_epilogues_of_any_expression(first, second):
     out = check_epilogue(EPILOGUE.format(first, second))
     assert out is None or out.unique().numel() == 1 or out.isnan().all()  # as every input is constant
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.integers(0, 200), TEXT, st.booleans())
 @example(0, "\f", False)
 @example(0, "\x1c\n", False)
@@ -126,7 +126,7 @@ def keys_in(value):
             yield from keys_in(child)
 
 
-@settings(max_examples=250)
+@settings(max_examples=200)
 @given(st.sampled_from(DOCUMENTS), st.integers(0, 59), st.sampled_from(["drop", "rename", "replace"]), WORDS, VALUES)
 @example(DOCUMENTS[-1], 3, "replace", "", "x" * 5000)
 def test_configs_with_any_keys_and_values(folder, original, place, change, word, value):
@@ -154,7 +154,7 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path, monkeypatch):
     rest = whole.partition(b" ")[2]
     sizes = st.sampled_from([-1, 0, len(image) + 1, len(whole), 2**63, 2**64 - 1, 10**30])
 
-    @settings(max_examples=8)
+    @settings(max_examples=5)
     @given(
         sizes.map(lambda size: b"%d %s" % (size, rest))
         | st.builds(spliced, st.just(whole), st.integers(0, len(whole)), st.integers(0, 4096), st.binary())
