@@ -59,3 +59,11 @@ def small_model(kind="llama", **options):
         if parameter.dim() > 1:
             parameter.data = seeded_weight(name, parameter.shape)
     return model
+
+
+def places_in(value):
+    """Each key of a config, at any depth, with the object that holds it."""
+    for key, child in value.items():
+        yield value, key
+        if isinstance(child, dict):
+            yield from places_in(child)

@@ -9,7 +9,7 @@ import falchion as fc
 import huggingface_hub
 import pytest
 import torch
-from checkpoint_files import same_bytes, save
+from checkpoint_files import places_in, same_bytes, save
 from falchion.checkpoints._reader import Checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -229,13 +229,6 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["weights", "a"]), inner),
     max_leaves=3,
 )
-
-
-def places_in(value):
-    for key, child in value.items():
-        yield value, key
-        if isinstance(child, dict):
-            yield from places_in(child)
 
 
 @settings(max_examples=200)

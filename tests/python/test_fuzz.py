@@ -7,7 +7,7 @@ import falchion as fc
 import falchion.operators as ops
 import pytest
 import torch
-from checkpoint_files import save
+from checkpoint_files import places_in, save
 from falchion._native import native
 from falchion.checkpoints._reader import Checkpoint
 from hypothesis import example, given, settings
@@ -119,19 +119,12 @@ def check_checkpoint(folder, name, content):
         assert fc.dequantize(weight).unique().tolist() == [1]
 
 
-def keys_in(value):
-    for key, child in value.items():
-        yield value, key
-        if isinstance(child, dict):
-            yield from keys_in(child)
-
-
 @settings(max_examples=200)
 @given(st.sampled_from(DOCUMENTS), st.integers(0, 59), st.sampled_from(["drop", "rename", "replace"]), WORDS, VALUES)
 @example(DOCUMENTS[-1], 3, "replace", "", "x" * 5000)
 def test_configs_with_any_keys_and_values(folder, original, place, change, word, value):
     name, document = copy.deepcopy(original)
-    places = list(keys_in(document))
+    places = list(places_in(document))
     parent, key = places[place % len(places)]
     old = parent.pop(key)
     parent.update({"drop": {}, "rename": {word: old}, "replace": {key: value}}[change])
