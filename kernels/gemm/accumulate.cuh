@@ -85,17 +85,19 @@ FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums
   using Traits = FormatTraits<kFormat>;
   const int lane = reader.seat.lane;
   const auto step = [&](const PackedStep<kFormat>& packed, const uint8_t* tokens) {
-    FALCHION_UNROLL
+    FALCHION_ROLLED
     for (int octet = 0; octet < kStepColumns / 8; ++octet) {
       float2 weights[2];
-      FALCHION_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        constexpr float kUndo = power_of_two(Float16::kBias - Traits::Element::kBias);
-        const auto placed = place_elements<kFormat, Float16>(packed.codes, octet / 2, octet % 2 * 2 + row);
-        const auto scale = float(Traits::Scale::from_bits(packed.scales.get(row, 8 * octet / Traits::kBlock)));
-        const float2 elements = ptx::widen<Float16>(placed);
-        weights[row] = {elements.x * kUndo * scale, elements.y * kUndo * scale};
-      }
+      ptx::with_constant<kStepColumns / 8>(octet, [&](int known) {
+        FALCHION_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          constexpr float kUndo = power_of_two(Float16::kBias - Traits::Element::kBias);
+          const auto placed = place_elements<kFormat, Float16>(packed.codes, known / 2, known % 2 * 2 + row);
+          const auto scale = float(Traits::Scale::from_bits(packed.scales.get(row, 8 * known / Traits::kBlock)));
+          const float2 elements = ptx::widen<Float16>(placed);
+          weights[row] = {elements.x * kUndo * scale, elements.y * kUndo * scale};
+        }
+      });
       // The instruction takes columns t and t + 4 from lane t. Both operands give it 2t and 2t + 1 instead.
       const uint8_t* const mine = tokens + ptx::swizzled(lane % 32 / 4, 16 * octet + 4 * (lane % 4));
       FALCHION_UNROLL

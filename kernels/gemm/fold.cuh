@@ -27,7 +27,6 @@ class FoldingSource {
 
  public:
   using Element = TypeOf<folded_type(F)>;
-  static constexpr bool kBlockwise = Blockwise;
 
   struct Span {
     Half codes[2][2];  ///< by step and by lane

@@ -31,7 +31,7 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
   if constexpr (C.in_fp8()) {
     const FoldingSource<kFormat, false> source(summary);
     if (reader.seat.any(span > source.max_span(params.may_round))) {
-      promote<C.tile.width>(reader, FoldingSource<kFormat, true>(summary), work.spans, sums);
+      promote_blocks(reader, summary, work.spans, sums);
       return {};
     }
     with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.spans, sums); });

@@ -11,14 +11,12 @@
 namespace falchion::detail::gemm {
 
 // Sources of the left operand. load() takes a thread's part of a stage, and decode() makes one slice's fragment of it.
-// A source with kBlockwise has a scale() for each slice, which is then summed alone.
 
 /// The tensor cores read the tile themselves.
 template <GemmConfig C>
 struct TileSource {
   using Element = TypeOf<C.left.element>;
   using Span = Reader<C>::LeftTile;
-  static constexpr bool kBlockwise = false;
 
   FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
 };
@@ -27,7 +25,6 @@ struct TileSource {
 template <GemmConfig C>
 struct WideningSource {
   using Element = Reader<C>::Right;
-  static constexpr bool kBlockwise = false;
 
   struct Span {
     uint16_t pair[Reader<C>::kSlices][4];
@@ -61,7 +58,6 @@ struct WideningSource {
 template <Format F, class T>
 struct DecodingSource {
   using Element = T;
-  static constexpr bool kBlockwise = false;
 
   struct Span {
     PackedStep<F> step[2];
@@ -127,26 +123,26 @@ class PartScales {
   float4 of_sixteen_[ceil_div(Part, 16)];
 };
 
-/// Starts the products of `Slices` slices with the part of the right operand that begins at `row`. For the first part
-/// each slice is decoded while the one before it is multiplied, and the other parts use the same fragments.
-template <int Part, int Slices, GemmConfig C, class Source>
-FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>& stage, int first_slice, int row,
-                                Fragment (&fragments)[Slices], float (&part)[Part / 2]) {
+/// Starts a stage's products with the part of the right operand that begins at `row`. For the first part each slice is
+/// decoded while the one before it is multiplied, and the other parts use the same fragments.
+template <int Part, GemmConfig C, class Source>
+FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>& stage, int row,
+                                Fragment (&fragments)[Reader<C>::kSlices], float (&part)[Part / 2]) {
   using Product = ptx::Wgmma<Part, typename Source::Element, typename Reader<C>::Right>;
   ptx::pin(part);
   FALCHION_UNROLL
-  for (int i = 0; i < Slices; ++i) {
-    const auto right = stage.right.slice(first_slice + i, row);
+  for (int i = 0; i < Reader<C>::kSlices; ++i) {
+    const auto right = stage.right.slice(i, row);
     if constexpr (C.left_in_registers()) {
       if (row == 0) {
-        source.decode(stage.left, first_slice + i, fragments[i]);
+        source.decode(stage.left, i, fragments[i]);
         ptx::pin(fragments[i]);
       }
       if (row == 0 || i == 0) ptx::wgmma_fence();
       Product::start(part, fragments[i], right, i > 0);
     } else {
       if (i == 0) ptx::wgmma_fence();
-      Product::start(part, stage.left.slice(first_slice + i), right, i > 0);
+      Product::start(part, stage.left.slice(i), right, i > 0);
     }
   }
   ptx::wgmma_commit();
@@ -157,9 +153,7 @@ FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>
 /// Shared memory answers slowly while the tensor cores read it, so every load is made a step before its use.
 template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans, Sums<C>& sums) {
-  constexpr int kPart = Source::kBlockwise && Width > 64 ? 32 : C.part_width(Width);
-  constexpr int kSlices = Reader<C>::kSlices;
-  constexpr int kRun = Source::kBlockwise ? 1 : kSlices;
+  constexpr int kPart = C.part_width(Width);
   // Opening the next stage under the last products takes it off the critical path, but keeps a stage longer.
   constexpr bool kOpensEarly = !C.left_in_registers() && Width >= 128;
 
@@ -168,29 +162,59 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans,
   FALCHION_ROLLED
   for (; spans > 0; --spans) {
     const int index = stage.index;
+    Fragment fragments[Reader<C>::kSlices];
     FALCHION_UNROLL
-    for (int slice = 0; slice < kSlices; slice += kRun) {
-      Fragment fragments[kRun];
-      FALCHION_UNROLL
-      for (int row = 0; row < Width; row += kPart) {
-        const PartScales<C, kPart> right_scales(reader, index, row);
-        start_part<kPart>(source, stage, slice, row, fragments, part);
-        float scales[2];
-        FALCHION_UNROLL
-        for (int h = 0; h < 2; ++h) {
-          scales[h] = stage.left_scales[h] * stage.right_scales[row / 128];
-          if constexpr (Source::kBlockwise) scales[h] = source.scale(stage.left, h, slice);
-        }
+    for (int row = 0; row < Width; row += kPart) {
+      const PartScales<C, kPart> right_scales(reader, index, row);
+      start_part<kPart>(source, stage, row, fragments, part);
+      const float scales[] = {stage.left_scales[0] * stage.right_scales[row / 128],
+                              stage.left_scales[1] * stage.right_scales[row / 128]};
 
-        const bool last = slice + kRun == kSlices && row + kPart == Width;
-        if (last && kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      const bool last = row + kPart == Width;
+      if (last && kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      ptx::wgmma_wait<0>();
+      ptx::pin(part);
+      if (last) reader.ring.release(index);
+      if (last && !kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      right_scales.add(sums + row / 2, part, scales);
+    }
+  }
+}
+
+/// For MX rows whose scales span too much to fold: each block is summed alone, and promoted under its own scale.
+template <GemmConfig C>
+FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int spans, Sums<C>& sums) {
+  using Source = FoldingSource<C.left.format, true>;
+  constexpr int kPart = C.tile.width > 64 ? 32 : C.tile.width;
+  const Source source(summary);
+  float part[kPart / 2];
+  FALCHION_ROLLED
+  for (; spans > 0; --spans) {
+    const OpenStage<C, Source> stage(reader);
+    FALCHION_ROLLED
+    for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
+      Fragment fragment;
+      float scales[2];
+      ptx::with_constant<Reader<C>::kSlices>(slice, [&](int known) {
+        source.decode(stage.left, known, fragment);
+        scales[0] = source.scale(stage.left, 0, known);
+        scales[1] = source.scale(stage.left, 1, known);
+      });
+      ptx::pin(fragment);
+      FALCHION_UNROLL
+      for (int row = 0; row < C.tile.width; row += kPart) {
+        const PartScales<C, kPart> right_scales(reader, stage.index, row);
+        ptx::pin(part);
+        ptx::wgmma_fence();
+        ptx::Wgmma<kPart, typename Source::Element, typename Reader<C>::Right>::start(
+            part, fragment, stage.right.slice(slice, row), false);
+        ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-        if (last) reader.ring.release(index);
-        if (last && !kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
         right_scales.add(sums + row / 2, part, scales);
       }
     }
+    reader.ring.release(stage.index);
   }
 }
 

@@ -13,6 +13,15 @@ FALCHION_DEVICE void clear(T (&registers)[N]) {
   for (int i = 0; i < N; ++i) registers[i] = 0;
 }
 
+/// Calls visit(index) with a constant below N. A rolled loop can then pick among registers, which have no addresses.
+template <int N, class Visit>
+FALCHION_DEVICE void with_constant(int index, Visit visit) {
+  FALCHION_UNROLL
+  for (int known = 0; known < N; ++known) {
+    if (known == index) visit(known);
+  }
+}
+
 /// Stops the compiler from moving work on these registers across a neighbouring wgmma fence or wait.
 template <int N>
 FALCHION_DEVICE void pin(float (&registers)[N]) {
