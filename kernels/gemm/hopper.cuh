@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/produce.cuh"
+#include "gemm/relay.cuh"
 #include "gemm/store.cuh"
 #include "gemm/terms.cuh"
 
@@ -17,8 +18,15 @@ FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_
   Schedule<C>(params).for_each([&](const Work<C>& work) {
     ptx::wait_for_previous_kernel();
     Terms<C> terms(params, work, reader.seat);
+    const bool relays = C.stream_k && work.first_span + work.spans < params.spans;
+    if (relays) Relay<C>(params, reader.seat).prepare();
     Sums<C> sums;
     const Correction correction = multiply(params, reader, work, sums);
+    if constexpr (C.stream_k) {
+      const Relay<C> relay(params, reader.seat.anew());
+      if (relays) return relay.send(sums);
+      relay.receive(work, sums);
+    }
     if constexpr (!is_integer(C.right.element)) terms.apply(correction, sums);
     Storer(store_params, reader.shared, reader.seat.anew())(work, sums);
   });

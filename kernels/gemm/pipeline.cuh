@@ -64,8 +64,6 @@ class Ring {
     }
   }
 
-  [[nodiscard]] FALCHION_DEVICE ptx::Barrier full(int stage) const { return {full_ + 8 * stage}; }
-
   /// For the producer: the next stage, once every consumer warp of the pair has released it.
   FALCHION_DEVICE int next_to_fill() {
     full(kMaxStages + stage_).wait(parity_ ^ 1);
@@ -91,6 +89,8 @@ class Ring {
   }
 
  private:
+  [[nodiscard]] FALCHION_DEVICE ptx::Barrier full(int stage) const { return {full_ + 8 * stage}; }
+
   FALCHION_DEVICE int advance() {
     const int taken = stage_;
     if (++stage_ == stages_) {

@@ -53,9 +53,10 @@ class Schedule {
         work.end_token = group.end_token;
         visit(work);
       }
+    } else if constexpr (C.stream_k) {
+      stream(visit);
     } else {
-      const uint32_t tiles = params_.batches * params_.token_tiles * params_.row_tiles;
-      for (uint32_t index = in_pairs(blockIdx.x); index < tiles; index += in_pairs(gridDim.x)) visit(of_batch(index));
+      for (uint32_t index = in_pairs(blockIdx.x); index < tiles(); index += in_pairs(gridDim.x)) visit(of_batch(index));
     }
   }
 
@@ -68,6 +69,30 @@ class Schedule {
   static constexpr bool kSplit = C.store == GemmStore::kReduce;
 
   [[nodiscard]] FALCHION_DEVICE uint32_t in_pairs(uint32_t ctas) const { return ctas >> (pair_size<C>(params_) - 1); }
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t tiles() const {
+    return params_.batches * params_.token_tiles * params_.row_tiles;
+  }
+
+  /// Whole tiles in turn, and then this CTA's share from its end, so that a later CTA gets what it waits for early.
+  template <class Visit>
+  FALCHION_DEVICE void stream(Visit visit) const {
+    const uint32_t whole_tiles = params_.stream.whole_tiles;
+    const uint32_t spans = params_.spans;
+    const uint32_t begin = in_pairs(blockIdx.x) * params_.stream.share;
+    uint32_t end = lesser(begin + params_.stream.share, (tiles() - whole_tiles) * spans);
+    for (uint32_t index = in_pairs(blockIdx.x); index < whole_tiles || end > begin; index += in_pairs(gridDim.x)) {
+      const uint32_t streamed = (end - 1) / spans;
+      Work<C> work = of_batch(index < whole_tiles ? index : whole_tiles + streamed);
+      if (index >= whole_tiles) {
+        const uint32_t first = greater(streamed * spans, begin);
+        work.first_span = int(first - streamed * spans);
+        work.spans = int(end - first);
+        end = first;
+      }
+      visit(work);
+    }
+  }
 
   [[nodiscard]] FALCHION_DEVICE Work<C> part() const {
     Work<C> work = of_batch(blockIdx.x / params_.split);

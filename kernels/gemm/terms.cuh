@@ -47,8 +47,10 @@ class Terms {
   }
 
  private:
-  /// Where K is split, the CTA with its first part adds it.
-  [[nodiscard]] FALCHION_DEVICE bool has_bias() const { return params_.bias.data && work_.first_span == 0; }
+  /// Where a cluster has split K, the CTA with its first part adds it.
+  [[nodiscard]] FALCHION_DEVICE bool has_bias() const {
+    return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_span == 0);
+  }
 
   FALCHION_DEVICE void load_scales() {
     load<true>(params_.left.scale, left_scales_);
@@ -79,11 +81,14 @@ class Terms {
   template <class Visit>
   FALCHION_DEVICE void for_each_sum(const PerRow& values, const uint32_t (&bits)[kPerLane], Sums<C>& sums,
                                     Visit visit) const {
+    float held[kPerLane];
+    FALCHION_UNROLL
+    for (int i = 0; i < kPerLane; ++i) held[i] = value(values, bits[i]);
     FALCHION_UNROLL
     for (int i = 0; i < C.tile.width / 4; ++i) {
       const int j = i / 2;
       const int row = j % 4 * 8 + seat_.lane % 4 * 2 + i % 2;
-      const float mine = __shfl_sync(ptx::kWholeWarp, value(values, bits[j / 4]), row);
+      const float mine = __shfl_sync(ptx::kWholeWarp, held[j / 4], row);
       visit(sums[4 * j + i % 2], mine);
       visit(sums[4 * j + 2 + i % 2], mine);
     }

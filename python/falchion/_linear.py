@@ -64,10 +64,11 @@ def linear(
         n, weight = w.__dict__.get("_for_linear") or _remember(w, x)
         if (out := plain_product(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
-            if usual and not _linear(None, _DENSE, x, *weight, out, bias):
-                return out
-            options = activation, precision, batch_invariant
-            run_with_workspace(native.linear, (None, _DENSE, x, *weight, out, bias, *options), x)
+            rest = () if usual else (activation, precision, batch_invariant, None)
+            if size := _linear(None, _DENSE, x, *weight, out, bias, *rest):
+                _linear(
+                    None, _DENSE, x, *weight, out, bias, activation, precision, batch_invariant, _workspace(x, size)
+                )
             return out
     if is_jax(x):
         return on_jax().linear(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
@@ -127,7 +128,8 @@ def plans(
 ) -> list[Plan]:
     """Every plan for a call, the cost model's choice first. Other devices have none."""
     arguments = (*_arguments("linear", x, w, offsets, bias, out), *_options(**options))
-    size = native.linear_workspace_bytes(*arguments, None)
+    found = native.linear_plans(*arguments, None)
+    size = max((size for _, _, size in found), default=0)
     arguments += (_workspace(out, size) if size else None,)
     return [
         Plan(
@@ -136,7 +138,7 @@ def plans(
             partial(native.linear_with_plan, *arguments, index),
             partial(native.keep_plan, *arguments, index),
         )
-        for index, (name, microseconds) in enumerate(native.linear_plans(*arguments))
+        for index, (name, microseconds, _) in enumerate(found)
     ]
 
 

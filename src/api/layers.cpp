@@ -9,7 +9,7 @@ namespace {
 bool on_cpu(const LayerCall& call) { return call.device.kind == Device::Kind::kCpu; }
 
 /// For rows of one level.
-int64_t bytes_in(const Rows& rows) { return rows.count * rows.level[0].stride; }
+int64_t bytes_of_rows(const Rows& rows) { return rows.count * rows.level[0].stride; }
 
 /// A layer's own parts of a workspace have been handed out, and its products have the rest.
 struct Placed {
@@ -26,7 +26,7 @@ Placed with_rest(const LayerCall& call, cuda::WorkspaceParts& parts, int64_t byt
 
 Placed place(const LayerCall& call, QuantizedLinearProblem& problem, void* workspace) {
   cuda::WorkspaceParts parts(workspace);
-  problem.product.out.data = problem.quantize.params.dense.data = parts.take(bytes_in(problem.product.out));
+  problem.product.out.data = problem.quantize.params.dense.data = parts.take(bytes_of_rows(problem.product.out));
   return with_rest(call, parts, call.workspace_bytes(problem.product));
 }
 
@@ -42,8 +42,8 @@ Placed place(const LayerCall& call, MoeProblem& problem, void* workspace) {
   }
   // The second product writes over what the first has finished reading.
   params.gathered.data = params.projected.data = gate_up.a.data.data = down.out.data =
-      parts.take(greater(bytes_in(params.gathered), bytes_in(params.projected)));
-  gate_up.out.data = down.a.data.data = parts.take(bytes_in(gate_up.out));
+      parts.take(greater(bytes_of_rows(params.gathered), bytes_of_rows(params.projected)));
+  gate_up.out.data = down.a.data.data = parts.take(bytes_of_rows(gate_up.out));
   return with_rest(call, parts, greater(call.workspace_bytes(gate_up), call.workspace_bytes(down)));
 }
 
@@ -60,11 +60,46 @@ TensorSpan settle(const LayerCall& call, Problem& problem, const std::optional<T
   return place(call, problem, workspace ? workspace->data : nullptr).for_products;
 }
 
+/// A product's best operator, and the plan that would beat it given a workspace that it does not need.
+class BestProduct {
+ public:
+  BestProduct(const LayerCall& call, const GemmProblem& problem)
+      : call_(call), problem_(problem), dispatch_(call.check, problem, call.device), best_(dispatch_.best()) {
+    if (best_.family == &cuda::hopper_gemm_family() && !problem.is_empty()) {
+      streamed_ = cuda::streamed_plan(call.device.index, problem);
+    }
+    bytes_ = streamed_ ? cuda::hopper_plan_workspace_bytes(problem, *streamed_) : dispatch_.workspace_bytes(best_);
+  }
+
+  [[nodiscard]] int64_t workspace_bytes() const { return bytes_; }
+
+  void run(const std::optional<TensorSpan>& workspace, Stream stream) const {
+    if (problem_.groups && on_cpu(call_)) check_offsets(call_.check, *problem_.groups);
+    if (!streamed_ || !workspace || bytes_in(workspace) < bytes_) return dispatch_.run(best_, workspace, stream);
+    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *streamed_, workspace->data);
+  }
+
+ private:
+  const LayerCall& call_;
+  const GemmProblem& problem_;
+  Dispatch<GemmProblem> dispatch_;
+  Operator<GemmProblem> best_;
+  std::optional<cuda::GemmPlan> streamed_;
+  int64_t bytes_;
+};
+
 }  // namespace
 
 int64_t LayerCall::workspace_bytes(const GemmProblem& problem) const {
-  const Dispatch dispatch(check, problem, device);
-  return dispatch.workspace_bytes(dispatch.best());
+  return BestProduct(*this, problem).workspace_bytes();
+}
+
+int64_t LayerCall::run_or_ask(const GemmProblem& problem, const std::optional<TensorSpan>& workspace,
+                              Stream stream) const {
+  const BestProduct best(*this, problem);
+  if (best.workspace_bytes() > bytes_in(workspace)) return best.workspace_bytes();
+  best.run(workspace, stream);
+  return 0;
 }
 
 int64_t LayerCall::workspace_bytes(QuantizedLinearProblem problem) const {
@@ -76,9 +111,7 @@ int64_t LayerCall::workspace_bytes(MoeProblem problem) const {
 }
 
 void LayerCall::run(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
-  if (problem.groups && on_cpu(*this)) check_offsets(check, *problem.groups);
-  const Dispatch dispatch(check, problem, device);
-  dispatch.run(dispatch.best(), workspace, stream);
+  BestProduct(*this, problem).run(workspace, stream);
 }
 
 void LayerCall::run(QuantizedLinearProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const {

@@ -19,6 +19,9 @@ struct LayerCall {
   void run(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
   void run(QuantizedLinearProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
   void run(MoeProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
+
+  /// Runs and returns 0, or else returns workspace_bytes() if that is more than it was given.
+  int64_t run_or_ask(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
 };
 
 }  // namespace falchion::detail

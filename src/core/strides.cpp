@@ -58,7 +58,7 @@ Rows padded_rows(int64_t count, int64_t width, DType dtype) {
           .width = width,
           .column_stride = bytes_of(dtype),
           .dtype = dtype,
-          .level = {{count, round_up(width * bytes_of(dtype), 16)}}};
+          .level = {{count, padded_pitch(width, dtype)}}};
 }
 
 std::optional<Stack> stack_of(const Rows& rows, int64_t matrix_rows) {

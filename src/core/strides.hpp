@@ -14,7 +14,10 @@ Rows rows_of(const TensorSpan& tensor);
 /// Rows of the same count, width and type as `like`, with no gaps.
 Rows contiguous_rows(void* data, const Rows& like);
 
-/// Rows for a workspace, each of which starts on a multiple of 16 bytes. They have no address yet.
+/// In a workspace each row starts on a multiple of 16 bytes.
+inline int64_t padded_pitch(int64_t width, DType dtype) { return round_up(width * bytes_of(dtype), 16); }
+
+/// Rows for a workspace. They have no address yet.
 Rows padded_rows(int64_t count, int64_t width, DType dtype);
 
 /// Evenly spaced matrices of evenly spaced rows. Strides are in bytes.

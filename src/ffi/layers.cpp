@@ -111,7 +111,8 @@ FALCHION_FFI(gated_activations, "linear") {
 // With offsets it is grouped_linear.
 FALCHION_FFI(linear, "linear") {
   const LinearCall linear(call);
-  return run_or_ask({linear.check, linear.device}, linear.problem, linear.workspace);
+  return LayerCall{linear.check, linear.device}.run_or_ask(linear.problem, linear.workspace,
+                                                           current_stream(linear.device));
 }
 
 FALCHION_FFI(linear_into_quantized, "linear") {
@@ -145,11 +146,14 @@ FALCHION_FFI(linear_kernel, "linear") {
   return op.family ? Any(op.name()) : Any();
 }
 
-// The name and predicted microseconds of each Hopper plan, the cost model's choice first.
+// The name, predicted microseconds and workspace of each Hopper plan, the cost model's choice first.
 FALCHION_FFI(linear_plans, "linear") {
+  const LinearCall linear(call);
   Array<Any> plans;
-  for (const cuda::GemmPlan& plan : LinearCall(call).plans())
-    plans.push_back(Array<Any>{plan.name(), plan.microseconds});
+  for (const cuda::GemmPlan& plan : linear.plans()) {
+    plans.push_back(
+        Array<Any>{plan.name(), plan.microseconds, cuda::hopper_plan_workspace_bytes(linear.problem, plan)});
+  }
   return plans;
 }
 
@@ -161,7 +165,7 @@ FALCHION_FFI(linear_workspace_bytes, "linear") {
 FALCHION_FFI(linear_with_plan, "linear") {
   const LinearCall linear(call);
   const cuda::GemmPlan plan = linear.read_plan(call);
-  check_workspace_size(linear.check, linear.workspace, cuda::hopper_gemm_family().workspace_bytes(linear.problem, 0));
+  check_workspace_size(linear.check, linear.workspace, cuda::hopper_plan_workspace_bytes(linear.problem, plan));
   cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plan,
                         linear.workspace ? linear.workspace->data : nullptr);
   return {};

@@ -46,21 +46,31 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
     shape.store = std::array{GemmStore::kStaged, GemmStore::kDirect, GemmStore::kProgram}[trial % 3];
     shape.groups = trial % 5 == 0 && shape.store != GemmStore::kProgram ? size(9) : 0;
     shape.batch_invariant = trial % 7 == 0;
+    shape.may_stream = trial % 2 == 0;
     const std::vector<GemmPlan> plans = rank_plans(shape, kH100);
     for (const GemmTile& tile : gemm_tiles()) {
       const bool planned = std::ranges::any_of(plans, [&](const GemmPlan& plan) { return plan.config.tile == tile; });
-      ASSERT_EQ(planned, config_for(shape, tile, false).has_value());
+      ASSERT_EQ(planned, config_for(shape, tile).has_value());
       ASSERT_TRUE(planned || tile.tokens() != 64 || tile.weight_rows() != 64);
     }
     for (const GemmPlan& plan : plans) {
       const auto [token_tiles, row_tiles] = tile_counts(shape, plan.config.tile, plan.pair);
       ASSERT_LE(plan.resident * (plan.config.shared_bytes(plan.stages) + 1024), kH100.shared_bytes_per_sm);
       ASSERT_TRUE(plan.split == 1 || plan.ctas == token_tiles * row_tiles * plan.split);
-      ASSERT_TRUE(shape.groups > 0 || plan.ctas <= token_tiles * row_tiles * plan.split * plan.pair);
+      ASSERT_TRUE(shape.groups > 0 || plan.config.stream_k ||
+                  plan.ctas <= token_tiles * row_tiles * plan.split * plan.pair);
       ASSERT_TRUE(plan.ctas > 0 && plan.ctas % plan.pair == 0);
       ASSERT_LE(plan.split, ceil_div(shape.k, kSpanColumns));
       ASSERT_TRUE(plan.config.store != GemmStore::kStaged || shape.store == GemmStore::kStaged);
       ASSERT_TRUE(!shape.batch_invariant || (plan.split == 1 && !plan.config.tile.tokens_left));
+      if (plan.config.stream_k) {
+        // Every CTA has as many whole tiles as the others, and the shares cover the rest.
+        const int64_t units = plan.ctas / plan.pair;
+        const int64_t streamed = (token_tiles * row_tiles - plan.whole_tiles) * ceil_div(shape.k, kSpanColumns);
+        ASSERT_TRUE(shape.may_stream && !shape.batch_invariant && shape.groups == 0);
+        ASSERT_TRUE(plan.ctas <= kH100.multiprocessors && plan.whole_tiles % units == 0);
+        ASSERT_TRUE(streamed > 0 && units * plan.share >= streamed && units * plan.share < int64_t{1} << 32);
+      }
       ASSERT_TRUE(std::isfinite(plan.microseconds) && plan.microseconds >= plans.front().microseconds);
 
       // Asking setmaxnreg for more than the CTA was launched with hangs, and no compiler warns of it.
@@ -77,6 +87,13 @@ TEST(GemmPlan, FewTilesSplitKAndManyDoNot) {
   EXPECT_GT(rank_plans(shape_of(1, 4096, 4096), kH100).front().split, 1);
   const GemmPlan large = rank_plans(shape_of(4096, 4096, 4096), kH100).front();
   EXPECT_TRUE(large.name().starts_with("falchion_gemm_bfloat16_nvfp4_256x128_staged split=1"));
+}
+
+TEST(GemmPlan, StreamKEvensOutALastRoundThatIsHalfEmpty) {
+  GemmShape shape = shape_of(256, 25600, 5120);
+  EXPECT_FALSE(rank_plans(shape, kH100).front().config.stream_k);
+  shape.may_stream = true;
+  EXPECT_TRUE(rank_plans(shape, kH100).front().config.stream_k);
 }
 
 TEST(GemmShape, KeepsTheNameThatTuningFilesHold) {

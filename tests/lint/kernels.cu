@@ -32,6 +32,7 @@ __device__ void hopper_family(const ProgramParams& product, const PrefoldParams&
   constexpr GemmSide kMxfp8{Feed::kPacked, kFp8, Format::kMxfp8, StageScales::kNone};
   gemm::hopper<GemmConfig{kNvfp4, kHalves, {256, 2, 1}, kStaged, kBf16, kSwiglu, true}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp4, kHalves, {16, 2, 2}, kReduce, kFp16, kGelu, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kMxfp4, kHalves, {128, 2, 1}, kStaged, kBf16, kNone, false, true}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp4, kRows, {8, 1, 4}, kDirect, kFp32, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp8, kRows, {64, 1, 2}, kStaged, kBf16, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kSquares, kHalves, {32, 1, 3}, kDirect, kBf16, kNone, false}>(product.gemm);

@@ -97,6 +97,7 @@ struct GemmConfig {
   DType out;
   Activation activation;
   bool grouped;
+  bool stream_k = false;  ///< the last tiles' spans are shared out evenly, and a tile may change hands
 
   bool operator==(const GemmConfig&) const = default;
 
@@ -205,8 +206,11 @@ struct GemmConfig {
                         : !in_fp8()                     ? 32
                         : left.format == Format::kMxfp4 ? 8
                                                         : 24;
-    return accumulators() + 36 + greater(operand, store == GemmStore::kProgram ? 32 : 0) + (grouped ? 4 : 0) +
-           (grouped && packed() ? 4 : 0);
+    const int schedule = grouped ? (packed() ? 8 : 4) : stream_k ? 16 : 0;
+    // A program's addresses stay in registers through the main loop. One that decodes and promotes has none to spare.
+    const bool program = store == GemmStore::kProgram;
+    const int crowded = program && left_in_registers() && promotes() ? 8 : 0;
+    return accumulators() + 36 + greater(operand, program ? 32 : 0) + schedule + crowded;
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
     const int wanted = lesser(least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0), 256);

@@ -38,6 +38,16 @@ struct Gate {
   int value;
 };
 
+/// Stream-K. The spans of the tiles after the whole ones form one list, of which each CTA or pair takes a share.
+struct StreamParams {
+  uint32_t whole_tiles;
+  uint32_t share;
+  float* sums;      ///< a tile of them for each CTA
+  uint64_t* flags;  ///< one for each consumer warp
+  /// What a raised flag holds. It is random and is never left behind, so the workspace needs no clearing.
+  uint64_t password;
+};
+
 struct GemmParams {
   TensorMap left_map;
   TensorMap right_map;
@@ -59,6 +69,7 @@ struct GemmParams {
   uint32_t band_tiles;
   uint32_t batches;
   GroupOffsets groups;
+  StreamParams stream;
 
   const uint8_t* packed;
   int64_t packed_stride;

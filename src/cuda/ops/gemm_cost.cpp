@@ -31,6 +31,8 @@ constexpr float kStore = 1.72F;             // with this for each right row and 
 constexpr float kTrade = 0.22F;             // and this for each right row where lanes must trade their sums
 constexpr float kReduce = 11.2F;            // per right row and warpgroup, when K is split,
 constexpr float kRank = 113;                // and for each part
+constexpr float kRelay = 3;                 // per right row and warpgroup, when stream-K writes or reads them
+constexpr float kOutOfStep = 1.08F;         // its wide or FP8 tiles lose by not loading what their neighbours do
 constexpr float kPair = 2400;               // for two CTAs that wait for each other,
 constexpr float kPairedPower = 0.99F;       // which draw less power
 constexpr float kNoHeadStart = 841;         // when the next kernel finds no room to start early
@@ -78,6 +80,12 @@ int64_t load_of(const GemmMachine& machine, int64_t clusters, const GemmPlan& pl
   return 1 + std::ranges::count_if(machine.clusters, [&](const auto& most) { return most[plan.split - 1] < clusters; });
 }
 
+/// What one CTA's work under stream-K comes to.
+float streamed_spans(const GemmPlan& plan, int64_t spans) {
+  const int64_t whole = plan.whole_tiles / (plan.ctas / plan.pair) * spans;
+  return float(whole) + float(plan.share) * (plan.config.tile.width > 128 || plan.config.in_fp8() ? kOutOfStep : 1);
+}
+
 }  // namespace
 
 float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan) {
@@ -103,8 +111,9 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const float crowding = kCrowding[plan.resident > 2 ? 1 : 0] * float(greater(plan.resident - load, 0));
   const float last_round = float(load - (rounds - 1) * plan.resident) + crowding;
   const int64_t spans = ceil_div(shape.k, kSpanColumns);
-  const float on_chip = float(ceil_div(spans, plan.split)) *
-                        (float(rounds - 1) * span_with(float(plan.resident)) + span_with(last_round));
+  const float all_rounds = float(rounds - 1) * span_with(float(plan.resident)) + span_with(last_round);
+  const float on_chip =
+      config.stream_k ? streamed_spans(plan, spans) * span_with(1) : float(ceil_div(spans, plan.split)) * all_rounds;
 
   const float cache =
       float(clusters * spans) * (float(plan.pair) * left_bytes * (tile.tokens_left ? kCachedToken : kCachedWeight) +
@@ -117,7 +126,8 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
 
   const auto sums = float(tile.width * tile.warpgroups);
   const float round = kRound + kStore * sums + (config.packed() || tile.tokens_left ? 0 : kTrade * float(tile.width));
-  return (plan.pair > 1 ? kPairedPower * streaming + kPair : streaming) + round * float(rounds) +
+  const float relay = config.stream_k ? kRelay * sums * float(1 + ceil_div(spans - 1, plan.share)) : 0;
+  return relay + (plan.pair > 1 ? kPairedPower * streaming + kPair : streaming) + round * float(rounds) +
          (plan.split > 1 ? kReduce * sums + kRank * float(plan.split) : 0) + (load >= plan.resident ? kNoHeadStart : 0);
 }
 

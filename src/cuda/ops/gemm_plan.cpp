@@ -1,6 +1,7 @@
 #include "cuda/ops/gemm_plan.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/check.hpp"
 #include "cuda/ops/gemm_cost.hpp"
@@ -28,6 +29,20 @@ int prefetch_spans(const GemmConfig& config, int ctas) {
   return std::clamp(kBytes / (ctas * config.left_bytes(kSpanColumns)), config.packed() ? 2 : 1, 16);
 }
 
+/// Streams the last round of tiles, which is not full, with the one before it. Few tiles then change hands twice.
+/// Returns whether that evens anything out.
+bool share_out(GemmPlan& plan, int64_t tiles, int capacity, int64_t spans) {
+  constexpr int kMostSenders = 4;  // to one tile, whose last CTA reads them in turn
+  const int64_t whole_tiles = greater(tiles / capacity - 1, 0) * capacity;
+  const int64_t streamed = (tiles - whole_tiles) * spans;
+  const int64_t share = ceil_div(streamed, capacity);
+  if (share % spans == 0 || spans > kMostSenders * share || tiles > std::numeric_limits<int>::max()) return false;
+  plan.whole_tiles = int(whole_tiles);
+  plan.share = int(share);
+  plan.ctas = (whole_tiles > 0 ? capacity : int(ceil_div(streamed, share))) * plan.pair;
+  return true;
+}
+
 std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& machine, const GemmConfig& config,
                                  int split, int pair, int resident) {
   const int room = machine.shared_bytes(resident) - config.shared_bytes(0);
@@ -42,8 +57,9 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
     const bool inbox_fits = !config.inbox_reuses_stages() || config.inbox_bytes() <= stages * config.stage_bytes();
     if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kSpanColumns)) return std::nullopt;
   }
-  const int ctas = int(lesser(clusters, capacity)) * split * pair;
-  GemmPlan plan{config, split, pair, resident, stages, ctas, prefetch_spans(config, ctas), 0};
+  GemmPlan plan{config, split, pair, resident, stages, int(lesser(clusters, capacity)) * split * pair};
+  if (config.stream_k && !share_out(plan, clusters, capacity, ceil_div(shape.k, kSpanColumns))) return std::nullopt;
+  plan.prefetch_spans = prefetch_spans(config, plan.ctas);
   plan.microseconds = predict_nanoseconds(shape, machine, plan) / 1e3F;
   return plan;
 }
@@ -63,7 +79,7 @@ TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair) {
           ceil_div(shape.n, tile.weight_rows() * (tile.tokens_left ? 1 : pair))};
 }
 
-std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, bool split) {
+std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, KCut cut) {
   GemmConfig config{shape.w, shape.x, tile, shape.store, shape.out, shape.activation, shape.groups > 0};
   if (tile.tokens_left) {
     // A row's bits depend on which side it is on, and on where K is cut.
@@ -72,18 +88,20 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
   } else if (config.right.scales == StageScales::kShared) {
     config.right.scales = StageScales::kEach;
   }
-  if (split) {
-    if (config.grouped || shape.batch_invariant || shape.store == GemmStore::kProgram) return std::nullopt;
-    config.store = GemmStore::kReduce;
+  const bool keeps_k_whole = config.grouped || shape.batch_invariant || shape.store == GemmStore::kProgram;
+  if (cut != KCut::kNone && keeps_k_whole) return std::nullopt;
+  if (cut == KCut::kCluster) config.store = GemmStore::kReduce;
+  if (cut == KCut::kStream) {
+    if (!shape.may_stream || tile.tokens() <= kMostUnstreamedTokens || tile.warpgroups == 1) return std::nullopt;
+    if (is_integer(shape.out)) return std::nullopt;
+    config.stream_k = true;
   }
   if (config.store == GemmStore::kStaged && tile.width < 64) config.store = GemmStore::kDirect;
 
   const bool halves = tile.width >= 128 && (config.promotes() || config.grouped);
   const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
   if (tile.width % (config.right.scales == StageScales::kShared ? 128 : by_64 ? 64 : 8) != 0) return std::nullopt;
-  // A program's addresses stay in registers through the main loop, and one that decodes and promotes has none to spare.
-  const bool crowded = config.store == GemmStore::kProgram && config.left_in_registers() && config.promotes();
-  if (config.least_registers() + (crowded ? 8 : 0) > config.registers().consumer) return std::nullopt;
+  if (config.least_registers() > config.registers().consumer) return std::nullopt;
   if (config.shared_bytes(kFewestStages) > kH100.shared_bytes(1)) return std::nullopt;
   return config;
 }
@@ -96,7 +114,7 @@ std::string kernel_name(const GemmConfig& config) {
                 label(tile.tokens_left ? config.right : config.left), activates ? "_" : "",
                 activates ? kActivationNames[int(config.activation)] : "",
                 config.out == x.element ? "" : concat("_to_", config.out), '_', tile.tokens(), 'x', tile.weight_rows(),
-                tile.tokens_left ? "t_" : "_", kStores[int(config.store)]);
+                tile.tokens_left ? "t_" : "_", kStores[int(config.store)], config.stream_k ? "_streamed" : "");
 }
 
 std::string GemmShape::name() const {
@@ -112,18 +130,22 @@ std::string GemmPlan::name() const {
 std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
-    const std::optional<GemmConfig> whole = config_for(shape, tile, false);
+    const std::optional<GemmConfig> whole = config_for(shape, tile);
     if (!whole) continue;
-    const std::optional<GemmConfig> cut = config_for(shape, tile, true);
+    const std::optional<GemmConfig> cut = config_for(shape, tile, KCut::kCluster);
+    const auto streamed =
+        shape.batches * shape.m > kMostUnstreamedTokens ? config_for(shape, tile, KCut::kStream) : std::nullopt;
     const auto add = [&](const GemmConfig& config, int split, int pair) {
       for (int resident = config.registers().resident; resident >= 1; --resident) {
         if (const auto plan = plan_for(shape, machine, config, split, pair, resident)) plans.push_back(*plan);
       }
     };
-    add(*whole, 1, 1);
     // A pair loads whole boxes, and TMA is slow to fill those with zeros.
     const bool fills_a_pair = shape.m > tile.tokens() && shape.n > tile.weight_rows();
-    if (whole->can_pair() && fills_a_pair) add(*whole, 1, 2);
+    for (int pair = 1; pair <= (whole->can_pair() && fills_a_pair ? 2 : 1); ++pair) {
+      add(*whole, 1, pair);
+      if (streamed) add(*streamed, 1, pair);
+    }
     for (int split = 2; cut && split <= kMaxSplit; ++split) add(*cut, split, 1);
   }
   std::ranges::sort(plans, {}, &GemmPlan::microseconds);

@@ -24,10 +24,11 @@ struct GemmShape {
   Activation activation = Activation::kNone;
   GemmStore store;  ///< the best that the result allows
   bool batch_invariant = false;
+  bool may_stream = false;  ///< there is a workspace for stream-K's sums
 
   bool operator==(const GemmShape&) const = default;
 
-  /// All but the tokens. Tuning files hold these names.
+  /// All but the tokens and the workspace. Tuning files hold these names.
   [[nodiscard]] std::string name() const;
 };
 
@@ -61,6 +62,8 @@ struct GemmPlan {
   int stages;
   int ctas;
   int prefetch_spans;
+  int whole_tiles;  ///< under stream-K, as in StreamParams
+  int share;
   float microseconds;  ///< predicted
 
   [[nodiscard]] std::string name() const;
@@ -76,8 +79,18 @@ struct TileCounts {
 
 TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair);
 
-/// The kernel for a tile, with K split or whole, if there is one. That does not depend on the number of tokens.
-std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, bool split);
+/// So few wait for memory, and gain nothing from stream-K.
+inline constexpr int kMostUnstreamedTokens = 64;
+
+/// How a tile's K is shared among CTAs.
+enum class KCut : uint8_t {
+  kNone,
+  kCluster,  ///< equally, over a cluster that has only this tile
+  kStream,   ///< wherever one persistent CTA's share of all the spans ends
+};
+
+/// The kernel for a tile, if there is one. That does not depend on the number of tokens.
+std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, KCut cut = KCut::kNone);
 std::string kernel_name(const GemmConfig& config);
 
 /// Every plan that can run a shape with no empty side, the fastest first.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <random>
 
 #include "cuda/ops/hopper_kernel.hpp"
 #include "cuda/ops/hopper_operands.hpp"
@@ -64,6 +65,18 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
                       out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
 }
 
+/// Over a null workspace it only counts.
+StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
+  static const uint64_t password = uint64_t{std::random_device()()} << 32 | std::random_device()() | 1;
+  if (!plan.config.stream_k) return {};
+  const int64_t threads = int64_t{plan.ctas} * plan.config.tile.consumers();
+  return {.whole_tiles = uint32_t(plan.whole_tiles),
+          .share = uint32_t(plan.share),
+          .sums = reinterpret_cast<float*>(workspace.take(threads * plan.config.tile.width / 2 * int{sizeof(float)})),
+          .flags = reinterpret_cast<uint64_t*>(workspace.take(threads / 32 * int{sizeof(uint64_t)})),
+          .password = password};
+}
+
 /// The tile for prefolded weights.
 constexpr TileShape kPrefoldTile{128, 256};
 
@@ -120,6 +133,8 @@ class Product {
   void launch(const Queue& queue, const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& plan,
               bool on_prefolded) const {
     GemmParams params = params_for(pass, operands, operands.shape(), plan);
+    WorkspaceParts parts = parts_;
+    params.stream = stream_params(plan, parts);
     if (prefolded_) params.gate = {prefolded_->all_fold(), int{on_prefolded}};
     const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
     if (!epilogue_) return kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
@@ -138,10 +153,10 @@ class Product {
 std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   std::vector<GemmConfig> configs;
   for (const GemmTile& tile : gemm_tiles()) {
-    const std::optional<GemmConfig> whole = config_for(shape, tile, false);
-    if (!whole || tile_shape(tile) != wanted) continue;
-    configs.push_back(*whole);
-    if (const auto cut = config_for(shape, tile, true)) configs.push_back(*cut);
+    if (tile_shape(tile) != wanted || !config_for(shape, tile)) continue;
+    for (const KCut cut : {KCut::kNone, KCut::kCluster, KCut::kStream}) {
+      if (const auto config = config_for(shape, tile, cut)) configs.push_back(*config);
+    }
   }
   return configs;
 }
@@ -169,7 +184,9 @@ class HopperGemm final : public Family<GemmProblem> {
   [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
     const std::vector<TileShape>& shapes = info().tiles;
     std::vector<int> order;
-    for (const GemmPlan& plan : rank_plans(hopper_shape(p), queue ? Planner::of(*queue).machine() : kH100)) {
+    GemmShape shape = hopper_shape(p);
+    shape.may_stream = false;
+    for (const GemmPlan& plan : rank_plans(shape, queue ? Planner::of(*queue).machine() : kH100)) {
       const auto index = int(std::ranges::find(shapes, tile_shape(plan.config.tile)) - shapes.begin());
       if (std::ranges::count(order, index) == 0) order.push_back(index);
     }
@@ -184,7 +201,7 @@ class HopperGemm final : public Family<GemmProblem> {
     const HopperRoute route(p);
     WorkspaceParts none(nullptr);
     const HopperOperands operands(p, route, none);
-    GemmShape shape = operands.shape();
+    GemmShape shape = hopper_shape(p);
     const auto program = is_plain_store(p) ? std::vector<Instruction>() : p.epilogue().program;
     std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
     const auto add = [&](TileShape wanted) {
@@ -193,6 +210,7 @@ class HopperGemm final : public Family<GemmProblem> {
     add(info().tiles[tile]);
     if (route.may_prefold) {
       shape.w = {Feed::kTile, folded_type(p.b.format), {}, StageScales::kNone};
+      shape.may_stream = false;
       add(kPrefoldTile);
       sources.push_back(prefold_source(p.b.format));
     }
@@ -216,8 +234,27 @@ const Family<GemmProblem>& hopper_gemm_family() {
 }
 
 GemmShape hopper_shape(const GemmProblem& problem) {
+  const HopperRoute route(problem);
   WorkspaceParts none(nullptr);
-  return HopperOperands(problem, HopperRoute(problem), none).shape();
+  GemmShape shape = HopperOperands(problem, route, none).shape();
+  // A workspace holds either operands or partial sums.
+  shape.may_stream = none.bytes_needed() == 0 && !route.prefolds;
+  return shape;
+}
+
+int64_t hopper_plan_workspace_bytes(const GemmProblem& problem, const GemmPlan& plan) {
+  if (!plan.config.stream_k) return Product(problem, nullptr).workspace_bytes();
+  WorkspaceParts parts(nullptr);
+  stream_params(plan, parts);
+  return parts.bytes_needed();
+}
+
+std::optional<GemmPlan> streamed_plan(int device_index, const GemmProblem& problem) {
+  if (problem.out.count <= kMostUnstreamedTokens || problem.groups) return std::nullopt;
+  const GemmShape shape = hopper_shape(problem);
+  if (!shape.may_stream) return std::nullopt;
+  const GemmPlan& plan = Planner::of(Queue(device_index, nullptr)).best(shape, {});
+  return plan.config.stream_k ? std::optional(plan) : std::nullopt;
 }
 
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {

@@ -17,7 +17,8 @@ std::string literal(const GemmConfig& c) {
                 ", .tile = {.width = ", c.tile.width, ", .warpgroups = ", c.tile.warpgroups,
                 ", .resident = ", c.tile.resident, ", .tokens_left = ", cuda::literal(c.tile.tokens_left),
                 "}, .store = GemmStore(", int(c.store), "), .out = ", cuda::literal(c.out),
-                ", .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped), "}");
+                ", .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
+                ", .stream_k = ", cuda::literal(c.stream_k), "}");
 }
 
 /// Each pair of operands that has a main loop or a feed of its own.
@@ -90,15 +91,19 @@ std::vector<KernelSource> hopper_gemm_catalog() {
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;
-      const int variant = turn++ % 6;
+      shape.may_stream = true;
+      const int variant = turn++ % 7;
       if (!is_integer(shape.out)) {
         if (variant == 2) shape.activation = Activation::kGelu;
         if (variant == 3) shape.activation = Activation::kGptOssSwiglu;
         if (variant == 3 || variant == 4) shape.groups = 1;
       }
       if (variant == 5) shape.store = GemmStore::kProgram;
-      std::optional<GemmConfig> config = config_for(shape, tile, variant == 1);
-      if (!config) config = config_for(plain, tile, false);
+      std::optional<GemmConfig> config = config_for(shape, tile,
+                                                    variant == 1   ? KCut::kCluster
+                                                    : variant == 6 ? KCut::kStream
+                                                                   : KCut::kNone);
+      if (!config) config = config_for(plain, tile);
       if (!config) continue;
       const DType sums = is_integer(shape.out) ? DType::kInt32 : DType::kFloat32;
       const std::vector<Instruction> program = {{Op::kAccum, sums}, {Op::kStore, sums}};

@@ -11,7 +11,7 @@ using enum DType;
 int64_t scale_rows(const Factor& f) { return ceil_div(f.rows, f.block.rows); }
 
 Stack padded_stack(WorkspaceParts& workspace, DType dtype, int64_t matrices, int64_t rows, int64_t columns) {
-  const int64_t pitch = round_up(columns * bytes_of(dtype), 16);
+  const int64_t pitch = padded_pitch(columns, dtype);
   return {
       workspace.take(matrices * rows * pitch), dtype, matrices, rows, columns, rows * pitch, pitch, bytes_of(dtype)};
 }

@@ -40,10 +40,9 @@ int64_t tokens_per_pass_of(const GemmProblem& p, const HopperRoute& route) {
   constexpr int64_t kGrain = 256;
   const bool both_take_room = is_block_scaled(p.a) && (route.w == Detour::kPack || route.prefolds);
   if (!both_take_room || p.batches() > 1 || p.groups || p.user_epilogue) return p.m();
-  const int64_t fp8_row = round_up(p.k(), 16);
-  const int64_t token_bytes =
-      route.x == Detour::kAlign ? fp8_row + 4 * ceil_div(p.k(), kSpanColumns) : round_up(2 * p.k(), 16);
-  const int64_t weight_bytes = route.prefolds ? p.n() * (fp8_row + 4) : p.b.packed_layout().bytes();
+  const int64_t scale_bytes = route.x == Detour::kAlign ? 4 * ceil_div(p.k(), kSpanColumns) : 0;
+  const int64_t token_bytes = padded_pitch(p.k(), route.x_element) + scale_bytes;
+  const int64_t weight_bytes = route.prefolds ? p.n() * (padded_pitch(p.k(), kUint8) + 4) : p.b.packed_layout().bytes();
   const int64_t room = 2 * greater(p.m(), p.n()) * p.k() - weight_bytes;
   if (p.m() * token_bytes <= room) return p.m();
   const int64_t passes = ceil_div(p.m(), greater(room / token_bytes / kGrain, 1) * kGrain);
