@@ -19,7 +19,7 @@ from falchion._tensors import (
     is_torch,
     needs_gradient,
     on_jax,
-    plain_product,
+    plain_result,
 )
 from falchion._tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
 
@@ -62,7 +62,7 @@ def linear(
     # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None and quantize is None:
         n, weight = w.__dict__.get("_for_linear") or _remember(w, x)
-        if (out := plain_product(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
+        if (out := plain_result(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
             rest = () if usual else (activation, precision, batch_invariant, None)
             if size := _linear(None, _DENSE, x, *weight, out, bias, *rest):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -64,7 +65,11 @@ class _NumPy:
 
 class _Torch:
     def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
+        self._torch = torch = sys.modules["torch"]
+        self.is_grad_enabled = torch.is_grad_enabled
+        # What torch.compile's own programs allocate with. It skips the dispatcher, and takes half the time.
+        self.empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda
+        self.current_gpu = torch.backends.cuda.is_built() and torch._C._cuda_getDevice
 
     def export(self, operation: str, name: str, tensor: Tensor, written: bool) -> object:
         if not (tensor.is_cuda or tensor.is_cpu):
@@ -95,7 +100,7 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 
 _frameworks: dict[type, Framework] = {}
-_torch_of_type: dict[type, Any] = {}
+_torch_of_type: dict[type, _Torch] = {}
 
 
 def is_torch(tensor: object) -> bool:
@@ -121,12 +126,13 @@ def framework_of(operation: str, name: str, tensor: object) -> Framework:
         if issubclass(kind, np.ndarray):
             _frameworks[kind] = _NumPy()
         elif is_torch(tensor):
-            _frameworks[kind] = _Torch()
-            _torch_of_type[kind] = sys.modules["torch"]
+            _frameworks[kind] = _torch_of_type[kind] = _Torch()
         elif is_jax(tensor) and not hasattr(tensor, "_storage"):
             _frameworks[kind] = on_jax().Jax()
         else:
-            raise TypeError(f"{operation}: {name} must be a PyTorch tensor or a NumPy array, but is {kind.__name__}")
+            raise TypeError(
+                f"{operation}: {name} must be a PyTorch tensor, or a NumPy or JAX array, but is {kind.__name__}"
+            )
     return _frameworks[kind]
 
 
@@ -148,31 +154,34 @@ def converted(argument: object) -> object:
     return tvm_ffi.from_dlpack(argument) if is_torch(argument) else argument
 
 
-def plain_result(x: Tensor, weight: Tensor | None) -> Tensor | None:
-    """A tensor like `x`, if both are PyTorch's and the native functions can take them with no export() or autograd.
+def plain_result(x: Tensor, other: Tensor | None, width: int | None = None) -> Tensor | None:
+    """A result for `x`, with another width if told; or None unless `x` and `other` need no export() and no autograd.
 
     This is the short way for the calls that a decode step is made of, where every Python function call counts.
     """
     torch = _torch_of_type.get(type(x))
-    if torch is None or x.is_neg() or not (x.is_cuda and x.is_contiguous()):
+    if torch is None or x.is_neg():
         return None
-    if weight is not None and (type(weight) not in _torch_of_type or weight.is_neg() or not weight.is_cuda):
+    on_gpu = x.is_cuda
+    if not (on_gpu or x.is_cpu):
         return None
-    if (x.requires_grad or (weight is not None and weight.requires_grad)) and torch.is_grad_enabled():
+    if other is not None and (
+        type(other) not in _torch_of_type or other.is_neg() or not (other.is_cuda or other.is_cpu)
+    ):
         return None
-    return torch.empty_like(x)
+    if (x.requires_grad or (other is not None and other.requires_grad)) and torch.is_grad_enabled():
+        return None
+    shape, strides = _layout(x.shape, width)
+    if on_gpu and x.get_device() == torch.current_gpu():
+        return torch.empty_on_current_gpu(shape, strides, x.dtype)
+    return x.new_empty(shape)
 
 
-def plain_product(x: Tensor, bias: Tensor | None, width: int) -> Tensor | None:
-    """As plain_result(), for a result whose rows have another width."""
-    if type(x) not in _torch_of_type or x.is_neg() or not (x.is_cuda or x.is_cpu):
-        return None
-    if bias is not None and (type(bias) not in _torch_of_type or bias.is_neg() or not (bias.is_cuda or bias.is_cpu)):
-        return None
-    if (x.requires_grad or (bias is not None and bias.requires_grad)) and _torch_of_type[type(x)].is_grad_enabled():
-        return None
-    shape = x.shape
-    return x.new_empty(shape[0], width) if len(shape) == 2 else x.new_empty(*shape[:-1], width)
+@functools.lru_cache(maxsize=256)
+def _layout(like: Sequence[int], width: int | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of a contiguous tensor."""
+    shape = tuple(like) if width is None else (*like[:-1], width)
+    return shape, tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

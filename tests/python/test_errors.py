@@ -140,7 +140,7 @@ VALUE_ERRORS = {
 }
 
 TYPE_ERRORS = {
-    "rms_norm: x must be a PyTorch tensor or a NumPy array, but is list": lambda a: a.norm(x=[1.0]),
+    "rms_norm: x must be a PyTorch tensor, or a NumPy or JAX array, but is list": lambda a: a.norm(x=[1.0]),
     "rms_norm: x must be a tensor, but is None": lambda a: a.norm(x=None),
     "rms_norm: x is float64, which is not supported": lambda a: a.norm(x=a.x.double()),
     "rms_norm: weight is int64, which is not supported": lambda a: a.norm(weight=a.v.long()),
@@ -149,8 +149,8 @@ TYPE_ERRORS = {
     "rms_norm: eps must be a number, but is None": lambda a: a.norm(eps=None),
     "rms_norm: quantize must be a format's name or a Recipe, but is bool": lambda a: a.norm(quantize=True),
     "rms_norm: with quantize, out must be a QuantizedTensor, but is Tensor": lambda a: a.norm(quantize="mxfp8"),
-    "add_rms_norm: residual must be a PyTorch tensor or a NumPy array, but is NoneType": lambda a: fc.add_rms_norm(
-        a.x, None
+    "add_rms_norm: residual must be a PyTorch tensor, or a NumPy or JAX array, but is NoneType": lambda a: (
+        fc.add_rms_norm(a.x, None)
     ),
     "add_rms_norm: residual must be float32, float16 or bfloat16": lambda a: fc.add_rms_norm(a.x, a.x.byte()),
     "quantize: format must be a str, but is int": lambda a: fc.quantize(a.x, 4),
@@ -170,7 +170,7 @@ TYPE_ERRORS = {
     "linear: batch_invariant must be a bool, but is None": lambda a: fc.linear(a.x, a.w, batch_invariant=None),
     "linear: with quantize there is no out_dtype": lambda a: fc.linear(a.x, a.w, quantize="mxfp8", out_dtype="float32"),
     "grouped_linear: offsets must be int32, but is int64": lambda a: a.grouped(offsets=a.offsets.long()),
-    "grouped_linear: offsets must be a PyTorch tensor or a NumPy array, but is NoneType": lambda a: a.grouped(
+    "grouped_linear: offsets must be a PyTorch tensor, or a NumPy or JAX array, but is NoneType": lambda a: a.grouped(
         offsets=None
     ),
     "moe: expert_ids must be int32 or int64, but is float32": lambda a: a.moe(expert_ids=a.ids.float()),
