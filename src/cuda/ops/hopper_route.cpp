@@ -37,8 +37,9 @@ bool tma_can_feed(const Factor& f, bool may_transpose) {
 
 /// Weights that take room beside the tokens are of one matrix, and then the tokens can be cut into equal parts.
 int64_t tokens_per_pass_of(const GemmProblem& p, const HopperRoute& route) {
-  constexpr int64_t kGrain = 256;
-  const bool both_take_room = is_block_scaled(p.a) && (route.w == Detour::kPack || route.prefolds);
+  constexpr int64_t kGrain = 128;  // of a tile of swizzled scales, and of the tallest block
+  const bool converts_tokens = route.x == Detour::kWiden || route.x == Detour::kAlign;
+  const bool both_take_room = converts_tokens && (route.w == Detour::kPack || route.prefolds);
   if (!both_take_room || p.batches() > 1 || p.groups || p.user_epilogue) return p.m();
   const int64_t scale_bytes = route.x == Detour::kAlign ? 4 * ceil_div(p.k(), kSpanColumns) : 0;
   const int64_t token_bytes = padded_pitch(p.k(), route.x_element) + scale_bytes;
@@ -108,13 +109,13 @@ HopperRoute::HopperRoute(const GemmProblem& p) : x_element(p.a.data.dtype) {
 
 GemmProblem some_tokens(GemmProblem p, int64_t first, int64_t count) {
   Factor& a = p.a;
-  const auto cut = [&](Rows& rows) {
-    if (rows.data) rows.data = rows.row(first);
-    rows.count = rows.level[0].size = count;
+  const auto cut = [&](Rows& rows, int64_t tokens_per_row) {
+    if (rows.data) rows.data = rows.row(first / tokens_per_row);
+    rows.count = rows.level[0].size = ceil_div(count, tokens_per_row);
   };
-  if (a.swizzled) a.scale.data += a.quantized_rows().swizzle()({first, 0});
-  if (!a.swizzled) cut(a.scale);
-  for (Rows* rows : {&a.data, &a.global_scale, &p.out}) cut(*rows);
+  if (a.swizzled) a.scale.data += a.quantized_rows().swizzle()({first, 0}) * a.scale.column_stride;
+  if (!a.swizzled) cut(a.scale, a.block.rows);
+  for (Rows* rows : {&a.data, &a.global_scale, &p.out}) cut(*rows, 1);
   a.rows = count;
   return p;
 }
