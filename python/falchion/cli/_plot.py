@@ -1,0 +1,19 @@
+import argparse
+from pathlib import Path
+
+from falchion.bench._charts import CHARTS
+from falchion.bench._drawing import draw
+from falchion.bench._results import read_results
+from falchion.cli._common import print_facts
+
+
+def run(arguments: argparse.Namespace) -> None:
+    suites, others = read_results(Path(file).expanduser() for file in arguments.results)
+    folder = Path(arguments.output).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    for suite, results in suites.items():
+        path = folder / f"{suite}.png"
+        draw(CHARTS[suite](results), path)
+        print_facts({suite: str(path)})
+    if others:
+        print_facts({"no plot": ", ".join(f"{count} of {suite!r}" for suite, count in others.items())})
