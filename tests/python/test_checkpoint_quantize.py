@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 
 import falchion as fc
+import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -19,6 +21,7 @@ from safetensors.torch import load_file
 GROUPS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8_1x128": 128, "fp8_128x128": 1, "fp8_row": 1, "fp8_tensor": 1}
 LAYER = "model.layers.0."
 UP = f"{LAYER}mlp.up_proj.weight"
+TEMPLATE = "additional_chat_templates/tools.jinja"
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +30,15 @@ def llama(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     model = small_model(intermediate_size=208, tie_word_embeddings=True, attention_bias=True)
     model.save_pretrained(folder, max_shard_size="100KB")
-    for name in ("tokenizer.json", "LICENSE", "training_args.bin", "pytorch_model.bin.index.json"):
+    for name in (
+        "tokenizer.json",
+        "LICENSE",
+        "training_args.bin",
+        "pytorch_model.bin.index.json",
+        TEMPLATE,
+        "old/a.json",
+    ):
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(name)
     return folder
 
@@ -86,10 +97,25 @@ def test_shards_and_small_files(run, llama, out, monkeypatch):
     sizes = [sum(tensor.nbytes for tensor in load_file(out / shard).values()) for shard in shards]
     assert max(sizes) <= 20_000 and sum(sizes) == index["metadata"]["total_size"]
     others = {"config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer.json", "LICENSE"}
-    assert {file.name for file in out.iterdir()} == {*shards, *others}
-    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
+    files = [file for file in out.rglob("*") if file.is_file()]
+    assert {str(file.relative_to(out)) for file in files} == {*shards, *others, TEMPLATE}
+    assert len({file.stat().st_mode for file in files}) == 1
     assert (out / "tokenizer.json").read_text() == "tokenizer.json"
     assert error_between(loaded_by_transformers(out)[UP], quantized_in(out)[UP]) < 5e-3
+
+
+def test_chat_templates_come_from_the_hub_too(run, llama, tmp_path, out, monkeypatch):
+    def download(model, revision=None, **patterns):
+        names = [str(file.relative_to(llama)) for file in llama.rglob("*") if file.is_file()]
+        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(llama / name, snapshot / name)
+        return snapshot
+
+    snapshot = tmp_path / "snapshot"
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    run("someone/model")
+    assert (out / TEMPLATE).read_text() == TEMPLATE and not (snapshot / "old").exists()
 
 
 def test_fused_projections_share_a_global_scale(run, llama, out):
@@ -157,13 +183,16 @@ def test_models_that_are_refused(run, llama, tmp_path, out):
 
 
 def test_nothing_is_overwritten(run, llama, out):
-    before = {file: file.read_bytes() for file in llama.iterdir()}
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in llama.rglob("*")}
+
+    before = contents()
     assert "is not empty" in run(llama, "-o", llama, status=1)
     assert "is a file" in run(llama, "-o", llama / "config.json", status=1)
     assert "is not empty" in run(llama, "-o", llama / "new" / "..", status=1)
     out.symlink_to(llama)
     assert "is not empty" in run(llama, status=1)
-    assert {file: file.read_bytes() for file in llama.iterdir()} == before
+    assert contents() == before
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -186,10 +215,11 @@ def test_an_interrupted_run_leaves_no_checkpoint(run, llama, out, monkeypatch, e
     assert len(quantized_in(out)) == 7
 
 
-def test_a_failure_among_the_last_moves_is_undone(run, llama, out, monkeypatch):
+@pytest.mark.parametrize("moved", ["model.safetensors", TEMPLATE])
+def test_a_failure_among_the_last_moves_is_undone(run, llama, out, monkeypatch, moved):
     def sync(descriptor):
         assert not (out / "config.json").exists()
-        if (out / "model.safetensors").exists():
+        if (out / moved).exists():
             raise OSError("No space left on device")
 
     monkeypatch.setattr(_writer.os, "fsync", sync)
@@ -215,4 +245,4 @@ def test_links_as_in_the_hubs_cache_become_files(run, llama, tmp_path):
         (folder / file.name).symlink_to(file)
     run(folder, "-o", folder / "inside")
     assert len(quantized_in(folder / "inside")) == 7 and (folder / "inside" / "LICENSE").read_text() == "LICENSE"
-    assert not any(file.is_symlink() for file in (folder / "inside").iterdir())
+    assert not any(file.is_symlink() for file in (folder / "inside").rglob("*"))

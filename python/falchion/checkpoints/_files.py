@@ -18,6 +18,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
+CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 FLOATS = ("F32", "F16", "BF16")
 
 _CONFIG_MIB = 16
@@ -134,7 +135,7 @@ class Source:
         shards = read_index(index) if index.is_file() and not single.is_file() else {}
         files = {shard: name for name, shard in shards.items()}
         if self._model:
-            self._download(map(glob.escape, files or [WEIGHTS]), revision=self.folder.name)
+            self._download([*map(glob.escape, files or [WEIGHTS]), CHAT_TEMPLATES], revision=self.folder.name)
         if not shards:
             if not single.is_file():
                 raise ValueError(f"{self.folder} has neither {WEIGHTS} nor {INDEX}")

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from falchion._tensors import Tensor
-from falchion.checkpoints._files import CONFIG, INDEX, MODELOPT_CONFIG, SMALL_FILES, WEIGHTS
+from falchion.checkpoints._files import CHAT_TEMPLATES, CONFIG, INDEX, MODELOPT_CONFIG, SMALL_FILES, WEIGHTS
 
 SHARD_BYTES = 2 << 30
 
@@ -36,9 +36,7 @@ def write_checkpoint(
 ) -> None:
     """Holds one shard in memory. The tensors of one item of `layers` are never split between shards."""
     with _staged(folder) as stage:
-        for file in {file for pattern in SMALL_FILES for file in small_files_from.glob(pattern)}:
-            if file.is_file() and file.name not in (CONFIG, MODELOPT_CONFIG) and not file.name.endswith(".index.json"):
-                shutil.copyfile(file, stage / file.name)
+        _copy_small_files(small_files_from, stage)
         _write_shards(stage, layers)
         _write_json(stage / CONFIG, config)
 
@@ -53,23 +51,35 @@ def _staged(folder: Path) -> Iterator[Path]:
     new_folders = [each for each in (folder, *folder.parents) if not each.exists()]
     stage = folder / _STAGE
     stage.mkdir(parents=True)
-    files: list[Path] = []
+    entries: list[Path] = []
     try:
         yield stage
-        files = sorted(stage.iterdir(), key=lambda file: file.name == CONFIG)
-        for file in files:
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-            file.rename(folder / file.name)
+        entries = sorted(stage.iterdir(), key=lambda entry: entry.name == CONFIG)
+        for entry in entries:
+            for file in entry.iterdir() if entry.is_dir() else [entry]:
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+            entry.rename(folder / entry.name)
         stage.rmdir()
     except BaseException:
-        for file in reversed(files):
-            (folder / file.name).unlink(missing_ok=True)
+        for moved in (folder / entry.name for entry in reversed(entries)):
+            if moved.is_dir():
+                shutil.rmtree(moved)
+            else:
+                moved.unlink(missing_ok=True)
         shutil.rmtree(stage, ignore_errors=True)
         with contextlib.suppress(OSError):
             for each in new_folders:
                 each.rmdir()
         raise
+
+
+def _copy_small_files(source: Path, stage: Path) -> None:
+    for file in {file for pattern in (*SMALL_FILES, CHAT_TEMPLATES) for file in source.glob(pattern)}:
+        if file.is_file() and file.name not in (CONFIG, MODELOPT_CONFIG) and not file.name.endswith(".index.json"):
+            copy = stage / file.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
 def _write_shards(stage: Path, layers: Iterable[Mapping[str, Tensor]]) -> None:
