@@ -1,4 +1,4 @@
-"""Joins the matrices that a checkpoint stores for each expert into one (E, N, K) weight, changing no value."""
+"""Joins the experts' matrices into one (E, N, K) weight, changing no value."""
 
 from collections.abc import Iterable
 

@@ -1,15 +1,16 @@
 """Puts Falchion's modules in the place of a model's own. Those of transformers are known by name, with no import."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import torch
 
 from falchion._native import native
-from falchion._quantized import QuantizedTensor, quantize
+from falchion._quantized import quantize
 from falchion._tensors import Tensor, export, float_type_name
 from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion.torch._stacking import stack_experts
 
 Module: TypeAlias = Any
 
@@ -130,24 +131,19 @@ def _transformers_norm(old: Module, format: str) -> Module:
 
 def _qwen3_experts(old: Module, format: str) -> Module:
     interleaved = (matrix.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1) for matrix in old.gate_up_proj.detach())
-    return Qwen3Experts(_stacked(interleaved, format), _stacked(old.down_proj.detach(), format))
+    down = old.down_proj.detach()
+    return Qwen3Experts(_stacked(interleaved, len(down), format), _stacked(down, len(down), format))
 
 
 def _gpt_oss_experts(old: Module, format: str) -> Module:
-    gate_up, down = (_stacked(weight.detach().mT, format) for weight in (old.gate_up_proj, old.down_proj))
+    gate_up, down = (_stacked(w.detach().mT, len(w), format) for w in (old.gate_up_proj, old.down_proj))
     biases = {"gate_up_bias": old.gate_up_proj_bias, "down_bias": old.down_proj_bias}
     return GptOssExperts(gate_up, down, activation="gpt_oss_swiglu", **biases)
 
 
-def _stacked(matrices: Any, format: str) -> QuantizedTensor:
+def _stacked(matrices: Iterable[Tensor], experts: int, format: str) -> Tensor:
     """Each expert is quantized alone, so that none shares a scale with another."""
-    parts = zip(*(quantize(matrix, format)._parts for matrix in matrices), strict=True)
-    data, scale, global_scale = (None if each[0] is None else _stack(each) for each in parts)
-    return QuantizedTensor(data, scale, format, global_scale=global_scale)
-
-
-def _stack(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.stack([part.view(torch.uint8) if part.itemsize == 1 else part for part in parts])
+    return stack_experts((quantize(matrix, format) for matrix in matrices), experts)
 
 
 _BUILDERS: dict[object, Callable[[Module, str], Module]] = {
