@@ -17,6 +17,12 @@ from safetensors.torch import save_file
 
 UP = "model.layers.0.mlp.up_proj.weight"
 NORM = "model.layers.0.post_attention_layernorm.weight"
+EXTRAS = {
+    "torch": ["torch"],
+    "jax": ["jax", "jax_tvm_ffi"],
+    "models": ["huggingface_hub", "safetensors", "transformers"],
+    "plots": ["matplotlib"],
+}
 FEW_TOKEN_CASES = [
     *["bf16 x bf16", "fp8_1x128 x fp8_128x128", "fp8_1x128 x mxfp4", "bf16 x nvfp4", "bf16 x nvfp4 batch_invariant"],
     *["bf16 x fp8_128x128", "bf16 x mxfp8"],
@@ -60,6 +66,34 @@ def test_info(run):
     output = run("info")
     assert re.search(r"^compiler +NVRTC 1\d\.\d+ at /", output, re.M)
     assert ("sm_" in output) == torch.cuda.is_available()
+
+
+def without(packages, *arguments):
+    """Runs a command in a process that can import none of `packages`, and finds no compiler."""
+    program = f"import sys; sys.modules |= dict.fromkeys({packages}); from falchion.cli import main; sys.exit(main())"
+    environment = {**os.environ, "FALCHION_NVRTC": os.devnull}
+    return subprocess.run([sys.executable, "-c", program, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["info", "demo"])
+def test_info_and_demo_need_no_extra(command):
+    done = without([name for names in EXTRAS.values() for name in names], command)
+    assert done.returncode == 0 and "nvfp4" in done.stdout, done.stderr
+
+
+def test_plot_needs_no_other_extra(tmp_path):
+    line = {"suite": "linear", "device": "", "shape": [1, 8, 8], "microseconds": {"falchion": 1, "BF16": 2}, "case": ""}
+    (file := tmp_path / "bench.jsonl").write_text(json.dumps(line))
+    done = without(EXTRAS["torch"] + EXTRAS["jax"] + EXTRAS["models"], "plot", file, "-o", tmp_path)
+    assert (tmp_path / "linear.png").exists(), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("extra", "command"), [("torch", "bench"), ("models", "demo --weights a/b"), ("plots", "plot a -o b")]
+)
+def test_a_missing_extra_is_named(extra, command):
+    done = without(EXTRAS[extra], *command.split())
+    assert done.returncode == 1 and f"pip install 'falchion[{extra}]'" in done.stderr
 
 
 def test_demo_on_seeded_data(run, device):

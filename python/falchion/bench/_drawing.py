@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-import matplotlib.style
+from matplotlib import style
 from matplotlib.figure import Figure
 
 from falchion.bench._charts import Chart
@@ -27,12 +27,12 @@ _MARKERS = "os^Dv"  # lines often coincide
 
 
 def draw(chart: Chart, path: Path) -> None:
-    with matplotlib.style.context(["default", _STYLE]):
+    with style.context(["default", _STYLE]):
         figure = Figure((6.4, 3.9), layout="constrained")
         axes = figure.subplots()
         for index, line in enumerate(chart.lines):
-            style = _MARKERS[index % len(_MARKERS)] + ("--" if line.is_rival else "-")
-            axes.plot(list(line.points), list(line.points.values()), style, label=line.label)
+            look = _MARKERS[index % len(_MARKERS)] + ("--" if line.is_rival else "-")
+            axes.plot(list(line.points), list(line.points.values()), look, label=line.label)
         axes.axhline(1, color="0.35", linewidth=0.8, zorder=1.9, label=chart.baseline)
         axes.set(title=chart.title, xlabel=chart.x_label, ylabel=chart.y_label, xscale="log")
         ticks = _ticks([size for line in chart.lines for size in line.points])
