@@ -8,10 +8,8 @@ import torch
 
 import falchion as fc
 from falchion._tensors import Tensor
-from falchion.bench._measurement import Measurement, check, sample_rows
+from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import input_sets, race
-
-Layers = Sequence[tuple[int, int]]
 
 _EXPERTS = {"cuda": 32, "cpu": 8}
 _GATE_UP = {"cuda": [(5760, 2880)], "cpu": [(384, 192)]}
@@ -42,7 +40,7 @@ def _offsets(ids: Tensor, experts: int) -> Tensor:
     return torch.bincount(ids.flatten(), minlength=experts).cumsum(0).int()
 
 
-def grouped(device: str, layers: Layers | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
+def grouped(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """FP8 activations are quantized beforehand."""
     count = _EXPERTS[device]
     for n, k in layers or _GATE_UP[device]:
@@ -97,7 +95,7 @@ class _MoeLayer:
         return (results.unflatten(0, ids.shape) * shares[..., None]).sum(1)
 
 
-def moe(device: str, layers: Layers | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
+def moe(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """The rival is the layer's two grouped GEMMs alone, on tokens that are already sorted. N and K are gate_up's."""
     count = _EXPERTS[device]
     for n, k in layers or _GATE_UP[device]:

@@ -11,7 +11,7 @@ import falchion as fc
 from falchion._linear import Operand
 from falchion._tensors import Tensor
 from falchion.bench._linear import LAYERS, weight_sets
-from falchion.bench._measurement import Measurement, check, sample_rows
+from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import Calls, input_sets, race
 
 _DENSE = "bf16"
@@ -91,7 +91,7 @@ def _values(operand: Tensor) -> Tensor:
     return fc.dequantize(operand) if isinstance(operand, fc.QuantizedTensor) else operand.float()
 
 
-def gemm(device: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
+def gemm(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """Weights are packed and activations quantized beforehand. All the cases of a shape share one race."""
     for n, k in layers or LAYERS[device]:
         layer = _Layer(device, n, k)

@@ -10,7 +10,7 @@ import falchion as fc
 import falchion.operators as ops
 from falchion._tensors import Tensor
 from falchion.bench._humming import Humming
-from falchion.bench._measurement import Measurement, check, sample_rows
+from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import Calls, input_sets, race
 
 FIVE_LAYERS = [(4096, 4096), (4096, 14336), (8192, 8192), (28672, 4096), (8192, 28672)]
@@ -30,24 +30,23 @@ class _Case:
     def shape(self) -> tuple[int, ...]:
         return (*self.out.shape, self.x.shape[1])
 
+    def rival(self) -> Calls:
+        return [partial(torch.mm, self.x, w.T, out=self.out) for w in self.dense]
 
-def linear(
-    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
-) -> Iterator[Measurement]:
+
+def linear(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     humming = Humming(format)
     for case in _cases(device, format, layers, tokens):
         entrants: dict[str, Calls] = {
             "falchion": [partial(fc.linear, case.x, w, out=case.out) for w in case.packed],
-            "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
+            "BF16": case.rival(),
         }
         if device == "cuda":
             entrants |= humming.entrants(case.x, case.dense[0], case.out, len(case.packed))
         yield Measurement(case.shape, race(entrants, device == "cuda"), format)
 
 
-def portable(
-    device: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
-) -> Iterator[Measurement]:
+def portable(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """BF16 by BF16 through the Operator API. On a GPU that is the kernel for sm_80 and later."""
     for case in _cases(device, "mxfp8", layers or LAYERS[device][:1], tokens):
         calls = [ops.GemmArguments(case.x, w.T, case.out, fc.Float32) for w in case.dense]
@@ -56,7 +55,7 @@ def portable(
         check("portable", case.out, case.x.float() @ case.dense[0].float().T, 4e-3)
         entrants = {
             "falchion": [partial(operator.run, args, assume_supported_args=True) for args in calls],
-            "BF16": [partial(torch.mm, case.x, w.T, out=case.out) for w in case.dense],
+            "BF16": case.rival(),
         }
         yield Measurement(case.shape, race(entrants, device == "cuda"))
 
@@ -66,9 +65,7 @@ def weight_sets(tokens: int) -> int | None:
     return 4 if tokens >= 1024 else None
 
 
-def _cases(
-    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
-) -> Iterator[_Case]:
+def _cases(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[_Case]:
     for n, k in layers or LAYERS[device]:
         dense = torch.randn(n, k, device=device).bfloat16()
         q = fc.quantize(dense, format)

@@ -1,6 +1,11 @@
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from falchion._tensors import Tensor
+
+Shapes: TypeAlias = Sequence[tuple[int, int]]
+"""N by K for weights, or rows by width."""
 
 
 @dataclass(frozen=True)

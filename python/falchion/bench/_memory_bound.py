@@ -11,10 +11,8 @@ import falchion as fc
 from falchion._native import native
 from falchion._norm_autograd import gradients
 from falchion._tensors import Tensor
-from falchion.bench._measurement import Measurement, check
+from falchion.bench._measurement import Measurement, Shapes, check
 from falchion.bench._timing import Calls, input_sets, race
-
-Shapes = Sequence[tuple[int, int]]
 
 _EPS = 1e-6
 _SMALL_ELEMENTS = 1 << 22  # up to here launches and latency set the time, and a copy is not the rival to beat

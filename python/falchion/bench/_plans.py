@@ -10,7 +10,7 @@ from falchion._linear import Operand, Plan, plans
 from falchion._native import native
 from falchion._tensors import Tensor
 from falchion.bench._linear import FIVE_LAYERS, weight_sets
-from falchion.bench._measurement import Measurement, check
+from falchion.bench._measurement import Measurement, Shapes, check
 from falchion.bench._timing import input_sets, race
 
 TOKENS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
@@ -34,7 +34,7 @@ class Sweep:
 def sweep(
     command: str,
     format: str,
-    layers: Sequence[tuple[int, int]],
+    layers: Shapes,
     tokens: Sequence[int],
     x_kind: str = "bfloat16",
     activation: str | None = None,
@@ -62,9 +62,7 @@ def sweep(
             yield Sweep((m, n, k), [same[0] for same in plausible], times)
 
 
-def choices(
-    device: str, format: str, layers: Sequence[tuple[int, int]] | None, tokens: Sequence[int] | None
-) -> Iterator[Measurement]:
+def choices(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """The cost model's choice against the fastest plan."""
     if device != "cuda":
         raise ValueError("bench: plans need a Hopper GPU")

@@ -14,12 +14,12 @@ Calls: TypeAlias = Sequence[Callable[[], object]]
 Stopwatch: TypeAlias = Callable[[], float]
 """Takes one turn, and returns microseconds per call."""
 
-COLD_BYTES = 256 << 20
+_COLD_BYTES = 256 << 20
 
 
 def input_sets(nbytes: int, most: int = 64) -> int:
     """How many sets of inputs it takes for a rotation through them to miss the cache."""
-    return max(2, min(most, math.ceil(COLD_BYTES / nbytes)))
+    return max(2, min(most, math.ceil(_COLD_BYTES / nbytes)))
 
 
 def race(entrants: Mapping[str, Calls], on_gpu: bool, rounds: int = 11) -> dict[str, float]:

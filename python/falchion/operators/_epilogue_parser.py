@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-MOST_CHARACTERS = 16384
-MOST_NESTING = 100
+_MOST_CHARACTERS = 16384
+_MOST_NESTING = 100
 
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -85,8 +85,8 @@ class ParsedEpilogue:
 
     def _value(self, expression: ast.expr, depth: int) -> int:
         line = expression.lineno
-        if depth > MOST_NESTING:
-            refuse(line, f"expressions may nest {MOST_NESTING} deep, and this one goes deeper")
+        if depth > _MOST_NESTING:
+            refuse(line, f"expressions may nest {_MOST_NESTING} deep, and this one goes deeper")
 
         def operation(op: str, inputs: list[ast.expr], axes: tuple[int, ...] | None = None) -> int:
             return self._add(Node(op, line, tuple(self._value(each, depth + 1) for each in inputs), 0, axes))
@@ -146,9 +146,9 @@ def _axes(dim: ast.expr) -> tuple[int, ...]:
 
 def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:
     text, first_line = (fn.removeprefix("\ufeff"), 1) if isinstance(fn, str) else _source_of(fn)
-    if len(text) > MOST_CHARACTERS:
-        line = first_line + text.count("\n", 0, MOST_CHARACTERS)
-        refuse(line, f"the source may have {MOST_CHARACTERS} characters, and this one has {len(text)}")
+    if len(text) > _MOST_CHARACTERS:
+        line = first_line + text.count("\n", 0, _MOST_CHARACTERS)
+        refuse(line, f"the source may have {_MOST_CHARACTERS} characters, and this one has {len(text)}")
 
     # Under a header of its own an indented function parses as it stands, whatever its comments and docstring do.
     code = (line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#"))
@@ -159,7 +159,7 @@ def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:
     except SyntaxError as error:
         refuse(error.lineno + shift if error.lineno else first_line, f"this is not valid Python: {error.msg}")
     except (RecursionError, MemoryError):
-        refuse(first_line, f"expressions may nest {MOST_NESTING} deep, and one goes far deeper")
+        refuse(first_line, f"expressions may nest {_MOST_NESTING} deep, and one goes far deeper")
     except ValueError as error:
         refuse(first_line, f"this is not valid Python: {error}")
 
