@@ -9,6 +9,12 @@ file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(falchion_tests ${test_sources})
 target_include_directories(falchion_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(falchion_tests PRIVATE falchion GTest::gtest_main)
+
+# Each C++ block of the manual becomes a file, which manual_test.cpp includes.
+include("${PROJECT_SOURCE_DIR}/cmake/code_blocks.cmake")
+write_code_blocks("${PROJECT_SOURCE_DIR}/docs/cpp.md" "${CMAKE_CURRENT_BINARY_DIR}/manual")
+target_include_directories(falchion_tests PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
+
 include(GoogleTest)
 gtest_discover_tests(falchion_tests)
 

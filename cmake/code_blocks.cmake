@@ -1,0 +1,13 @@
+# Writes the C++ blocks of a Markdown page to 0.inc, 1.inc and so on in `folder`, and their number to count.inc.
+function(write_code_blocks page folder)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${page}")
+  file(READ "${page}" rest)
+  set(count 0)
+  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+    set(block "${CMAKE_MATCH_1}")
+    set(rest "${CMAKE_MATCH_2}")
+    file(CONFIGURE OUTPUT "${folder}/${count}.inc" CONTENT "@block@" @ONLY)
+    math(EXPR count "${count} + 1")
+  endwhile()
+  file(CONFIGURE OUTPUT "${folder}/count.inc" CONTENT "constexpr int kBlocks = @count@;\n" @ONLY)
+endfunction()
