@@ -53,7 +53,7 @@ def portable(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -
         operator = ops.get_operators(calls[0], target_sm="80" if device == "cuda" else None)[0]
         operator.run(calls[0])
         check("portable", case.out, case.x.float() @ case.dense[0].float().T, 4e-3)
-        entrants = {
+        entrants: dict[str, Calls] = {
             "falchion": [partial(operator.run, args, assume_supported_args=True) for args in calls],
             "BF16": case.rival(),
         }
