@@ -34,9 +34,10 @@ class Decoder:
         self.token = self.logits.argmax(-1)
         self._position = torch.tensor([length], device=device)
         self._places = torch.arange(capacity, device=device)
+        cache = first.cache if hasattr(first, "cache") else first.past_key_values  # transformers renamed it
         self._caches = [
             [torch.nn.functional.pad(part[0], (0, 0, 0, capacity - length)).contiguous() for part in (c.keys, c.values)]
-            for c in first.past_key_values.layers
+            for c in cache.layers
         ]
         self._cos, self._sin = (table[0] for table in model.model.rotary_emb(self.logits, self._places[None]))
         self._identity = torch.eye(self._cos.shape[1], dtype=self._cos.dtype, device=device)
