@@ -13,6 +13,7 @@ namespace falchion::detail::cuda {
 /// It stays loaded for the life of the process.
 class Library {
  public:
+  /// If it does not load, dlerror() says why.
   static std::optional<Library> open(const std::string& path) {
     void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     return handle ? std::optional(Library(handle, path)) : std::nullopt;
@@ -21,7 +22,7 @@ class Library {
   template <class Function>
   void bind(Function*& function, const char* name) const {
     function = reinterpret_cast<Function*>(dlsym(handle_, name));
-    if (!function) fail_at_run_time(path_, " has no ", name, ": Falchion needs CUDA 12 or later");
+    if (!function) fail_at_run_time(path_, " has no ", name, ": it is another library, or a damaged one");
   }
 
  private:
