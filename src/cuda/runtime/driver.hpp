@@ -1,4 +1,5 @@
 // The part of the CUDA driver API that Falchion calls, declared here so that building needs no toolkit.
+// A test holds these declarations to cuda.h, as it does each number in this folder whose comment names its enumerator.
 #pragma once
 
 #include <cstddef>
@@ -15,8 +16,8 @@ using Function = struct OpaqueFunction*;
 
 /// CUlaunchAttribute.
 struct LaunchAttribute {
-  static constexpr int kClusterDimension = 4;
-  static constexpr int kProgrammaticStreamSerialization = 6;
+  static constexpr int kClusterDimension = 4;                 // CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+  static constexpr int kProgrammaticStreamSerialization = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
 
   int id;
   alignas(8) unsigned value[16];
@@ -69,9 +70,10 @@ struct Driver {
   int version = 0;  ///< 13000 for CUDA 13.0
 };
 
-/// Loads and initialises the driver on first use. Throws if there is none, or no GPU.
+/// Loads and initialises the driver on first use. Throws if there is none, if it is too old, or if it finds no GPU.
 const Driver& driver();
 
+/// Adds the usual cause of this result, and the remedy, to the driver's own words.
 [[noreturn]] void fail_driver_call(const char* name, int result);
 
 template <class... Args>

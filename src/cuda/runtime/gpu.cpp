@@ -16,12 +16,11 @@ int handle_of(int index) {
 }
 
 Gpu describe(int index) {
-  // CUdevice_attribute
-  constexpr int kMultiprocessors = 16;
-  constexpr int kMajor = 75;
-  constexpr int kMinor = 76;
-  constexpr int kSharedPerSm = 81;
-  constexpr int kSharedPerCta = 97;
+  constexpr int kMultiprocessors = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+  constexpr int kMajor = 75;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+  constexpr int kMinor = 76;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+  constexpr int kSharedPerSm = 81;      // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+  constexpr int kSharedPerCta = 97;     // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
 
   const int handle = handle_of(index);
   const auto attribute = [handle](int which) {
@@ -72,6 +71,7 @@ const std::vector<Gpu>& gpus() {
   static const std::vector<Gpu> all = [] {
     int count = 0;
     driver().device_count(&count);
+    if (count == 0) fail_at_run_time("the NVIDIA driver finds no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES");
     std::vector<Gpu> found;
     found.reserve(count);
     for (int index = 0; index < count; ++index) found.push_back(describe(index));
@@ -83,7 +83,10 @@ const std::vector<Gpu>& gpus() {
 const Gpu& gpu(int index) {
   if (size_t(index) >= gpus().size()) fail_at_run_time("there is no cuda:", index, " among ", gpus().size(), " GPUs");
   const Gpu& found = gpus()[index];
-  if (found.sm < 80) fail_at_run_time("Falchion needs sm_80 or later, but the ", found.name, " is sm_", found.sm);
+  if (found.sm < 80) {
+    fail_at_run_time("Falchion needs sm_80 or later, but the ", found.name, " is sm_", found.sm,
+                     ": use the CPU, or a later GPU");
+  }
   const int sm = pretended_sm.load(std::memory_order_relaxed);
   return sm == 0 || sm >= found.sm ? found : as_earlier(found, sm);
 }

@@ -12,15 +12,14 @@ bool tma_can_address(const Stack& stack) {
 }
 
 TensorMap swizzled_tile_map(const Stack& stack, int box_rows, int box_row_bytes) {
-  // The driver's enumerations.
-  constexpr int kUint8 = 0;
-  constexpr int kUint16 = 1;
-  constexpr int kTf32 = 11;
-  constexpr int kNoInterleave = 0;
-  constexpr int kSwizzle64 = 2;
-  constexpr int kSwizzle128 = 3;
-  constexpr int kPromoteTo128Bytes = 2;
-  constexpr int kFillWithZeros = 0;
+  constexpr int kUint8 = 0;              // CU_TENSOR_MAP_DATA_TYPE_UINT8
+  constexpr int kUint16 = 1;             // CU_TENSOR_MAP_DATA_TYPE_UINT16
+  constexpr int kTf32 = 11;              // CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+  constexpr int kNoInterleave = 0;       // CU_TENSOR_MAP_INTERLEAVE_NONE
+  constexpr int kSwizzle64 = 2;          // CU_TENSOR_MAP_SWIZZLE_64B
+  constexpr int kSwizzle128 = 3;         // CU_TENSOR_MAP_SWIZZLE_128B
+  constexpr int kPromoteTo128Bytes = 2;  // CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+  constexpr int kFillWithZeros = 0;      // CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
 
   const int element = bytes_of(stack.dtype);
   const uint64_t sizes[] = {uint64_t(stack.columns), uint64_t(stack.rows), uint64_t(stack.matrices)};
