@@ -1,10 +1,12 @@
 #include "cuda/runtime/nvrtc.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
 #include <memory>
 #include <mutex>
+#include <tuple>
 
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/embedded.hpp"
@@ -14,6 +16,17 @@ namespace falchion::detail::cuda {
 namespace {
 
 using Program = struct OpaqueProgram*;
+
+/// 12.3 has no wgmma of signed by unsigned bytes, and earlier ones no __builtin_bit_cast either.
+constexpr std::pair kOldestVersion = {12, 4};
+
+std::pair<int, int> version_of(const Library& library) {
+  int (*get)(int*, int*) = nullptr;
+  library.bind(get, "nvrtcVersion");
+  std::pair<int, int> version;
+  get(&version.first, &version.second);
+  return version;
+}
 
 struct Nvrtc {
   Compiler compiler{};
@@ -25,6 +38,8 @@ struct Nvrtc {
   int (*cubin_size)(Program, size_t*) = nullptr;
   int (*cubin)(Program, char*) = nullptr;
   const char* (*describe)(int) = nullptr;
+  int (*target_count)(int*) = nullptr;
+  int (*targets)(int*) = nullptr;
 
   explicit Nvrtc(const Library& library) {
     library.bind(create, "nvrtcCreateProgram");
@@ -35,12 +50,12 @@ struct Nvrtc {
     library.bind(cubin_size, "nvrtcGetCUBINSize");
     library.bind(cubin, "nvrtcGetCUBIN");
     library.bind(describe, "nvrtcGetErrorString");
+    library.bind(target_count, "nvrtcGetNumSupportedArchs");
+    library.bind(targets, "nvrtcGetSupportedArchs");
 
-    int (*version)(int*, int*) = nullptr;
-    library.bind(version, "nvrtcVersion");
-    version(&compiler.major, &compiler.minor);
+    std::tie(compiler.major, compiler.minor) = version_of(library);
     Dl_info file{};
-    dladdr(reinterpret_cast<void*>(version), &file);
+    dladdr(reinterpret_cast<void*>(compile), &file);
     compiler.path = file.dli_fname;
     std::error_code ignored;
     compiler.identity =
@@ -88,20 +103,54 @@ int newest_loadable_major() {
   }
 }
 
+std::string how_to_install() {
+  return concat("run `pip install -U nvidia-cuda-nvrtc", newest_loadable_major() == 12 ? "-cu12" : "",
+                "`, or set FALCHION_NVRTC to the path of a suitable libnvrtc.so");
+}
+
+/// Why this NVRTC will not do, to follow its path.
+std::optional<std::string> obstacle(const Library& library) {
+  const auto [major, minor] = version_of(library);
+  const std::string is = concat(" is NVRTC ", major, '.', minor);
+  if (std::pair(major, minor) < kOldestVersion) {
+    return concat(is, ", but Falchion needs ", kOldestVersion.first, '.', kOldestVersion.second, " or later");
+  }
+  if (const int newest = newest_loadable_major(); major > newest) {
+    return concat(is, ", which needs a driver for CUDA ", major, ", but this one is for CUDA ", newest);
+  }
+  return std::nullopt;
+}
+
 Nvrtc load() {
   if (const char* path = std::getenv("FALCHION_NVRTC"); path && *path) {
-    if (const auto library = Library::open(path)) return Nvrtc(*library);
-    fail_at_run_time("FALCHION_NVRTC is '", path, "', which does not load: ", dlerror());
+    const auto library = Library::open(path);
+    const auto reason = library ? obstacle(*library) : concat(" does not load (", dlerror(), ')');
+    if (!reason) return Nvrtc(*library);
+    fail_at_run_time("FALCHION_NVRTC is '", path, "', which", *reason,
+                     ": unset it, or point it at a suitable libnvrtc.so");
   }
-  const int newest = newest_loadable_major();
+  std::string passed_over;
   for (const std::string& path : candidates()) {
     const auto library = Library::open(path);
     if (!library) continue;
-    Nvrtc found(*library);
-    if (found.compiler.major <= newest) return found;
+    const auto reason = obstacle(*library);
+    if (!reason) return Nvrtc(*library);
+    if (passed_over.empty()) passed_over = concat(" that Falchion can use (", path, *reason, ')');
   }
-  fail_at_run_time("no NVRTC was found that this driver can use: run `pip install nvidia-cuda-nvrtc",
-                   newest == 12 ? "-cu12" : "", "`, or set FALCHION_NVRTC to the path of libnvrtc.so");
+  fail_at_run_time("no NVRTC was found", passed_over, ": ", how_to_install());
+}
+
+/// NVRTC's own complaint names neither the target nor the ones that it knows.
+void require_target(const Nvrtc& api, int sm) {
+  int count = 0;
+  api.check(api.target_count(&count));
+  std::vector<int> known(count);
+  api.check(api.targets(known.data()));
+  if (std::ranges::find(known, sm) != known.end()) return;
+  std::string list;
+  for (const int target : known) list += concat(list.empty() ? "sm_" : ", ", target);
+  fail_at_run_time("NVRTC ", api.compiler.major, '.', api.compiler.minor, " at ", api.compiler.path,
+                   " cannot compile for sm_", sm, ", only for ", list, ": ", how_to_install());
 }
 
 const Nvrtc& nvrtc() {
@@ -127,7 +176,11 @@ Cubin run_compiler(const std::string& source, std::span<const std::string> optio
     texts.push_back(file.text);
   }
   std::vector<const char*> flags;
-  for (const std::string& option : options) flags.push_back(option.c_str());
+  for (const std::string& option : options) {
+    constexpr std::string_view kTarget = "-arch=sm_";
+    if (option.starts_with(kTarget)) require_target(api, std::stoi(option.substr(kTarget.size())));
+    flags.push_back(option.c_str());
+  }
 
   Program program = nullptr;
   api.check(api.create(&program, source.c_str(), "kernel.cu", int(names.size()), texts.data(), names.data()));
