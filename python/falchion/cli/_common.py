@@ -12,6 +12,8 @@ from rich.table import Table
 
 from falchion._native import native
 
+OLDEST_SM = 80
+
 
 def choose_device(wanted: str | None) -> tuple[str, str]:
     """ "cpu" or "cuda", and a description that says why if it had to be the CPU."""
@@ -28,10 +30,15 @@ def choose_device(wanted: str | None) -> tuple[str, str]:
 
 def _usable_gpu() -> str:
     gpu = native.gpus()[0]
-    if gpu["sm"] < 80:
-        raise RuntimeError(f"the {gpu['name']} is sm_{gpu['sm']}, and Falchion needs sm_80 or later")
+    if gpu["sm"] < OLDEST_SM:
+        raise RuntimeError(
+            f"the {gpu['name']} is sm_{gpu['sm']}, and Falchion needs sm_{OLDEST_SM} or later: "
+            "if there is a later GPU, choose it with CUDA_VISIBLE_DEVICES"
+        )
     if importlib.util.find_spec("torch") is None or not importlib.import_module("torch").cuda.is_available():
-        raise RuntimeError("GPU tensors need PyTorch with CUDA")
+        raise RuntimeError(
+            f"GPU tensors need PyTorch with CUDA: install a build for the driver's CUDA {native.driver_version()}"
+        )
     return f"{gpu['name']} (sm_{gpu['sm']}, {gpu['multiprocessors']} SMs)"
 
 

@@ -1,0 +1,29 @@
+// An NVRTC of version MAJOR.MINOR that knows sm_80 and sm_90, and compiles everything to nothing.
+
+int nvrtcVersion(int* major, int* minor) {
+  *major = MAJOR;
+  *minor = MINOR;
+  return 0;
+}
+
+int nvrtcGetNumSupportedArchs(int* count) {
+  *count = 2;
+  return 0;
+}
+
+int nvrtcGetSupportedArchs(int* targets) {
+  targets[0] = 80;
+  targets[1] = 90;
+  return 0;
+}
+
+const char* nvrtcGetErrorString() { return "NVRTC's words"; }
+
+// These leave the caller's variables as they were.
+int nvrtcCreateProgram() { return 0; }
+int nvrtcDestroyProgram() { return 0; }
+int nvrtcCompileProgram() { return 0; }
+int nvrtcGetProgramLogSize() { return 0; }
+int nvrtcGetProgramLog() { return 0; }
+int nvrtcGetCUBINSize() { return 0; }
+int nvrtcGetCUBIN() { return 0; }
