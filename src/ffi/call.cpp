@@ -29,6 +29,11 @@ constexpr std::pair<DType, DLDataType> kDlpackTypes[] = {
   check.fail(Error::Kind::kType, name, " is ", type, ", which is not supported; Falchion's types are ", known);
 }
 
+[[noreturn]] void refuse_device(const Check& check, std::string_view name, DLDeviceType kind) {
+  check.value(kind != kDLCUDAManaged, name, " is in managed memory, for which DLPack names no GPU: copy it to one");
+  check.fail(Error::Kind::kValue, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ", kind);
+}
+
 DType dtype_named(const Check& check, std::string_view name, std::string_view type) {
   for (const DType dtype : kDTypes) {
     if (type == name_of(dtype)) return dtype;
@@ -44,8 +49,7 @@ Dims dims_of(const Check& check, std::string_view name, const int64_t* values, s
 TensorSpan from_dlpack(const Check& check, std::string_view name, const DLTensor& tensor) {
   const DLDeviceType kind = tensor.device.device_type;
   const bool on_cpu = kind == kDLCPU || kind == kDLCUDAHost;
-  check.value(on_cpu || kind == kDLCUDA, name, " must be on the CPU or a CUDA GPU, but is on DLPack device type ",
-              kind);
+  if (!on_cpu && kind != kDLCUDA) refuse_device(check, name, kind);
   for (const auto& [dtype, theirs] : kDlpackTypes) {
     if (tensor.dtype != theirs) continue;
     TensorSpan span = TensorSpan::contiguous(static_cast<char*>(tensor.data) + tensor.byte_offset, dtype,
