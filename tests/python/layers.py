@@ -5,7 +5,7 @@ import itertools
 import falchion as fc
 import pytest
 import torch
-from reference import FORMATS, values_of, varied
+from reference import ROW_FORMATS, values_of, varied
 from torch.nn import functional
 
 # An older generation reaches the portable kernel, and one of them is enough: each costs a compile.
@@ -31,13 +31,14 @@ ACTIVATIONS = {
 GATED = ["swiglu", "gpt_oss_swiglu"]
 
 
-def operand(kind, *shape, device, packed=False, size=1.0):
-    """A tensor of a type, or of a format, and the values that it stands for."""
-    dense = varied(*shape, device=device) * size
+def operand(kind, *shape, device, packed=False, swizzled=False, size=1.0, draw=varied):
+    """A tensor of a type, or of a format, and the FP64 values that it stands for."""
+    dense = draw(*shape, device=device) * size
     if isinstance(kind, torch.dtype):
         return dense.to(kind), dense.to(kind).double()
-    q = fc.quantize(dense, kind)
-    return fc.pack(q) if packed and kind in FORMATS else q, values_of(q)
+    plain = fc.quantize(dense, kind)
+    q = fc.quantize(dense, kind, swizzled=True) if swizzled and kind in ROW_FORMATS else plain
+    return fc.pack(q) if packed else q, values_of(plain)
 
 
 def layer_reference(x, w, bias=None, activation=None, error=4e-6):

@@ -69,6 +69,15 @@ def random_bytes(format, *shape, device):
     return fc.QuantizedTensor(data.to(device), scale.to(device), format)
 
 
+def finite_codes(format, n, k, scale, device, special=0x7F):
+    """Random codes under given scale bytes. None of 8 bits has all the bits of `special`, which for E5M2 is 0x7C."""
+    q = random_bytes(format, n, k, device=device)
+    if "fp8" in format:
+        q.data[q.data & special == special] = 0x81
+    q.scale.copy_(scale)
+    return q
+
+
 def varied(*shape, dtype=torch.float32, device="cpu"):
     """Normal values whose size changes every 16 columns, so that a misplaced scale shows."""
     size = torch.exp2(torch.randint(-4, 3, (*shape[:-1], -(-shape[-1] // 16)), device=device).float())

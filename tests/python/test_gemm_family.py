@@ -6,8 +6,9 @@ import torch
 from falchion._linear import kernel_name, plans
 from hypothesis import given
 from hypothesis import strategies as st
+from layers import operand
 from operands import BF16, E4M3, FP8_SLACK, FP16, FP32, SLACK, type_name
-from reference import ALL_FORMATS, Guarded, assert_rounded, random_bytes, relative_error, same_bits, values_of, varied
+from reference import ALL_FORMATS, Guarded, assert_rounded, finite_codes, relative_error, same_bits, values_of
 
 FP8_FORMATS = [format for format in ALL_FORMATS if format.startswith("fp8")]
 MX_FORMATS = [format for format in ALL_FORMATS if format.startswith("mx")]
@@ -30,15 +31,6 @@ LOOPS = [
 
 def name_of(pair):
     return "-".join(map(type_name, pair))
-
-
-def operand(kind, *shape, device, packed=False, swizzled=False, draw=varied):
-    """An operand, and the FP64 values that it stands for."""
-    dense = draw(*shape, device=device)
-    if not isinstance(kind, str):
-        return dense.to(kind), dense.to(kind).double()
-    q = fc.quantize(dense, kind, swizzled=swizzled and kind not in ("fp8_128x128", "fp8_tensor"))
-    return fc.pack(q) if packed else q, values_of(fc.quantize(dense, kind))
 
 
 def slack_for(x_kind, w_kind, precision, device):
@@ -149,14 +141,6 @@ def test_every_plan_of_a_gated_product():
         assert relative_error(result.take(), torch.nn.functional.silu(sums[:, ::2]) * sums[:, 1::2]) < 3e-3
 
 
-def finite_codes(format, scale, device):
-    q = random_bytes(format, scale.shape[0], 32 * scale.shape[1], device=device)
-    if format != "mxfp4":
-        q.data[q.data & 0x7C == 0x7C] = 0x81
-    q.scale.copy_(scale)
-    return q
-
-
 def identity(size, device):
     return fc.QuantizedTensor(torch.eye(size, device=device).to(E4M3), torch.ones((), device=device), "fp8_tensor")
 
@@ -167,7 +151,7 @@ def test_fp8_tokens_meet_the_true_mx_weights_however_far_apart_their_scales_are(
     top = torch.arange(span + 20, 238)[:, None]
     below = torch.randint(span + 1, (len(top), 8))
     below[:, 2], below[:, 5] = span, 0
-    q = finite_codes(format, top - below, device)
+    q = finite_codes(format, len(top), 256, top - below, device, special=0x7C)
     y = fc.linear(identity(256, device), fc.pack(q), out_dtype=FP32)
     assert torch.equal(y.T.double(), values_of(q))
 
@@ -178,7 +162,7 @@ def test_e5m2_weights_are_exact_in_sixteen_bits(device, dtype, span):
     top = torch.arange(span + 8, 238)[:, None]
     below = torch.randint(span + 1, (len(top), 8))
     below[:, 2], below[:, 5] = span, 0
-    q = finite_codes("mxfp8_e5m2", top - below, device)
+    q = finite_codes("mxfp8_e5m2", len(top), 256, top - below, device, special=0x7C)
     y = fc.linear(torch.eye(256, dtype=dtype, device=device), fc.pack(q), out_dtype=FP32)
     assert torch.equal(y.T.double(), values_of(q))
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from layers import grouped_reference, offsets_of, on_both_gpu_kernels, on_every_kernel, operand
 from operands import INT8, INT32, each_operator, matrix, type_name
-from reference import ALL_FORMATS, FLOAT_TYPES, Guarded, assert_rounded, same_bits, values_of
+from reference import ALL_FORMATS, FLOAT_TYPES, FORMATS, Guarded, assert_rounded, same_bits, values_of
 
 BF16, FP32 = torch.bfloat16, torch.float32
 SIZES = [3, 0, 17, 1, 0, 0, 40]
@@ -25,7 +25,7 @@ def ones(groups, n, k, device, scale=127):
 @pytest.mark.parametrize("kind", [*FLOAT_TYPES, *ALL_FORMATS], ids=type_name)
 def test_every_kind_of_weight(device, kind):
     x = torch.randn(sum(SIZES), 192, device=device).to(kind if kind in FLOAT_TYPES else BF16)
-    w, values = operand(kind, len(SIZES), 130, 192, device=device, packed=True)
+    w, values = operand(kind, len(SIZES), 130, 192, device=device, packed=kind in FORMATS)
     bias = torch.randn(len(SIZES), 130, device=device)
     y = fc.grouped_linear(x, w, offsets_of(SIZES, device), bias)
     assert y.dtype == x.dtype
@@ -38,8 +38,8 @@ def test_every_kind_of_weight(device, kind):
 )
 def test_quantized_tokens(device, left, right, error):
     sizes = [131, 0, 5, 20]
-    x, x_values = operand(left, sum(sizes), 256, device=device, packed=True)
-    w, values = operand(right, len(sizes), 130, 256, device=device, packed=True)
+    x, x_values = operand(left, sum(sizes), 256, device=device, packed=left in FORMATS)
+    w, values = operand(right, len(sizes), 130, 256, device=device, packed=right in FORMATS)
     y = fc.grouped_linear(x, w, offsets_of(sizes, device))
     assert y.dtype == BF16
     assert_rounded(y, *grouped_reference(x_values, values, sizes, error=error))

@@ -10,8 +10,8 @@ from reference import (
     HALF_TYPES,
     assert_linear,
     constant_weight,
+    finite_codes,
     linear_reference,
-    random_bytes,
     relative_error,
     values_of,
     varied,
@@ -19,14 +19,6 @@ from reference import (
 
 ONE = {"nvfp4": 2, "mxfp4": 2, "mxfp8": 0x38}
 MX = ["mxfp4", "mxfp8"]
-
-
-def finite_codes(format, n, k, scale, device):
-    q = random_bytes(format, n, k, device=device)
-    if format == "mxfp8":
-        q.data[q.data & 0x7F == 0x7F] = 0x81
-    q.scale.copy_(scale)
-    return q
 
 
 def assert_reads_back(q, dtype):
