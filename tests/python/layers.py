@@ -5,7 +5,8 @@ import itertools
 import falchion as fc
 import pytest
 import torch
-from reference import ROW_FORMATS, values_of, varied
+from operands import BF16, FP16
+from reference import MX_FORMATS, ROW_FORMATS, values_of, varied
 from torch.nn import functional
 
 # An older generation reaches the portable kernel, and one of them is enough: each costs a compile.
@@ -30,6 +31,21 @@ ACTIVATIONS = {
 }
 GATED = ["swiglu", "gpt_oss_swiglu"]
 
+# One pair for each main loop, source of the left operand and kind of stage scales.
+LOOPS = [
+    (BF16, BF16, "exact"),
+    (BF16, "nvfp4", "exact"),
+    (FP16, "mxfp4", "exact"),
+    (BF16, "mxfp8", "exact"),
+    (BF16, "fp8_128x128", "exact"),
+    ("fp8_1x128", "fp8_128x128", "exact"),
+    ("fp8_128x128", "fp8_1x128", "exact"),
+    ("fp8_row", "fp8_row", "exact"),
+    ("fp8_1x128", "mxfp4", "exact"),
+    ("fp8_1x128", "nvfp4", "exact"),
+    ("mxfp8", "mxfp8", "fast"),
+]
+
 
 def operand(kind, *shape, device, packed=False, swizzled=False, size=1.0, draw=varied):
     """A tensor of a type, or of a format, and the FP64 values that it stands for."""
@@ -39,6 +55,13 @@ def operand(kind, *shape, device, packed=False, swizzled=False, size=1.0, draw=v
     plain = fc.quantize(dense, kind)
     q = fc.quantize(dense, kind, swizzled=True) if swizzled and kind in ROW_FORMATS else plain
     return fc.pack(q) if packed else q, values_of(plain)
+
+
+def spread_one_row(w):
+    """Makes one row of MX weights span too many exponents for the usual loops."""
+    if isinstance(w, fc.QuantizedTensor) and w.format in MX_FORMATS:
+        w.scale.view(torch.uint8)[..., 70, 3] = 1
+    return (fc.pack(w), values_of(w)) if isinstance(w, fc.QuantizedTensor) else (w, w.double())
 
 
 def layer_reference(x, w, bias=None, activation=None, error=4e-6):
@@ -61,6 +84,23 @@ def grouped_reference(x, w, sizes, bias=None, activation=None, error=4e-6):
     biases = [None] * len(w) if bias is None else bias.expand(w.shape[:2])
     groups = zip(x[: sum(sizes)].split(sizes), w, biases, strict=True)
     return tuple(map(torch.cat, zip(*(layer_reference(*group, activation, error) for group in groups), strict=True)))
+
+
+def moe_reference(x, gate_up, down, ids, weights, activation, gate_up_bias=None, down_bias=None):
+    expected = x.new_zeros(*x.shape[:-1], down.shape[1], dtype=torch.float64)
+    for e in range(len(gate_up)):
+        chose = (ids == e).any(-1)
+        biases = [bias[e] if bias is not None and bias.ndim == 2 else bias for bias in (gate_up_bias, down_bias)]
+        hidden, _ = layer_reference(x[chose], gate_up[e], biases[0], activation)
+        result, _ = layer_reference(hidden, down[e], biases[1])
+        expected[chose] += result * weights.double().where(ids == e, 0).sum(-1, keepdim=True)[chose]
+    return expected
+
+
+def assert_moe(result, expected):
+    """The bound allows for three roundings."""
+    assert result.shape == expected.shape
+    assert (result - expected).norm() <= max(torch.finfo(result.dtype).eps, 2e-6) * expected.norm()
 
 
 def capture(call):

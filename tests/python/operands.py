@@ -3,7 +3,7 @@
 import falchion as fc
 import falchion.operators as ops
 import torch
-from reference import E2M1, assert_rounded
+from reference import E2M1, FP8_FORMATS, MX_FORMATS, assert_rounded
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
@@ -12,6 +12,12 @@ ELEMENT_TYPES = [BF16, FP16, FP32, E4M3, E5M2, FP4, INT8, UINT8]
 
 # What a sum may be off by, in proportion to its terms: in FP32, and where 128 at a time are summed on FP8 tensor cores.
 SLACK, FP8_SLACK = 4e-6, 2e-3
+
+
+def slack_for(x_kind, w_kind, precision, device):
+    """For `linear` on operands of these types or formats."""
+    x_is_fp8 = x_kind in FP8_FORMATS or (precision == "fast" and x_kind in MX_FORMATS)
+    return FP8_SLACK if device == "cuda" and x_is_fp8 and w_kind in FP8_FORMATS + MX_FORMATS else SLACK
 
 
 def type_name(value):

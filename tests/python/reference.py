@@ -10,6 +10,8 @@ FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
 
 ROW_FORMATS = [*FORMATS, "mxfp8_e5m2", "fp8_1x128", "fp8_row"]
 ALL_FORMATS = [*ROW_FORMATS, "fp8_128x128", "fp8_tensor"]
+FP8_FORMATS = [format for format in ALL_FORMATS if format.startswith("fp8")]
+MX_FORMATS = [format for format in ALL_FORMATS if format.startswith("mx")]
 BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "mxfp8_e5m2": 32, "fp8_1x128": 128, "fp8_128x128": 128}
 HALF_TYPES = [torch.bfloat16, torch.float16]
 FLOAT_TYPES = [*HALF_TYPES, torch.float32]
@@ -78,6 +80,10 @@ def finite_codes(format, n, k, scale, device, special=0x7F):
     return q
 
 
+def normal(*shape, device="cpu"):
+    return torch.randn(shape, device=device)
+
+
 def varied(*shape, dtype=torch.float32, device="cpu"):
     """Normal values whose size changes every 16 columns, so that a misplaced scale shows."""
     size = torch.exp2(torch.randint(-4, 3, (*shape[:-1], -(-shape[-1] // 16)), device=device).float())
@@ -98,6 +104,15 @@ def linear_reference(x, q, bias=None):
 def rms_norm_reference(x, weight=None, eps=1e-6, weight_offset=0.0):
     y = x.double() * torch.rsqrt(x.double().square().mean(-1, keepdim=True) + eps)
     return y if weight is None else y * (weight.double() + weight_offset)
+
+
+def norm_gradients_reference(total, weight, d_out, offset=0.0):
+    """Those of the input and of any weight, each with the slack for FP32 arithmetic on terms that may cancel."""
+    leaves = [part.detach().double().requires_grad_() for part in (total, weight) if part is not None]
+    gradients = torch.autograd.grad(rms_norm_reference(*leaves, weight_offset=offset), leaves, d_out.double())
+    gain = 1 if weight is None else weight.detach().double().abs().max() + offset
+    rms = total.detach().double().square().mean(-1, keepdim=True).sqrt()
+    return list(zip(gradients, [2e-5 * gain / rms, 2e-6 * total.numel() / total.shape[-1]], strict=False))
 
 
 def relative_error(result, expected):
@@ -124,6 +139,10 @@ def assert_linear(result, x, q, bias=None):
 def assert_norm(result, x, *args, **kwargs):
     expected = rms_norm_reference(x, *args, **kwargs)
     assert_rounded(result, expected, 1e-6 * expected.abs())
+
+
+def by_columns(tensor):
+    return tensor.mT.contiguous().mT if tensor.ndim >= 2 else tensor
 
 
 def offset_copy(tensor, elements=1):

@@ -6,36 +6,23 @@ import torch
 from falchion._linear import kernel_name, plans
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import operand
-from operands import BF16, E4M3, FP8_SLACK, FP16, FP32, SLACK, type_name
-from reference import ALL_FORMATS, Guarded, assert_rounded, finite_codes, relative_error, same_bits, values_of
-
-FP8_FORMATS = [format for format in ALL_FORMATS if format.startswith("fp8")]
-MX_FORMATS = [format for format in ALL_FORMATS if format.startswith("mx")]
-
-# One pair for each main loop, source of the left operand and kind of stage scales.
-LOOPS = [
-    (BF16, BF16, "exact"),
-    (BF16, "nvfp4", "exact"),
-    (FP16, "mxfp4", "exact"),
-    (BF16, "mxfp8", "exact"),
-    (BF16, "fp8_128x128", "exact"),
-    ("fp8_1x128", "fp8_128x128", "exact"),
-    ("fp8_128x128", "fp8_1x128", "exact"),
-    ("fp8_row", "fp8_row", "exact"),
-    ("fp8_1x128", "mxfp4", "exact"),
-    ("fp8_1x128", "nvfp4", "exact"),
-    ("mxfp8", "mxfp8", "fast"),
-]
+from layers import LOOPS, operand, spread_one_row
+from operands import BF16, E4M3, FP16, FP32, SLACK, slack_for, type_name
+from reference import (
+    ALL_FORMATS,
+    MX_FORMATS,
+    Guarded,
+    assert_rounded,
+    finite_codes,
+    normal,
+    relative_error,
+    same_bits,
+    values_of,
+)
 
 
 def name_of(pair):
     return "-".join(map(type_name, pair))
-
-
-def slack_for(x_kind, w_kind, precision, device):
-    x_is_fp8 = x_kind in FP8_FORMATS or (precision == "fast" and x_kind in MX_FORMATS)
-    return FP8_SLACK if device == "cuda" and x_is_fp8 and w_kind in FP8_FORMATS + MX_FORMATS else SLACK
 
 
 def product_of(x, w, bias, slack):
@@ -64,13 +51,6 @@ def test_any_shape_and_leading_axes(device, pair, count, m, n, half_k):
     bias = torch.randn(n, device=device)
     y = fc.linear(x, w, bias, precision=precision, out_dtype=FP32)
     assert_rounded(y, *product_of(x_values, w_values, bias, slack_for(*pair, device)))
-
-
-def spread_one_row(w):
-    """Makes one row of MX weights span too many exponents for the usual loops."""
-    if isinstance(w, fc.QuantizedTensor) and w.format in MX_FORMATS:
-        w.scale.view(torch.uint8)[..., 70, 3] = 1
-    return (fc.pack(w), values_of(w)) if isinstance(w, fc.QuantizedTensor) else (w, w.double())
 
 
 @pytest.mark.gpu
@@ -194,11 +174,14 @@ def test_fp8_scales_change_along_k_and_down_the_rows(device, m):
     ones = torch.ones(1088, 512, device=device).to(E4M3)
     w = fc.QuantizedTensor(ones[:256], along.repeat(2, 1), "fp8_128x128")
     x = fc.QuantizedTensor(ones[:m], along * down, "fp8_1x128")
-    assert torch.equal(fc.linear(x, w, out_dtype=FP32), (10880 * down).expand(m, 256))
-
-
-def normal(*shape, device):
-    return torch.randn(shape, device=device)
+    y = fc.linear(x, w, out_dtype=FP32)
+    assert torch.equal(y, (10880 * down).expand(m, 256))
+    split_or_not = {"_reduce " in plan.name: plan for plan in reversed(plans(x, w, None, y))}
+    assert len(split_or_not) == (2 if device == "cuda" else 0)
+    for plan in split_or_not.values():
+        y.zero_()
+        plan.run()
+        assert (y == 10880 * down).all()
 
 
 def positive(*shape, device):

@@ -7,8 +7,8 @@ import torch
 from falchion import _moe
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import GATED, layer_reference, on_every_kernel, operand
-from reference import offset_copy, relative_error, same_bits
+from layers import GATED, assert_moe, moe_reference, on_every_kernel, operand
+from reference import offset_copy, same_bits
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -26,14 +26,9 @@ class Layer:
         return fc.moe(x, self.gate_up, self.down, ids, weights, **options)
 
     def assert_matches(self, x, ids, weights):
-        expected = torch.zeros(*x.shape[:-1], self.second.shape[1], dtype=torch.float64, device=x.device)
-        for e in range(len(self.first)):
-            hidden, _ = layer_reference(x, self.first[e], self.biases[0][e], self.activation)
-            result, _ = layer_reference(hidden, self.second[e], self.biases[1][e])
-            expected += result * weights.double().where(ids == e, 0).sum(-1, keepdim=True)
         y = self(x, ids, weights)
-        assert (y.shape, y.dtype) == (expected.shape, x.dtype)
-        assert relative_error(y, expected) < max(torch.finfo(x.dtype).eps, 2e-6)  # three roundings
+        assert y.dtype == x.dtype
+        assert_moe(y, moe_reference(x, self.first, self.second, ids, weights, self.activation, *self.biases))
 
 
 def choose(*shape, experts, top_k, device):

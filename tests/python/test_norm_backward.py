@@ -3,7 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import FLOAT_TYPES, assert_rounded, offset_copy, rms_norm_reference, same_bits
+from reference import FLOAT_TYPES, assert_rounded, norm_gradients_reference, offset_copy, same_bits
 
 BF16 = torch.bfloat16
 
@@ -12,18 +12,9 @@ def leaf(*shape, dtype=BF16, device):
     return torch.randn(shape, device=device).to(dtype).requires_grad_()
 
 
-def fp64_gradients(total, weight, d_out, offset=0.0):
-    leaves = [part.detach().double().requires_grad_() for part in (total, weight) if part is not None]
-    return torch.autograd.grad(rms_norm_reference(*leaves, weight_offset=offset), leaves, d_out.double())
-
-
-def assert_gradients(found, x, weight, d_out, offset=0.0):
-    """The slack is for FP32 arithmetic on terms that may cancel."""
-    gain = 1 if weight is None else weight.detach().double().abs().max() + offset
-    rms = x.detach().double().square().mean(-1, keepdim=True).sqrt()
-    slacks = [2e-5 * gain / rms, 2e-6 * x.numel() / x.shape[-1]]
-    for ours, expected, slack in zip(found, fp64_gradients(x, weight, d_out, offset), slacks, strict=False):
-        assert_rounded(ours, expected, slack)
+def assert_gradients(found, *arguments):
+    for ours, expected in zip(found, norm_gradients_reference(*arguments), strict=True):
+        assert_rounded(ours, *expected)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +52,7 @@ def test_add_rms_norm(device, residual_dtype, width):
     y, total = fc.add_rms_norm(x, residual, weight)
     d_out, d_total = torch.randn_like(y), torch.randn_like(total)
     d_x, d_residual, d_weight = torch.autograd.grad((y, total), (x, residual, weight), (d_out, d_total))
-    through_norm, expected_weight = fp64_gradients(total, weight, d_out)
+    (through_norm, _), (expected_weight, _) = norm_gradients_reference(total, weight, d_out)
     for ours in (d_x, d_residual):
         assert_rounded(ours, through_norm + d_total.double(), 2e-5)
     assert_rounded(d_weight, expected_weight, 1e-4)

@@ -8,24 +8,30 @@ from falchion._native import native
 from falchion.bench._linear import FIVE_LAYERS
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import ALL_FORMATS, BLOCK, FORMATS, assert_linear, offset_copy, raw, same_bits, same_quantized, varied
-
-FLOAT_SCALED = [format for format in ALL_FORMATS if format.startswith("fp8")]
+from reference import (
+    ALL_FORMATS,
+    BLOCK,
+    FORMATS,
+    FP8_FORMATS,
+    assert_linear,
+    by_columns,
+    offset_copy,
+    raw,
+    same_bits,
+    same_quantized,
+    varied,
+)
 
 
 def any_bytes(format, *shape, device="cpu"):
     """Every code is possible, and every scale of one byte, NaN included."""
     like = fc.quantize(torch.zeros(shape), format)
     data = torch.randint(256, like.data.shape, dtype=torch.uint8)
-    if format in FLOAT_SCALED:
+    if format in FP8_FORMATS:
         scale = torch.randn(like.scale.shape)
     else:
         scale = torch.randint(256, like.scale.shape, dtype=torch.uint8)
     return fc.QuantizedTensor(data.to(device), scale.to(device), format)
-
-
-def by_columns(tensor):
-    return tensor.mT.contiguous().mT if tensor.ndim >= 2 else tensor
 
 
 def with_gaps(tensor):
