@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
+    ALL_FORMATS,
     BLOCK,
     FLOAT_TYPES,
     FORMATS,
@@ -37,6 +38,14 @@ def test_matches_fp64(device, format, dtype, m, n, k):
     y = fc.linear(x, fc.pack(q), bias)
     assert (y.dtype, y.device) == (x.dtype, x.device)
     assert_linear(y, x, q, bias)
+
+
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_tensor_parallel_widths_need_no_padding(device, format):
+    widths = [64, 80, 192, 464, 576, 2880]
+    for n, k in zip(widths, reversed(widths), strict=True):
+        x, q, bias = problem(format, 5, n, k, device)
+        assert_linear(fc.linear(x, fc.pack(q), bias), x, q, bias)
 
 
 @pytest.mark.parametrize("k", [16, 80, 464])
@@ -95,10 +104,10 @@ def test_swizzled_scales(device):
     assert same_bits(fc.linear(x, fc.pack(swizzled)), expected)
 
 
-@pytest.mark.parametrize(("rows", "n"), [((3, 0), 64), ((0,), 64), ((4,), 0)])
-def test_empty_results(device, rows, n):
-    w = fc.pack(fc.quantize(torch.ones(n, 128, device=device), "nvfp4"))
-    assert fc.linear(torch.ones(*rows, 128, dtype=BF16, device=device), w).cpu().shape == (*rows, n)
+@pytest.mark.parametrize(("rows", "n", "k"), [((3, 0), 64, 2520), ((0,), 64, 4096), ((4,), 0, 128)])
+def test_empty_results(device, rows, n, k):
+    w = fc.pack(fc.quantize(torch.ones(n, k, device=device), "nvfp4"))
+    assert fc.linear(torch.ones(*rows, k, dtype=BF16, device=device), w).cpu().shape == (*rows, n)
 
 
 def test_k_of_zero_gives_the_bias(device):

@@ -1,6 +1,7 @@
 import falchion as fc
 import pytest
 import torch
+from guards import GuardedAllocations
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import (
@@ -112,9 +113,10 @@ def test_swizzled_scales(device, format):
 
 
 def test_swizzle_padding_is_zeroed(device):
-    x = torch.full((1, 80), 6.0, device=device)
-    torch.full((512,), 255, dtype=torch.uint8, device=device)  # leaves dirty memory for the allocator to hand out
-    scale = raw(fc.quantize(x, "nvfp4", global_scale=1, swizzled=True).scale).tolist()
+    x = torch.full((1, 80), 6.0, dtype=torch.bfloat16, device=device)
+    with GuardedAllocations():  # which are full of NaN
+        q = fc.quantize(x, "nvfp4", global_scale=1, swizzled=True)
+    scale = raw(q.scale).tolist()
     assert (scale.count(0x38), scale.count(0)) == (5, 2 * 512 - 5)
 
 

@@ -1,6 +1,7 @@
 import falchion as fc
 import pytest
 import torch
+from falchion._norm import kernel_name
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOAT_TYPES, Guarded, assert_norm, offset_copy, same_bits
@@ -43,6 +44,24 @@ def test_each_side_of_a_change_of_kernel(device, edge, past):
     y = fc.rms_norm(x)
     assert (y[0] == 1).all()
     assert_norm(y, x)
+
+
+def edges_between(narrow, wide):
+    """The widths, in steps of a vector, on each side of every change of kernel. A kernel serves one range of them."""
+    rows = [torch.empty(1, width, dtype=BF16, device="cuda") for width in (narrow, wide)]
+    if len({kernel_name(row, None, row) for row in rows}) == 1:
+        return []
+    middle = (narrow + wide) // 16 * 8
+    return [narrow, wide] if middle == narrow else edges_between(narrow, middle) + edges_between(middle, wide)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("narrow", [8 * 4**power for power in range(9)])
+def test_ones_on_each_side_of_every_change_of_kernel(narrow):
+    widths = edges_between(narrow, 4 * narrow)
+    assert widths
+    for width in widths:
+        assert (fc.rms_norm(torch.ones(3, width, dtype=BF16, device="cuda")) == 1).all(), width
 
 
 @pytest.mark.parametrize("width", [576, 4099, 65536])
