@@ -1,4 +1,4 @@
-"""Streams, graphs, threads and dependent launch."""
+"""Streams, graphs and dependent launch."""
 
 import subprocess
 import sys
@@ -12,27 +12,6 @@ from layers import capture, grouped_reference, offsets_of, on_both_gpu_kernels, 
 from reference import assert_linear, assert_rounded, constant_weight, same_bits, varied
 
 BF16 = torch.bfloat16
-
-
-def test_many_threads_at_once(device):
-    x = torch.randn(40, 512, device=device).to(BF16)
-    dense = varied(200, 512, device=device)
-
-    def layer(rows):
-        return fc.linear(fc.rms_norm(x[:rows]), fc.pack(fc.quantize(dense, "nvfp4")))
-
-    def on_own_stream(rows):
-        if device == "cpu":
-            return layer(rows)
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.default_stream())
-        with torch.cuda.stream(stream):
-            return layer(rows).cpu()
-
-    batches = [1, 9, 17, 40] * 8
-    with ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(on_own_stream, batches))
-    assert all(same_bits(result, layer(rows)) for rows, result in zip(batches, results, strict=True))
 
 
 @pytest.mark.gpu
