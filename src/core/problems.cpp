@@ -10,8 +10,13 @@ PackParams both_layouts(const Check& check, const QuantizedRows& plain, const Pa
   return {plain, static_cast<uint8_t*>(w.buffer.data), packed_layout(check, w.shape, w.format), matrices_in(w.shape)};
 }
 
-QuantizedRows stored_rows(const Check& check, const PackedWeight& w) {
-  return checked_rows(check, stored_tensor(w), {"w", w.buffer});
+/// For a QuantizedCopy. A matrix with no rows may still have its one scale, which goes as that of an empty row.
+QuantizedRows rows_to_copy(const Check& check, QuantizedTensor q) {
+  if (Dims& shape = q.data.shape; info_of(q.format).block_rows == FormatInfo::kWhole && matrix_rows_in(shape) == 0) {
+    shape[shape.size() - 2] = 1;
+    shape[shape.size() - 1] = 0;
+  }
+  return checked_rows(check, q, {"data", q.data});
 }
 
 }  // namespace
@@ -70,9 +75,10 @@ PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
   check_packed(check, out, {"data", q.data});
   check_disjoint(check, {"the buffer", out.buffer}, q);
   if (has_packed_layout(out.format)) return both_layouts(check, plain, out);
-  // Copying leaves out the ends of ragged rows, and the scale of a matrix that has no rows.
-  const bool has_gaps = plain.data.width % alignof(Words4) != 0 || plain.data.count == 0;
-  return QuantizedCopy{plain, stored_rows(check, out), has_gaps ? out.buffer.shape[0] : 0};
+  // Copying leaves out the ends of ragged rows.
+  const bool has_gaps = plain.data.width % alignof(Words4) != 0;
+  return QuantizedCopy{rows_to_copy(check, q), rows_to_copy(check, stored_tensor(out)),
+                       has_gaps ? out.buffer.shape[0] : 0};
 }
 
 PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
@@ -85,7 +91,7 @@ PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
   check_writable(check, out, input);
   if (has_packed_layout(w.format)) return both_layouts(check, plain, w);
   check.type(out.scale.dtype == DType::kFloat32, "scale is written as float32, but is ", out.scale.dtype);
-  return QuantizedCopy{stored_rows(check, w), plain, 0};
+  return QuantizedCopy{rows_to_copy(check, stored_tensor(w)), rows_to_copy(check, out), 0};
 }
 
 }  // namespace falchion::detail

@@ -154,3 +154,10 @@ def test_copies_and_pickles_hold_no_packed_bytes(device, format):
     for other in (copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert same_bits(other._buffer, w._buffer)
         assert same_bits(fc.dequantize(fc.unpack(other)), fc.dequantize(fc.unpack(w)))
+
+
+@pytest.mark.parametrize("shape", [(0, 64), (3, 0, 64), (5, 0)])
+def test_an_empty_tensor_keeps_its_one_scale(device, shape):
+    codes = torch.empty(shape, dtype=torch.uint8, device=device)
+    q = fc.QuantizedTensor(codes, torch.tensor(3.25, device=device), "fp8_tensor")
+    assert fc.unpack(fc.pack(q)).scale.tolist() == 3.25

@@ -134,7 +134,7 @@ def pack_and_unpack(q):
 @sweep([{"format": format, "layout": layout} for format in ALL_FORMATS for layout in LAYOUTS], cases=12)
 def test_pack_and_unpack(case, v):
     k = case.choice([32 * case.size(0, 40), case.size(0, 600) * (2 if "fp4" in v.format else 1)])
-    rows = case.size(1 if v.format == "fp8_tensor" else 0, 700)  # the scale of a tensor with no rows is not kept
+    rows = case.size(0, 700)
     q, _ = case.operand(v.format, *case.axes(rows, fewest=1), k, own_scales=True)
     (buffer, back), theirs = case.on_both(pack_and_unpack, q)
     assert_same_bytes((buffer, back), theirs)
