@@ -6,10 +6,10 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BUILD := build/cmake
 SANITIZED := build/sanitize
 BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake include kernels python src -not -name '__pycache__' -not -name '*.pyc')
-CXX_FILES := $(shell find examples include kernels src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find examples include kernels src tests -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test sanitize lint format wheel clean
+.PHONY: demo test sanitize compute-sanitizer lint format wheel clean
 
 # Only GPU tensors need PyTorch, which is a large download.
 demo: $(VENV)/.installed
@@ -27,6 +27,11 @@ sanitize: $(VENV)/.tools
 	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' --log-level=WARNING
 	$(VENV)/bin/cmake --build $(SANITIZED)
 	UBSAN_OPTIONS=print_stacktrace=1 $(VENV)/bin/ctest --test-dir $(SANITIZED) --output-on-failure
+
+compute-sanitizer: $(VENV)/.dev $(VENV)/.installed
+	for tool in memcheck racecheck initcheck synccheck; do \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 $(VENV)/bin/python tests/python/launch_every_family.py $(ARGS) || exit; \
+	done
 
 lint: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)

@@ -1,7 +1,10 @@
 """Runs a call with guard bytes round every tensor that it is given or allocates, and between their rows."""
 
+from unittest import mock
+
 import falchion as fc
 import torch
+from falchion._tensors import framework_of
 from torch.overrides import TorchFunctionMode
 
 GUARD = 1024
@@ -66,6 +69,10 @@ class GuardedAllocations(TorchFunctionMode):
             self.made.append(tensor.copy_(unguarded) if function is torch.Tensor.clone else tensor)
         return tensor
 
+    def empty_on_current_gpu(self, shape, strides, dtype):
+        self.made.append(poisoned(shape, dtype, "cuda", strides))
+        return self.made[-1]
+
 
 def assert_guards_intact(tensor):
     copy = moved(tensor, "cpu")
@@ -78,7 +85,8 @@ def run_guarded(device, call, args, kwargs):
     originals = tensors_in((args, kwargs))
     args, kwargs = map_tensors(lambda tensor: moved(tensor, device), (args, kwargs))
     given, out = tensors_in((args, kwargs)), kwargs.get("out")
-    with GuardedAllocations() as allocations:
+    allocations, framework = GuardedAllocations(), framework_of("a test", "it", torch.empty(0))
+    with allocations, mock.patch.object(framework, "empty_on_current_gpu", allocations.empty_on_current_gpu):
         results = call(*args, **kwargs)
 
     written = allocations.made + ([out.data, out.scale] if isinstance(out, fc.QuantizedTensor) else tensors_in(out))

@@ -118,6 +118,17 @@ def gemm_fp8():
 
 
 @family
+def stream_k():
+    """Few tiles, which several CTAs share, and then enough for whole ones to come first."""
+    for m, n, k in [(150, 2200, 1440), (130, 17500, 288)]:
+        yield (
+            each_kind_of_plan,
+            (make(BF16, m, k), make("nvfp4", n, k, packed=True), None, torch.zeros(m, n, dtype=BF16)),
+            {},
+        )
+
+
+@family
 def gemm_other():
     """TF32, operands that run down their columns, and integers."""
     yield fc.linear, (make(FP32, 21, 300), make(FP32, 70, 300)), {"precision": "fast"}

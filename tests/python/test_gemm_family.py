@@ -238,10 +238,16 @@ def test_fp32_is_true_fp32_unless_tf32_is_asked_for(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("format", "precision"), [("nvfp4", "exact"), ("mxfp8", "exact"), ("mxfp8", "fast")])
-@pytest.mark.parametrize(("m", "n"), [(4096, 4096), (3000, 2048), (16, 4096)])
-def test_workspace_is_at_most_one_widened_operand(format, precision, packed, m, n):
-    x, x_values = operand(format, m, 1024, device="cuda", swizzled=m == 3000)
+@pytest.mark.parametrize(
+    ("x_format", "format", "precision"),
+    [
+        *((format, "nvfp4", "exact") for format in ("nvfp4", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor")),
+        *(("mxfp8", "mxfp8", precision) for precision in ("exact", "fast")),
+    ],
+)
+@pytest.mark.parametrize(("m", "n"), [(4096, 4096), (3000, 2048), (512, 512), (16, 4096)])
+def test_workspace_is_at_most_one_widened_operand(x_format, format, precision, packed, m, n):
+    x, x_values = operand(x_format, m, 1024, device="cuda", swizzled=m == 3000 and x_format == format)
     w, w_values = operand(format, n, 1024, device="cuda", packed=packed)
     out = torch.empty(m, n, dtype=BF16, device="cuda")
     torch.cuda.reset_peak_memory_stats()

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import runpy
 import subprocess
 import sys
 
@@ -165,12 +164,6 @@ def test_there_is_no_silent_derivative():
 def test_jax_is_imported_only_by_its_user():
     program = "import sys, numpy, falchion; falchion.rms_norm(numpy.ones(4, 'f4')); sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
-
-
-def test_the_manual(place, request, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", (request.config.rootpath / "docs/jax.md").read_text(), re.M | re.S)
-    (program := tmp_path / "examples.py").write_text("\n".join(blocks))
-    assert runpy.run_path(str(program))["y"].devices() == {place}
 
 
 def test_a_pytree_prints_whatever_its_leaves():

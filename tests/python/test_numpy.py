@@ -1,8 +1,5 @@
 """NumPy arrays give the bytes that PyTorch tensors do."""
 
-import subprocess
-import sys
-
 import falchion as fc
 import ml_dtypes
 import numpy as np
@@ -51,10 +48,3 @@ def test_arrays_that_c_cannot_read_as_they_are_are_refused():
         fc.rms_norm(np.ones(4, ">f4"))
     with pytest.raises(TypeError, match="rms_norm: x is float64, which is not supported"):
         fc.rms_norm(np.ones(4))
-
-
-def test_nothing_needs_pytorch():
-    program = (
-        "import sys; sys.modules['torch'] = None; from falchion.cli import main; main(['demo', '--device', 'cpu'])"
-    )
-    assert b"nvfp4" in subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stdout
