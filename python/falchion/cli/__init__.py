@@ -12,7 +12,13 @@ __all__ = ["main"]
 
 USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear", "gemm", "grouped", "moe"]
 
-_EXTRAS = {"torch": "torch", "safetensors": "models", "huggingface_hub": "models", "transformers": "models"}
+_EXTRAS = {
+    "torch": "torch",
+    "safetensors": "models",
+    "huggingface_hub": "models",
+    "transformers": "models",
+    "matplotlib": "plots",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,6 +86,10 @@ def _parser() -> argparse.ArgumentParser:
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"
     )
     bench.add_argument("--json", action="store_true", help="print one JSON object for each measurement")
+
+    plot = commands.add_parser("plot", help="draw the measurements of `bench --json`")
+    plot.add_argument("results", nargs="+", metavar="FILE")
+    plot.add_argument("-o", "--output", required=True, metavar="DIR")
 
     generate = commands.add_parser("generate", help="answer a prompt with a model, greedily")
     generate.add_argument("model", help="a folder or a Hugging Face model")
