@@ -6,6 +6,8 @@
 #include <fstream>
 #include <iterator>
 
+#include "error_of.hpp"
+
 namespace falchion::detail::cuda {
 namespace {
 
@@ -58,9 +60,49 @@ TEST_F(Cache, AnEntryUnderAnotherNameIsAMiss) {
 
 TEST_F(Cache, AFolderInAnEntrysPlaceCostsNothingButTime) {
   fs::create_directories(entry.parent_path() / "other" / "inside");
-  cache.keep("other", cubin);
+  EXPECT_FALSE(cache.keep("other", cubin));
   EXPECT_FALSE(cache.find("other"));
   EXPECT_EQ(std::distance(fs::directory_iterator(entry.parent_path()), {}), 2);
+}
+
+struct Compilers : Cache {
+  DiskCache of(int major, int minor) const {
+    return DiskCache::of(folder, {.identity = std::to_string(major) + "." + std::to_string(minor) + "-1000"});
+  }
+  std::string refusal(int newest_major) const {
+    return error_of([&] { require_entry(folder, "key", newest_major); });
+  }
+};
+
+TEST_F(Compilers, NeitherReadNorReplaceEachOthersEntries) {
+  of(12, 9).keep("key", {"older", ""});
+  EXPECT_FALSE(of(13, 0).find("key"));
+  of(13, 0).keep("key", {"newer", ""});
+  EXPECT_EQ(of(12, 9).find("key").value_or(Cubin{}).image, "older");
+}
+
+TEST_F(Compilers, WithNoneTheNewestWholeEntryThatTheDriverLoadsIsTaken) {
+  of(12, 9).keep("key", {"12.9", ""});
+  of(12, 10).keep("key", {"12.10", ""});
+  of(13, 0).keep("key", {"13.0", ""});
+  of(13, 1).keep("other", {"13.1", ""});
+  EXPECT_EQ(require_entry(folder, "key", 13).image, "13.0");
+  EXPECT_EQ(require_entry(folder, "key", 12).image, "12.10");
+  fs::resize_file(of(13, 0).file_of("key"), 9);
+  EXPECT_EQ(require_entry(folder, "key", 13).image, "12.10");
+}
+
+TEST_F(Compilers, WithNoneAMissSaysWhy) {
+  const auto says = [&](int newest_major, const std::string& part) {
+    EXPECT_NE(refusal(newest_major).find(part), std::string::npos) << refusal(newest_major);
+  };
+  says(13, "key is not in the cache folder '" + folder.string() + "': run `falchion precompile`");
+  of(13, 0).keep("key", cubin);
+  says(12, "is from NVRTC 13, which this driver of CUDA 12 cannot load");
+  fs::resize_file(of(13, 0).file_of("key"), 9);
+  says(13, of(13, 0).file_of("key").string() + " is damaged");
+  fs::remove_all(folder);
+  says(13, "is not in the cache folder");
 }
 
 TEST(Digest, TellsApartHowBytesWereCut) {

@@ -160,7 +160,7 @@ def test_names_and_numbers_do_not_reach_the_kernel(tmp_path, monkeypatch):
         source = f"def {name}(accum, {name}):\n D = -tanh(-accum) / {name} - {abs(value)}\n return D"
         args = ops.GemmArguments(A, B, out, torch.float32, ops.EpilogueArguments(source, D=out, **{name: value}))
         ops.get_operators(args, target_sm="80")[0].compile(args)
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(list(tmp_path.glob("*/*"))) == 1
 
 
 @settings(max_examples=300)

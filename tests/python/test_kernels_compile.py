@@ -49,12 +49,12 @@ def race(folder, processes, **environment):
 def test_processes_race_on_a_cold_a_damaged_and_an_unwritable_cache(tmp_path):
     [(digest, status)] = race(tmp_path / "cache", 8)
     assert status == 0
-    [entry] = (tmp_path / "cache").iterdir()
+    [entry] = tmp_path.glob("cache/*/*")
     size = entry.stat().st_size
 
     entry.write_bytes(entry.read_bytes()[: size // 2])
     assert race(tmp_path / "cache", 8) == {(digest, 0)}
-    assert list((tmp_path / "cache").iterdir()) == [entry]
+    assert list(entry.parent.iterdir()) == [entry]
     assert entry.stat().st_size > 0.9 * size
 
     # Permissions do not stop root, but nobody can make a folder inside a file.
@@ -64,12 +64,12 @@ def test_processes_race_on_a_cold_a_damaged_and_an_unwritable_cache(tmp_path):
 def test_a_hit_compiles_nothing_and_each_target_has_its_own_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
     first = tuple(native.compile_kernel(90, SMALL_KERNEL))
-    [entry] = tmp_path.iterdir()
+    [entry] = tmp_path.glob("*/*")
     inode = entry.stat().st_ino
     assert tuple(native.compile_kernel(90, SMALL_KERNEL)) == first
     assert entry.stat().st_ino == inode
     assert native.compile_kernel(80, SMALL_KERNEL)[0] != first[0]
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(entry.parent.iterdir())) == 2
 
 
 def test_a_missing_compiler_is_named(tmp_path):

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iomanip>
+#include <map>
 #include <random>
 
 #include "core/check.hpp"
@@ -13,10 +14,26 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr uintmax_t kMaxEntryBytes = 64 << 20;
+constexpr std::string_view kCompilerPrefix = "nvrtc-";
 
 /// The checksum covers the key, so an entry under another's name is damaged too.
 std::string header_of(const std::string& key, const Cubin& cubin) {
   return concat(cubin.image.size(), ' ', Digest().add(key).add(cubin.image).add(cubin.log).hex());
+}
+
+/// The compilers' folders by major and minor version, the newest first.
+auto compiler_folders(const fs::path& root) {
+  std::multimap<std::pair<int, int>, fs::path, std::greater<>> folders;
+  std::error_code error;
+  for (const fs::path& folder : fs::directory_iterator(root, error)) {
+    const std::string name = folder.filename();
+    if (!name.starts_with(kCompilerPrefix)) continue;
+    std::istringstream text(name.substr(kCompilerPrefix.size()));
+    int major = 0;
+    int minor = 0;
+    if ((text >> major).ignore() >> minor) folders.emplace(std::pair(major, minor), folder);
+  }
+  return folders;
 }
 
 }  // namespace
@@ -44,6 +61,10 @@ fs::path DiskCache::default_folder() {
   return {};
 }
 
+DiskCache DiskCache::of(const fs::path& root, const Compiler& compiler) {
+  return DiskCache(root.empty() ? root : root / concat(kCompilerPrefix, compiler.identity));
+}
+
 std::optional<Cubin> DiskCache::find(const std::string& key) const {
   std::error_code error;
   const uintmax_t size = fs::file_size(folder_ / key, error);
@@ -59,8 +80,27 @@ std::optional<Cubin> DiskCache::find(const std::string& key) const {
   return cubin;
 }
 
-void DiskCache::keep(const std::string& key, const Cubin& cubin) const {
-  if (!folder_.empty()) replace_file(folder_ / key, concat(header_of(key, cubin), '\n', cubin.image, cubin.log));
+bool DiskCache::keep(const std::string& key, const Cubin& cubin) const {
+  return !folder_.empty() && replace_file(folder_ / key, concat(header_of(key, cubin), '\n', cubin.image, cubin.log));
+}
+
+Cubin require_entry(const fs::path& root, const std::string& key, int newest_major) {
+  std::string cause = concat("the kernel ", key, " is not in the cache folder '", root.string(), "'");
+  for (const auto& [version, folder] : compiler_folders(root)) {
+    const std::string file = folder / key;
+    std::error_code error;
+    if (!fs::exists(file, error) && !error) continue;
+    if (version.first > newest_major) {
+      cause = concat("the kernel ", file, " is from NVRTC ", version.first, ", which this driver of CUDA ",
+                     newest_major, " cannot load");
+    } else if (auto cubin = DiskCache(folder).find(key)) {
+      return std::move(*cubin);
+    } else {
+      cause = concat("the kernel ", file, " is damaged or cannot be read");
+    }
+  }
+  fail_at_run_time("FALCHION_NO_COMPILE is 1, but ", cause, ": run `falchion precompile` for this model or layer and ",
+                   "this GPU's --target, and point FALCHION_CACHE_DIR at its folder");
 }
 
 bool replace_file(const fs::path& path, std::string_view bytes) {

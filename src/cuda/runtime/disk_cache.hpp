@@ -1,8 +1,10 @@
 // Compiled kernels on disk, shared by threads and processes with no locks.
 //
 // An entry is one file, named after its key: a header with a checksum, the cubin, the log. It appears by a rename, so
-// it is never seen half written. The cache is only ever a short cut: a damaged entry reads as a miss, and a folder
-// that cannot be written costs only time.
+// it is never seen half written, and a damaged one reads as a miss.
+//
+// Each compiler has a folder of its own within the user's, and keys do not depend on it. So compilers neither read nor
+// replace each other's work, and a process with no compiler can still find it.
 #pragma once
 
 #include <filesystem>
@@ -37,11 +39,21 @@ class DiskCache {
   /// FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder.
   static std::filesystem::path default_folder();
 
+  /// One compiler's part of such a folder.
+  static DiskCache of(const std::filesystem::path& root, const Compiler& compiler);
+
+  [[nodiscard]] std::filesystem::path file_of(const std::string& key) const { return folder_ / key; }
+
   [[nodiscard]] std::optional<Cubin> find(const std::string& key) const;
-  void keep(const std::string& key, const Cubin& cubin) const;
+  /// Returns whether it could.
+  bool keep(const std::string& key, const Cubin& cubin) const;
 
  private:
   std::filesystem::path folder_;
 };
+
+/// The entry of the newest compiler up to that major version which left a whole one. If there is none, the error says
+/// why, and what to do.
+Cubin require_entry(const std::filesystem::path& root, const std::string& key, int newest_major);
 
 }  // namespace falchion::detail::cuda

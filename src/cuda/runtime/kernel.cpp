@@ -1,5 +1,6 @@
 #include "cuda/runtime/kernel.hpp"
 
+#include <array>
 #include <limits>
 #include <map>
 
@@ -50,6 +51,24 @@ std::string text_of(const KernelSource& source) {
                 "(const __grid_constant__ ", source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
 }
 
+/// All that the compiler is given, and the name of the result on disk.
+struct Job {
+  std::string text;
+  std::array<std::string, 4> options;
+  std::string key;
+
+  Job(const KernelSource& source, int sm, int real_sm)
+      : text((sm == real_sm ? "" : concat("#define FALCHION_SM ", sm, '\n')) + text_of(source)),
+        // Hopper's tensor-core instructions need the "a".
+        options{concat("-arch=sm_", real_sm, real_sm == 90 ? "a" : ""), "-std=c++20", "-default-device",
+                "--ptxas-options=-v"} {
+    Digest digest = embedded_digest();
+    digest.add(text);
+    for (const std::string& option : options) digest.add(option);
+    key = concat(source.name, ".sm_", real_sm, '.', digest.hex());
+  }
+};
+
 struct Precompiled {
   std::mutex mutex;
   std::map<std::pair<int, std::string>, Cubin> cubins;
@@ -69,26 +88,35 @@ void precompile(const KernelSource& source, int sm) {
 }
 
 Cubin compile(const KernelSource& source, int sm, int real_sm) {
-  const std::string text = (sm == real_sm ? "" : concat("#define FALCHION_SM ", sm, '\n')) + text_of(source);
+  const Job job(source, sm, real_sm);
   {
     const std::scoped_lock lock(precompiled().mutex);
-    if (const auto found = precompiled().cubins.find({sm, text}); found != precompiled().cubins.end())
+    if (const auto found = precompiled().cubins.find({sm, job.text}); found != precompiled().cubins.end())
       return found->second;
   }
-  // Hopper's tensor-core instructions need the "a".
-  const std::string options[] = {concat("-arch=sm_", real_sm, real_sm == 90 ? "a" : ""), "-std=c++20",
-                                 "-default-device", "--ptxas-options=-v"};
-
-  Digest digest = embedded_digest();
-  digest.add(compiler().identity).add(text);
-  for (const std::string& option : options) digest.add(option);
-  const std::string key = concat(source.name, '.', digest.hex());
-
-  const DiskCache cache(DiskCache::default_folder());
-  if (auto cubin = cache.find(key)) return std::move(*cubin);
-  Cubin cubin = run_compiler(text, options);
-  cache.keep(key, cubin);
+  const std::filesystem::path root = DiskCache::default_folder();
+  if (compiling_is_forbidden()) return require_entry(root, job.key, newest_loadable_major());
+  const DiskCache cache = DiskCache::of(root, compiler());
+  if (auto cubin = cache.find(job.key)) return std::move(*cubin);
+  Cubin cubin = run_compiler(job.text, job.options);
+  cache.keep(job.key, cubin);
   return cubin;
+}
+
+std::optional<std::filesystem::path> find_in(const std::filesystem::path& root, const KernelSource& source, int sm) {
+  const Job job(source, sm, sm);
+  const DiskCache cache = DiskCache::of(root, compiler());
+  return cache.find(job.key) ? std::optional(cache.file_of(job.key)) : std::nullopt;
+}
+
+std::filesystem::path compile_into(const std::filesystem::path& root, const KernelSource& source, int sm) {
+  const Job job(source, sm, sm);
+  const DiskCache cache = DiskCache::of(root, compiler());
+  const std::optional<Cubin> known = DiskCache::of(DiskCache::default_folder(), compiler()).find(job.key);
+  if (!cache.keep(job.key, known ? *known : run_compiler(job.text, job.options))) {
+    fail_at_run_time(cache.file_of(job.key).string(), " cannot be written");
+  }
+  return cache.file_of(job.key);
 }
 
 Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubin) : threads_(source.threads) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <filesystem>
 #include <mutex>
 #include <shared_mutex>
 #include <string>
@@ -23,12 +24,18 @@ struct KernelSource {
 };
 
 /// Compiles for a compute capability such as 90, unless a cache has the result. The code uses the features of `sm`, and
-/// runs on `real_sm`.
+/// runs on `real_sm`. Where compiling is forbidden, a miss throws.
 Cubin compile(const KernelSource& source, int sm, int real_sm);
 inline Cubin compile(const KernelSource& source, int sm) { return compile(source, sm, sm); }
 
 /// As compile(), and holds on to the result, so that this process needs no compiler and no disk for it again.
 void precompile(const KernelSource& source, int sm);
+
+/// The file in a cache folder that holds this compiler's build of the kernel, if there is a whole one.
+std::optional<std::filesystem::path> find_in(const std::filesystem::path& root, const KernelSource& source, int sm);
+
+/// Writes that file, or throws. A kernel that the usual cache has is copied from there.
+std::filesystem::path compile_into(const std::filesystem::path& root, const KernelSource& source, int sm);
 
 struct Grid {
   int64_t ctas;

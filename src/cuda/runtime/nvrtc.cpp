@@ -44,7 +44,7 @@ struct Nvrtc {
     compiler.path = file.dli_fname;
     std::error_code ignored;
     compiler.identity =
-        concat(compiler.major, '.', compiler.minor, ' ', std::filesystem::file_size(compiler.path, ignored));
+        concat(compiler.major, '.', compiler.minor, '-', std::filesystem::file_size(compiler.path, ignored));
 
     // NVRTC opens this companion by name, which finds it outside the loader's path only if it is already loaded.
     const auto builtins = concat("libnvrtc-builtins.so.", compiler.major, '.', compiler.minor);
@@ -79,15 +79,6 @@ std::vector<std::string> candidates() {
   return paths;
 }
 
-/// A driver loads code from any compiler of its own major version or an earlier one.
-int newest_loadable_major() {
-  try {
-    return driver().version / 1000;
-  } catch (const Error&) {
-    return std::numeric_limits<int>::max();
-  }
-}
-
 Nvrtc load() {
   if (const char* path = std::getenv("FALCHION_NVRTC"); path && *path) {
     if (const auto library = Library::open(path)) return Nvrtc(*library);
@@ -105,6 +96,7 @@ Nvrtc load() {
 }
 
 const Nvrtc& nvrtc() {
+  if (compiling_is_forbidden()) fail_at_run_time("FALCHION_NO_COMPILE is 1, so NVRTC may not be used");
   static const Nvrtc loaded = load();
   return loaded;
 }
@@ -114,6 +106,21 @@ const Nvrtc& nvrtc() {
 void suggest_compilers(std::vector<std::string> paths) {
   const std::scoped_lock lock(suggestions().mutex);
   suggestions().paths = std::move(paths);
+}
+
+bool compiling_is_forbidden() {
+  const char* const setting = std::getenv("FALCHION_NO_COMPILE");
+  const std::string_view value = setting && *setting ? setting : "0";
+  if (value != "0" && value != "1") fail_at_run_time("FALCHION_NO_COMPILE must be 0 or 1, but is '", value, "'");
+  return value == "1";
+}
+
+int newest_loadable_major() {
+  try {
+    return driver().version / 1000;
+  } catch (const Error&) {
+    return std::numeric_limits<int>::max();
+  }
 }
 
 const Compiler& compiler() { return nvrtc().compiler; }

@@ -11,7 +11,7 @@ struct Compiler {
   std::string path;
   int major;
   int minor;
-  /// The version and the library's size, which tells patch releases apart.
+  /// As "13.0-109396528". The library's size tells patch releases apart.
   std::string identity;
 };
 
@@ -22,6 +22,12 @@ struct Cubin {
 
 /// Libraries to try before the system's own, such as those of NVIDIA's pip packages. Call this before compiler().
 void suggest_compilers(std::vector<std::string> paths);
+
+/// Whether FALCHION_NO_COMPILE is 1. NVRTC then never loads: whatever needs it throws.
+bool compiling_is_forbidden();
+
+/// A driver loads code from any compiler of its own major version or an earlier one.
+int newest_loadable_major();
 
 /// Loads NVRTC on first use: FALCHION_NVRTC if that is set, and otherwise the first that the driver is new enough for.
 const Compiler& compiler();
