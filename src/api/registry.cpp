@@ -1,5 +1,6 @@
 #include "api/registry.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "cpu/operators.hpp"
@@ -61,7 +62,11 @@ std::span<const Operator<Problem>> registered_operators() {
 template <class Problem>
 Operator<Problem> Dispatch<Problem>::best() const {
   if (on_cpu()) return {nullptr, 0};
-  const int sm = cuda::gpu(device_.index).sm;
+  return best_on(cuda::gpu(device_.index).sm);
+}
+
+template <class Problem>
+Operator<Problem> Dispatch<Problem>::best_on(int sm) const {
   const char* obstacle = nullptr;
   for (const cuda::Family<Problem>* family : entry<Problem>().on_gpu) {
     if (!family->info().runs_on(sm)) continue;
@@ -106,6 +111,17 @@ std::optional<std::string> Dispatch<Problem>::obstacle(Operator<Problem> op, std
 template <class Problem>
 int64_t Dispatch<Problem>::workspace_bytes(Operator<Problem> op) const {
   return op.family && !problem_.is_empty() ? op.family->workspace_bytes(problem_, op.tile) : 0;
+}
+
+template <class Problem>
+std::vector<cuda::KernelSource> Dispatch<Problem>::kernels(int target) const {
+  const cuda::Family<Problem>& family = *best_on(target).family;
+  std::vector<cuda::KernelSource> sources;
+  for (int tile = 0; tile < std::ssize(family.info().tiles); ++tile) {
+    if (family.obstacle(problem_, tile)) continue;
+    std::ranges::move(family.kernels(problem_, tile, target), std::back_inserter(sources));
+  }
+  return sources;
 }
 
 template <class Problem>

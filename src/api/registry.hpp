@@ -42,6 +42,9 @@ class Dispatch {
 
   [[nodiscard]] int64_t workspace_bytes(Operator<Problem> op) const;
 
+  /// All that best() may launch on such a GPU, with any number of rows, any number of SMs and any tuning file.
+  [[nodiscard]] std::vector<cuda::KernelSource> kernels(int target) const;
+
   /// Returns the kernels' names.
   std::vector<std::string> compile(Operator<Problem> op, int target) const;
 
@@ -51,6 +54,7 @@ class Dispatch {
  private:
   [[nodiscard]] bool on_cpu() const { return device_.kind == Device::Kind::kCpu; }
 
+  [[nodiscard]] Operator<Problem> best_on(int sm) const;
   [[nodiscard]] Operator<Problem> without_workspace(Operator<Problem> op) const;
 
   Check check_;

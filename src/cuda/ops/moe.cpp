@@ -50,19 +50,28 @@ int64_t row_bytes(const Rows& rows) { return rows.width * bytes_of(rows.dtype); 
 
 bool is_whole_vectors(const Rows& rows) { return has_aligned_rows(rows, 16) && row_bytes(rows) % 16 == 0; }
 
+RouteConfig route_config(const MoeParams& params, bool counted) {
+  return {.unit_bytes = is_whole_vectors(params.x) ? 16 : bytes_of(params.x.dtype), .counted = counted};
+}
+
+CombineConfig combine_config(const MoeParams& params) { return {params.out.dtype, is_whole_vectors(params.out)}; }
+
 }  // namespace
 
 void route_tokens(const Queue& queue, const MoeParams& params) {
-  const RouteConfig config{.unit_bytes = is_whole_vectors(params.x) ? 16 : bytes_of(params.x.dtype),
-                           .counted = params.segments() > 0};
+  const RouteConfig config = route_config(params, params.segments() > 0);
   if (config.counted) kernel_for(queue, kWarp, count_source).launch(queue, {params.segments()}, params);
   kernel_for(queue, config, route_source).launch(queue, {greater(params.slots, params.experts)}, params);
 }
 
 void combine_experts(const Queue& queue, const MoeParams& params) {
   const int64_t ctas = params.out.count * ceil_div(row_bytes(params.out), 16 * MoeParams::kThreads);
-  kernel_for(queue, CombineConfig{params.out.dtype, is_whole_vectors(params.out)}, combine_source)
-      .launch(queue, {ctas}, params);
+  kernel_for(queue, combine_config(params), combine_source).launch(queue, {ctas}, params);
+}
+
+std::vector<KernelSource> moe_kernels(const MoeParams& params) {
+  return {count_source(kWarp), route_source(route_config(params, false)), route_source(route_config(params, true)),
+          combine_source(combine_config(params))};
 }
 
 std::vector<KernelSource> moe_catalog() {

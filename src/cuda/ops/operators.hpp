@@ -24,12 +24,16 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams params, void* work
 /// There is at least one slot.
 void route_tokens(const Queue& queue, const MoeParams& params);
 void combine_experts(const Queue& queue, const MoeParams& params);
+/// Of those two, for any number of slots.
+std::vector<KernelSource> moe_kernels(const MoeParams& params);
 
 void dequantize(const Queue& queue, const QuantizeParams& params);
+KernelSource dequantize_kernel(const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);
 void unpack(const Queue& queue, const PackParams& params);
 KernelSource pack_kernel(const Format& format);
 void copy_quantized(const Queue& queue, const QuantizedCopy& params);
+std::vector<KernelSource> copy_quantized_kernels(const QuantizedCopy& params);
 
 /// Between rows of the same count, width and type.
 void copy(const Queue& queue, const CopyParams& params);

@@ -45,6 +45,10 @@ void copy_quantized(const Queue& queue, const QuantizedCopy& params) {
   launch_items(queue, pack_scales_kernel, to.format, params.bands() * to.blocks, params);
 }
 
+std::vector<KernelSource> copy_quantized_kernels(const QuantizedCopy& params) {
+  return {copy_kernel(params.to.data.dtype), pack_scales_kernel(params.to.format)};
+}
+
 std::vector<KernelSource> pack_catalog() {
   std::vector<KernelSource> sources;
   for (const Format format : kFormats) {

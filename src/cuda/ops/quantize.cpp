@@ -80,7 +80,7 @@ RowKernel row_kernel(const QuantizeParams& params, int sm) {
   return {dense.dtype, spread_of(dense.width, dense.dtype, access, sm)};
 }
 
-StripKernel dequantize_kernel(const QuantizeParams& params) {
+StripKernel dequantizing_kernel(const QuantizeParams& params) {
   return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
 }
 
@@ -96,7 +96,7 @@ QuantizedRows rows_to_widen(const Factor& from) {
 
 /// The result's rows are aligned, and ragged only where the factor's are, so they have no say.
 StripKernel widening_kernel(const Factor& from, DType to) {
-  StripKernel kernel = dequantize_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
+  StripKernel kernel = dequantizing_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
   if (!has_byte_scales(from)) kernel.function = "widen";
   return kernel;
 }
@@ -158,9 +158,11 @@ const Family<QuantizeProblem>& quantize_family() {
 }
 
 void dequantize(const Queue& queue, const QuantizeParams& params) {
-  const StripKernel kernel = dequantize_kernel(params);
+  const StripKernel kernel = dequantizing_kernel(params);
   launch(queue, kernel, {strip_ctas(kernel.config.walk, params.dense)}, params);
 }
+
+KernelSource dequantize_kernel(const QuantizeParams& params) { return source_of(dequantizing_kernel(params)); }
 
 KernelSource widen_kernel(const Factor& from, DType to) { return source_of(widening_kernel(from, to)); }
 
@@ -180,7 +182,7 @@ std::vector<KernelSource> quantize_catalog(int sm) {
       const QuantizeParams params{dense, {.format = format}};
       const bool finds = info_of(format).has_global_scale || format == Format::kFp8Tensor;
       for (const KernelSource& source : sources_of({params, finds}, sm)) sources.push_back(source);
-      sources.push_back(source_of(dequantize_kernel(params)));
+      sources.push_back(dequantize_kernel(params));
     }
   }
   return sources;

@@ -1,0 +1,125 @@
+"""Collects the kernels that calls would launch, from tensors that have no memory. C++ says which those are."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from falchion._linear import Operand, result_shape
+from falchion._native import OperandKind, native
+from falchion._numeric import spelling_of
+from falchion._packed import PackedWeight
+from falchion._quantized import QuantizedTensor
+from falchion._tensors import Tensor, is_torch
+
+Kernel: TypeAlias = tuple[str | int, ...]
+"""The fields of C++'s KernelSource, the name first."""
+
+_ALIGNMENT = 256  # of a GPU's allocations
+_ROWS = 2  # any number would do
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A tensor at `offset` elements into an allocation of its own, contiguous unless it has `strides`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None
+    offset: int = 0
+
+
+class Needs:
+    """Methods take sketches or PyTorch's fake tensors, and stand for their calls with any number of rows."""
+
+    def __init__(self, target: int) -> None:
+        self.target = target
+        self.kernels: set[Kernel] = set()
+
+    def quantize(self, x: Tensor, format: str) -> QuantizedTensor:
+        """With a global scale that it finds, or that is given."""
+        q = _quantized(x.shape, format)
+        for given in (False, True) if q.global_scale else (False,):
+            self._add(native.quantize_needs, x, *_flat(q), "up", given)
+        return q
+
+    def dequantize(self, q: QuantizedTensor, dtype: str) -> None:
+        self._add(native.dequantize_needs, *_flat(q)[1:], Sketch(q._unchecked_shape(), dtype))
+
+    def pack(self, q: QuantizedTensor) -> PackedWeight:
+        shape = q._unchecked_shape()
+        buffer = Sketch((native.packed_bytes(shape, q.format),), "uint8")
+        w = PackedWeight._of(buffer, q.global_scale, shape, q.format, None, False, native.packed_layout_version())
+        self._add(native.pack_needs, *_flat(q)[1:], *_flat(w)[1:])
+        return w
+
+    def norms(self, width: int, dtype: str, weight: Tensor | None, format: str | None = None) -> None:
+        """`rms_norm` and `add_rms_norm`, with `quantize=format`."""
+        x = Sketch((_ROWS, width), dtype)
+        out = (*_flat(_quantized(x.shape, format)), "up") if format else _flat(x)
+        for residual in (None, x):
+            self._add(native.norm_needs, x, weight, 0.0, 0.0, residual, residual, *out)
+
+    def linear(
+        self,
+        kind: str,
+        w: Operand,
+        bias: Tensor | None,
+        activation: str | None,
+        precision: str = "exact",
+        batch_invariant: bool = False,
+    ) -> None:
+        """For tokens of a type or a format. With a stack of weights it is `grouped_linear`."""
+        *groups, _, k = w.shape
+        dense = kind not in native.formats()
+        tokens = [Sketch((_ROWS, k), kind if dense else "bfloat16")]
+        if dense and not groups:  # the last tokens of several sequences, as an output head gets them
+            tokens.append(Sketch((_ROWS, _ROWS, k), kind, (2 * _ROWS * k, k, 1)))
+        offsets = Sketch(tuple(groups), "int32") if groups else None
+        for x in tokens:
+            operands = *_flat(x if dense else _quantized(x.shape, kind)), *_flat(w), offsets
+            out = Sketch(result_shape(x, w, activation), x.dtype)
+            self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant)
+
+    def moe(self, dtype: str, gate_up: Operand, down: Operand, activation: str | None, *biases: Tensor | None) -> None:
+        x = Sketch((_ROWS, gate_up.shape[-1]), dtype)
+        choices = Sketch((_ROWS, 1), "int64"), Sketch((_ROWS, 1), dtype)
+        out = Sketch(result_shape(x, down, None), dtype)
+        self._add(native.moe_needs, x, *_flat(gate_up), *_flat(down), *choices, out, activation, *biases)
+
+    def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
+        exported, free = [], _ALIGNMENT
+        for argument in arguments:
+            if is_torch(argument):
+                strides, offset = argument.stride(), argument.storage_offset()
+                argument = Sketch(tuple(argument.shape), spelling_of(argument.dtype), strides, offset)
+            if isinstance(argument, Sketch):
+                argument, free = _placed(argument, free)
+            exported.append(argument)
+        for kernel in function(self.target, *exported):
+            self.kernels.add(tuple(field if isinstance(field, int) else str(field) for field in kernel))
+
+
+def _placed(sketch: Sketch, free: int) -> tuple[tuple[object, ...], int]:
+    """The tensor on GPU 0 as the native functions take it, and the next free address."""
+    shape, element = sketch.shape, np.dtype(sketch.dtype).itemsize
+    strides = sketch.strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    first = free + sketch.offset * element
+    last = first + element * sum(stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True))
+    return (first, sketch.dtype, shape, strides, 0), (last // _ALIGNMENT + 1) * _ALIGNMENT
+
+
+def _quantized(shape: tuple[int, ...], format: str) -> QuantizedTensor:
+    data, data_type, scale, scale_type = native.quantized_storage("quantize", tuple(shape), format, False)
+    global_scale = Sketch((), "float32") if native.has_global_scale(format) else None
+    parts = Sketch(tuple(data), str(data_type)), Sketch(tuple(scale), str(scale_type))
+    return QuantizedTensor._of(*parts, format, global_scale, False)
+
+
+def _flat(operand: Operand) -> tuple[object, ...]:
+    """An operand's kind and parts, with its tensors as they are."""
+    if isinstance(operand, (QuantizedTensor, PackedWeight)):
+        return operand._KIND, *operand._export("precompile", lambda operation, name, tensor, written: tensor)
+    return OperandKind.DENSE, operand

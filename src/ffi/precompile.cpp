@@ -1,0 +1,118 @@
+// The kernels that calls need, and their way into a cache folder. Nothing here touches a tensor's memory or a GPU.
+//
+// A function that lists kernels takes the target and then a call's arguments. Its answer holds for any number of rows.
+#include <algorithm>
+
+#include "api/registry.hpp"
+#include "core/linear.hpp"
+#include "ffi/arguments.hpp"
+
+namespace falchion::detail::ffi {
+namespace {
+
+using Sources = std::vector<cuda::KernelSource>;
+
+/// As plain values, which Python can compare and send to other processes.
+Any to_python(const Sources& sources) {
+  Array<Any> all;
+  for (const auto& [name, header, function, params, threads, resident] : sources) {
+    all.push_back(Array<Any>{name, header, function, params, threads, resident});
+  }
+  return all;
+}
+
+cuda::KernelSource read_source(Call& call) {
+  return {call.text("name"),
+          call.text("header"),
+          call.text("function"),
+          call.text("params"),
+          call.value<int>("threads", "an int"),
+          call.value<int>("resident", "an int")};
+}
+
+int read_target(Call& call) { return call.value<int>("the target", "an int"); }
+
+Activation read_activation(Call& call) {
+  return call.skip_none() ? Activation::kNone : parse_activation(call.check(), call.text("activation"));
+}
+
+template <class Problem>
+Sources kernels_of(const Call& call, const Problem& problem, int target) {
+  return Dispatch(call.check(), problem, Device::cuda(0)).kernels(target);
+}
+
+}  // namespace
+
+FALCHION_FFI(norm_needs, "rms_norm") {
+  const int target = read_target(call);
+  return to_python(kernels_of(call, NormArguments(call).problem({}), target));
+}
+
+FALCHION_FFI(quantize_needs, "quantize") {
+  const int target = read_target(call);
+  return to_python(kernels_of(call, QuantizeArguments(call).problem({}), target));
+}
+
+FALCHION_FFI(dequantize_needs, "dequantize") {
+  read_target(call);
+  const QuantizedTensor q = call.quantized();
+  return to_python({cuda::dequantize_kernel(dequantize_problem(q, call.tensor("the result")))});
+}
+
+FALCHION_FFI(pack_needs, "pack") {
+  read_target(call);
+  const QuantizedTensor q = call.quantized();
+  const PackProblem problem = pack_problem(q, call.packed());
+  const auto* const copy = std::get_if<QuantizedCopy>(&problem);
+  return to_python(copy ? cuda::copy_quantized_kernels(*copy) : Sources{cuda::pack_kernel(q.format)});
+}
+
+// With offsets it is grouped_linear.
+FALCHION_FFI(linear_needs, "linear") {
+  const int target = read_target(call);
+  const AnyOperand x = call.operand("x");
+  const AnyOperand w = call.operand("w");
+  const std::optional<TensorSpan> offsets = call.optional_tensor("offsets");
+  const TensorSpan out = call.tensor("out");
+  const LinearOptions options{.bias = call.optional_tensor("bias"),
+                              .activation = read_activation(call),
+                              .precision = parse_precision(call.check(), call.text("precision")),
+                              .batch_invariant = call.flag("batch_invariant")};
+  return to_python(kernels_of(
+      call, offsets ? grouped_linear_problem(x, w, *offsets, out, options) : linear_problem(x, w, out, options),
+      target));
+}
+
+FALCHION_FFI(moe_needs, "moe") {
+  const int target = read_target(call);
+  const TensorSpan x = call.tensor("x");
+  const AnyOperand gate_up = call.operand("gate_up");
+  const AnyOperand down = call.operand("down");
+  const TensorSpan ids = call.indices("expert_ids");
+  const TensorSpan weights = call.tensor("expert_weights");
+  const TensorSpan out = call.tensor("the result");
+  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
+                           call.optional_tensor("down_bias")};
+  const MoeProblem problem = moe_problem({x, gate_up, down, ids, weights, out}, options);
+  Sources sources = cuda::moe_kernels(problem.params);
+  for (const GemmProblem* product : {&problem.gate_up, &problem.down}) {
+    std::ranges::move(kernels_of(call, *product, target), std::back_inserter(sources));
+  }
+  return to_python(sources);
+}
+
+// These two take the folder, the target and a kernel, and return its file. The first returns None if there is none.
+FALCHION_FFI(find_kernel, "precompile") {
+  const std::string folder = call.text("the folder");
+  const int target = read_target(call);
+  const auto file = cuda::find_in(folder, read_source(call), target);
+  return file ? Any(file->string()) : Any();
+}
+
+FALCHION_FFI(compile_into, "precompile") {
+  const std::string folder = call.text("the folder");
+  const int target = read_target(call);
+  return cuda::compile_into(folder, read_source(call), target).string();
+}
+
+}  // namespace falchion::detail::ffi
