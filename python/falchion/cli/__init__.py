@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -11,6 +12,8 @@ from falchion.cli._common import print_error
 __all__ = ["main"]
 
 USUAL_SUITES = ["rms_norm", "backward", "fused", "quantize", "host", "linear", "gemm", "grouped", "moe"]
+
+_TARGETS = [f"sm_{sm}" for sm in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121)]
 
 _EXTRAS = {
     "torch": "torch",
@@ -52,6 +55,10 @@ def _shape(text: str) -> tuple[int, int]:
     return _count(rows), _count(columns)
 
 
+def _shape_or_model(text: str) -> tuple[int, int] | str:
+    return _shape(text) if re.fullmatch(r"\d*x\d*", text) else text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="falchion", description="Block-scaled low-precision kernels for Hopper.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -68,15 +75,16 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=[*USUAL_SUITES, "plans", "portable", "model", "perplexity"],
+        choices=[*USUAL_SUITES, "plans", "portable", "model", "perplexity", "first_call"],
         help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
-        "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, and perplexity "
-        "scores --model in each format (default: all but those four)",
+        "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, perplexity "
+        "scores --model in each format, and first_call times new processes (default: all but those five)",
     )
     bench.add_argument(
         "--format",
         choices=list(native.formats()),
-        help="for linear, plans and model (default: nvfp4), and for fused, quantize and perplexity (default: several)",
+        help="for linear, plans, model and first_call (default: nvfp4), and for fused, quantize and perplexity "
+        "(default: several)",
     )
     bench.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for perplexity (default: %(default)s)"
@@ -104,6 +112,26 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--input", choices=kinds, default="bfloat16", help="of the tokens (default: bfloat16)")
     tune.add_argument("--activation", help="as in linear (default: none)")
     tune.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="(default: 15 sizes from 1 to 512)")
+
+    precompile = commands.add_parser("precompile", help="build every kernel that a model or some layers need")
+    precompile.add_argument(
+        "subjects", type=_shape_or_model, nargs="+", metavar="MODEL|NxK", help="a folder or a hub name; or weights"
+    )
+    precompile.add_argument("-o", "--output", metavar="DIR", help="(default: the cache folder)")
+    precompile.add_argument("--target", choices=_TARGETS, default="sm_90", help="the GPU (default: sm_90)")
+    precompile.add_argument(
+        "--jobs", type=partial(_count, most=1024), metavar="N", help="compilers at once (default: one for each CPU)"
+    )
+    of_model = precompile.add_argument_group("for a model")
+    of_model.add_argument("--quantize", choices=list(native.formats()), help="as in from_pretrained")
+    of_layers = precompile.add_argument_group("for layers")
+    of_layers.add_argument("--format", choices=kinds, help="of the weights (default: nvfp4)")
+    of_layers.add_argument("--input", choices=kinds, help="of the tokens (default: bfloat16)")
+    of_layers.add_argument("--activation", help="as in linear (default: none)")
+    of_layers.add_argument("--precision", help="as in linear (default: exact)")
+    of_layers.add_argument(
+        "--experts", type=partial(_count, most=4096), metavar="G", help="for grouped_linear and moe in place of linear"
+    )
 
     quantize = commands.add_parser("quantize", help="write a model's quantized weights as compressed-tensors")
     quantize.add_argument("model", help="a folder or a Hugging Face model")

@@ -33,16 +33,22 @@ def load_model(
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     torch.empty(0, device=device)  # a missing device is no fault of the checkpoint's
     checkpoint = Checkpoint(name_or_folder)
-    model = _model_of(checkpoint, device)
+    model = model_of(checkpoint, device)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)
     if (path := checkpoint.folder / _GENERATION).is_file():
         model.generation_config = _generation_config(path)
+    fill_model(model, checkpoint, format, device, track)
+    swap_norms(model)
+    return model.eval()
+
+
+def fill_model(
+    model: Module, checkpoint: Checkpoint, format: str | None, device: Any, track: Callable[[list[str]], Iterable[str]]
+) -> None:
     loader = _Loader(checkpoint, model, format, device)
     with torch.no_grad():
         for name in track([name for name, module in model.named_modules() if list(module.parameters(recurse=False))]):
             loader.fill(name)
-    swap_norms(model)
-    return model.eval()
 
 
 def load_tokenizer(name_or_folder: str | Path) -> Any:
@@ -77,7 +83,7 @@ def swap_norms(model: Module) -> None:
     quantize_(model, "mxfp8", lambda module, _: "RMSNorm" in type(module).__name__ and not isinstance(module, RMSNorm))
 
 
-def _model_of(checkpoint: Checkpoint, device: Any) -> Module:
+def model_of(checkpoint: Checkpoint, device: Any) -> Module:
     path = checkpoint.folder / CONFIG
     config = _config_of(path, checkpoint.config)
     with blaming(f"{path} describes no {config.model_type} model"):
