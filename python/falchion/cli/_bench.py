@@ -10,10 +10,13 @@ from rich.console import Console
 from rich.progress import track
 
 from falchion._native import native
-from falchion.bench import _experts, _gemm, _host, _linear, _memory_bound, _plans
+from falchion.bench import _experts, _first_call, _gemm, _host, _linear, _memory_bound, _plans
 from falchion.bench._measurement import Figure, Measurement
 from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
+
+# The suites that give figures, and what differs between a figure's values.
+_VARIED = {"model": "weights", "perplexity": "weights", "first_call": "cache"}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,7 +27,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.json:
         print_facts({"device": description, "PyTorch": torch.__version__})
     for suite in [arguments.suite] if arguments.suite else USUAL_SUITES:
-        measure, show = (_figures, _print_figures) if suite in ("model", "perplexity") else (_measure, _print)
+        measure, show = (_figures, _print_figures) if suite in _VARIED else (_measure, _print)
         steps: Iterator[Any] = measure(suite, arguments, device)
         if arguments.json:
             for each in steps:
@@ -37,8 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _figures(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Figure]:
-    """The suites of whole models, which alone need transformers."""
-    from falchion.bench import _model, _perplexity
+    if suite == "first_call":
+        return _first_call.first_calls(device, arguments.format or "nvfp4", arguments.shapes, arguments.tokens)
+    from falchion.bench import _model, _perplexity  # which alone need transformers
 
     if suite == "model":
         return _model.model(device, arguments.format or "nvfp4")
@@ -51,7 +55,7 @@ def _print_figures(title: str, figures: Sequence[Figure]) -> None:
         first = next(iter(each.values.values()))
         for name, value in each.values.items():
             rows.append([each.case, name, f"{value:,.2f}", each.unit, f"{value / first:.3f}"])
-    print_table(title, ["case", "weights", "value", "unit", "over the first"], rows)
+    print_table(title, ["case", _VARIED[title], "value", "unit", "over the first"], rows)
 
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:
