@@ -53,6 +53,12 @@ int cuGetErrorString(int result, const char** text) {
   return 0;
 }
 
+#if VERSION >= 12000
+int cuOccupancyMaxActiveClusters(int* clusters, void* function, const unsigned* grid) {
+  return answer(clusters, 132 / grid[0]);
+}
+#endif
+
 // These leave the caller's variables as they were.
 int cuDeviceTotalMem_v2() { return 0; }
 int cuDevicePrimaryCtxRetain() { return 0; }
@@ -66,6 +72,5 @@ int cuFuncSetAttribute() { return 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor() { return 0; }
 int cuMemsetD8Async() { return 0; }
 #if VERSION >= 12000
-int cuOccupancyMaxActiveClusters() { return 0; }
 int cuTensorMapEncodeTiled() { return 0; }
 #endif

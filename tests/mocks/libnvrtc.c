@@ -1,4 +1,6 @@
 // An NVRTC of version MAJOR.MINOR that knows sm_80 and sm_90, and compiles everything to nothing.
+#include <stdio.h>
+#include <unistd.h>
 
 int nvrtcVersion(int* major, int* minor) {
   *major = MAJOR;
@@ -19,10 +21,18 @@ int nvrtcGetSupportedArchs(int* targets) {
 
 const char* nvrtcGetErrorString() { return "NVRTC's words"; }
 
+int nvrtcCompileProgram() {
+#ifdef NEVER_ENDS
+  puts("compiling");
+  fflush(stdout);
+  for (;;) pause();
+#endif
+  return 0;
+}
+
 // These leave the caller's variables as they were.
 int nvrtcCreateProgram() { return 0; }
 int nvrtcDestroyProgram() { return 0; }
-int nvrtcCompileProgram() { return 0; }
 int nvrtcGetProgramLogSize() { return 0; }
 int nvrtcGetProgramLog() { return 0; }
 int nvrtcGetCUBINSize() { return 0; }

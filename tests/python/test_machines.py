@@ -1,16 +1,13 @@
 """What a call and `falchion info` say on machines that lack something, as the mocks in tests/mocks play them."""
 
 import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from machines import Machine, needs_cc
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-
-MOCKS = Path(__file__).parents[1] / "mocks"
+pytestmark = needs_cc
 
 # The mock driver reads no memory, so any addresses will do.
 PROGRAM = """
@@ -29,24 +26,7 @@ sys.exit(main(["info"]))
 """
 
 
-class Machine:
-    def __init__(self, folder):
-        self.folder = folder
-        self.preload = self.build("dlopen.c", "dlopen.so", FOLDER=f'"{folder}"')
-
-    def build(self, source, name, **macros):
-        defines = [f"-D{macro}={value}" for macro, value in macros.items()]
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", *defines, MOCKS / source, "-ldl", "-o", self.folder / name], check=True
-        )
-        return self.folder / name
-
-    def add_driver(self, **macros):
-        return self.build("libcuda.c", "libcuda.so.1", **macros)
-
-    def add_nvrtc(self, major=13, minor=0):
-        return self.build("libnvrtc.c", f"libnvrtc.so.{major}", MAJOR=major, MINOR=minor)
-
+class ReportingMachine(Machine):
     def report(self, **variables):
         """The call's outcome and the lines of `falchion info`, by their labels."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("FALCHION_")}
@@ -57,7 +37,7 @@ class Machine:
 
 @pytest.fixture
 def machine(tmp_path):
-    return Machine(tmp_path)
+    return ReportingMachine(tmp_path)
 
 
 def test_a_missing_driver(machine):
