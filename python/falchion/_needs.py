@@ -79,15 +79,15 @@ class Needs:
             tokens.append(Sketch((_ROWS, _ROWS, k), kind, (2 * _ROWS * k, k, 1)))
         offsets = Sketch(tuple(groups), "int32") if groups else None
         for x in tokens:
-            operands = *_flat(x if dense else _quantized(x.shape, kind)), *_flat(w), offsets
+            operands = offsets, *_flat(x if dense else _quantized(x.shape, kind)), *_flat(w)
             out = Sketch(result_shape(x, w, activation), x.dtype)
-            self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant)
+            self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant, None)
 
     def moe(self, dtype: str, gate_up: Operand, down: Operand, activation: str | None, *biases: Tensor | None) -> None:
         x = Sketch((_ROWS, gate_up.shape[-1]), dtype)
         choices = Sketch((_ROWS, 1), "int64"), Sketch((_ROWS, 1), dtype)
         out = Sketch(result_shape(x, down, None), dtype)
-        self._add(native.moe_needs, x, *_flat(gate_up), *_flat(down), *choices, out, activation, *biases)
+        self._add(native.moe_needs, x, *_flat(gate_up), *_flat(down), *choices, out, activation, *biases, None)
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
         exported, free = [], _ALIGNMENT

@@ -75,8 +75,10 @@ class BestProduct {
 
   void run(const std::optional<TensorSpan>& workspace, Stream stream) const {
     if (problem_.groups && on_cpu(call_)) check_offsets(call_.check, *problem_.groups);
-    if (!streamed_ || !workspace || bytes_in(workspace) < bytes_) return dispatch_.run(best_, workspace, stream);
-    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *streamed_, workspace->data);
+    if (bytes_in(workspace) < bytes_) return dispatch_.run(best_, workspace, stream);
+    void* const data = workspace ? workspace->data : nullptr;
+    if (!streamed_) return dispatch_.launch(best_, data, stream);
+    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *streamed_, data);
   }
 
  private:

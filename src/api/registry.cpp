@@ -146,13 +146,18 @@ Operator<Problem> Dispatch<Problem>::without_workspace(Operator<Problem> op) con
 
 template <class Problem>
 void Dispatch<Problem>::run(Operator<Problem> op, const std::optional<TensorSpan>& workspace, Stream stream) const {
-  if (problem_.is_empty()) return;
-  if (!op.family) return entry<Problem>().on_cpu(problem_);
   if (bytes_in(workspace) < workspace_bytes(op)) {
     if (bytes_in(workspace) == 0) op = without_workspace(op);
     check_workspace_size(check_, workspace, workspace_bytes(op));
   }
-  op.family->run(cuda::Queue(device_.index, stream), problem_, op.tile, workspace ? workspace->data : nullptr);
+  launch(op, workspace ? workspace->data : nullptr, stream);
+}
+
+template <class Problem>
+void Dispatch<Problem>::launch(Operator<Problem> op, void* workspace, Stream stream) const {
+  if (problem_.is_empty()) return;
+  if (!op.family) return entry<Problem>().on_cpu(problem_);
+  op.family->run(cuda::Queue(device_.index, stream), problem_, op.tile, workspace);
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type

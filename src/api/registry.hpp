@@ -51,6 +51,9 @@ class Dispatch {
   /// There must be no obstacle. If `op` needs a workspace and none is given, a slower operator that needs none runs.
   void run(Operator<Problem> op, const std::optional<TensorSpan>& workspace, Stream stream) const;
 
+  /// As run(), with a workspace that is known to be large enough.
+  void launch(Operator<Problem> op, void* workspace, Stream stream) const;
+
  private:
   [[nodiscard]] bool on_cpu() const { return device_.kind == Device::Kind::kCpu; }
 

@@ -6,6 +6,50 @@ RmsNormOptions read_norm_options(Call& call) {
   return {call.optional_tensor("weight"), call.number("eps"), call.number("weight_offset")};
 }
 
+Activation read_activation(Call& call) {
+  const std::optional<String> name = call.optional<String>("activation", "a str or None");
+  return name ? parse_activation(call.check(), {name->data(), name->size()}) : Activation::kNone;
+}
+
+LinearOptions read_linear_options(Call& call) {
+  LinearOptions options{call.optional_tensor("bias")};
+  if (!call.has_more()) return options;
+  options.activation = read_activation(call);
+  options.precision = parse_precision(call.check(), call.text("precision"));
+  options.batch_invariant = call.flag("batch_invariant");
+  options.workspace = call.optional_tensor("workspace");
+  return options;
+}
+
+LinearArguments::LinearArguments(Call& call) {
+  std::optional<TensorSpan> offsets;
+  if (!call.skip_none()) {
+    call.rename("grouped_linear");
+    offsets = call.indices("offsets");
+  }
+  const AnyOperand x = call.operand("x");
+  const AnyOperand w = call.operand("w");
+  const TensorSpan out = call.tensor("out");
+  const LinearOptions options = read_linear_options(call);
+  problem = offsets ? grouped_linear_problem(x, w, *offsets, out, options) : linear_problem(x, w, out, options);
+  device = out.device;
+  workspace = options.workspace;
+}
+
+MoeArguments::MoeArguments(Call& call) {
+  const TensorSpan x = call.tensor("x");
+  const AnyOperand gate_up = call.operand("gate_up");
+  const AnyOperand down = call.operand("down");
+  const TensorSpan ids = call.indices("expert_ids");
+  const TensorSpan weights = call.tensor("expert_weights");
+  const TensorSpan out = call.tensor("the result");
+  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
+                           call.optional_tensor("down_bias"), call.optional_tensor("workspace")};
+  problem = moe_problem({x, gate_up, down, ids, weights, out}, options);
+  device = x.device;
+  workspace = options.workspace;
+}
+
 NormArguments::NormArguments(Call& call)
     : x(call.tensor("x")),
       options(read_norm_options(call)),

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/gemm.hpp"
+#include "core/linear.hpp"
+#include "core/moe.hpp"
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "core/quantized.hpp"
@@ -48,6 +50,29 @@ struct QuantizeArguments {
 
   [[nodiscard]] Device device() const { return x.device; }
   [[nodiscard]] QuantizeProblem problem(const Workspace& /*unused*/) const { return quantize_problem(x, out, options); }
+};
+
+Activation read_activation(Call& call);
+
+/// The bias, and then, unless all four are left out: activation, precision, batch_invariant, workspace.
+LinearOptions read_linear_options(Call& call);
+
+/// The offsets or None, x, w, out, and the options.
+struct LinearArguments {
+  GemmProblem problem;
+  Device device;
+  Workspace workspace;
+
+  explicit LinearArguments(Call& call);
+};
+
+/// x, gate_up, down, the ids, their weights, out, the activation, the two biases and the workspace.
+struct MoeArguments {
+  MoeProblem problem;
+  Device device;
+  Workspace workspace;
+
+  explicit MoeArguments(Call& call);
 };
 
 /// The nodes or None, the operands' names, and then each operand.

@@ -9,22 +9,6 @@
 namespace falchion::detail::ffi {
 namespace {
 
-Activation read_activation(Call& call) {
-  const std::optional<String> name = call.optional<String>("activation", "a str or None");
-  return name ? parse_activation(call.check(), {name->data(), name->size()}) : Activation::kNone;
-}
-
-/// The bias, and then, unless all four are left out: activation, precision, batch_invariant, workspace.
-LinearOptions read_linear_options(Call& call) {
-  LinearOptions options{call.optional_tensor("bias")};
-  if (!call.has_more()) return options;
-  options.activation = read_activation(call);
-  options.precision = parse_precision(call.check(), call.text("precision"));
-  options.batch_invariant = call.flag("batch_invariant");
-  options.workspace = call.optional_tensor("workspace");
-  return options;
-}
-
 template <class Problem>
 int64_t run_or_ask(const LayerCall& layer, const Problem& problem, const Workspace& workspace) {
   if (const int64_t needed = layer.workspace_bytes(problem); needed > bytes_in(workspace)) return needed;
@@ -32,24 +16,10 @@ int64_t run_or_ask(const LayerCall& layer, const Problem& problem, const Workspa
   return 0;
 }
 
-/// The offsets or None, x, w, out, and the options.
-struct LinearCall {
-  GemmProblem problem;
-  Device device;
-  Workspace workspace;
-  Check check{"linear"};
+struct LinearCall : LinearArguments {
+  Check check;
 
-  explicit LinearCall(Call& call) {
-    const std::optional<TensorSpan> offsets = call.skip_none() ? std::nullopt : std::optional(read_offsets(call));
-    const AnyOperand x = call.operand("x");
-    const AnyOperand w = call.operand("w");
-    const TensorSpan out = call.tensor("out");
-    const LinearOptions options = read_linear_options(call);
-    problem = offsets ? grouped_linear_problem(x, w, *offsets, out, options) : linear_problem(x, w, out, options);
-    device = out.device;
-    workspace = options.workspace;
-    check = call.check();
-  }
+  explicit LinearCall(Call& call) : LinearArguments(call), check(call.check()) {}
 
   [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {check, problem, device}; }
 
@@ -70,12 +40,6 @@ struct LinearCall {
     const auto index = call.value<size_t>("plan", "an int");
     check.value(index < all.size(), "there are ", all.size(), " plans, but plan ", index, " was asked for");
     return all[index];
-  }
-
- private:
-  static TensorSpan read_offsets(Call& call) {
-    call.rename("grouped_linear");
-    return call.indices("offsets");
   }
 };
 
@@ -126,16 +90,8 @@ FALCHION_FFI(linear_into_quantized_workspace_bytes, "linear") {
 }
 
 FALCHION_FFI(moe, "moe") {
-  const TensorSpan x = call.tensor("x");
-  const AnyOperand gate_up = call.operand("gate_up");
-  const AnyOperand down = call.operand("down");
-  const TensorSpan ids = call.indices("expert_ids");
-  const TensorSpan weights = call.tensor("expert_weights");
-  const TensorSpan out = call.tensor("the result");
-  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
-                           call.optional_tensor("down_bias"), call.optional_tensor("workspace")};
-  return run_or_ask({call.check(), x.device}, moe_problem({x, gate_up, down, ids, weights, out}, options),
-                    options.workspace);
+  const MoeArguments moe(call);
+  return run_or_ask({call.check(), moe.device}, moe.problem, moe.workspace);
 }
 
 // The Hopper plan or the other GPU operator that runs, or None on the CPU.

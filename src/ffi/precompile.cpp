@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "api/registry.hpp"
-#include "core/linear.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
@@ -31,10 +30,6 @@ cuda::KernelSource read_source(Call& call) {
 }
 
 int read_target(Call& call) { return call.value<int>("the target", "an int"); }
-
-Activation read_activation(Call& call) {
-  return call.skip_none() ? Activation::kNone : parse_activation(call.check(), call.text("activation"));
-}
 
 template <class Problem>
 Sources kernels_of(const Call& call, const Problem& problem, int target) {
@@ -70,30 +65,12 @@ FALCHION_FFI(pack_needs, "pack") {
 // With offsets it is grouped_linear.
 FALCHION_FFI(linear_needs, "linear") {
   const int target = read_target(call);
-  const AnyOperand x = call.operand("x");
-  const AnyOperand w = call.operand("w");
-  const std::optional<TensorSpan> offsets = call.optional_tensor("offsets");
-  const TensorSpan out = call.tensor("out");
-  const LinearOptions options{.bias = call.optional_tensor("bias"),
-                              .activation = read_activation(call),
-                              .precision = parse_precision(call.check(), call.text("precision")),
-                              .batch_invariant = call.flag("batch_invariant")};
-  return to_python(kernels_of(
-      call, offsets ? grouped_linear_problem(x, w, *offsets, out, options) : linear_problem(x, w, out, options),
-      target));
+  return to_python(kernels_of(call, LinearArguments(call).problem, target));
 }
 
 FALCHION_FFI(moe_needs, "moe") {
   const int target = read_target(call);
-  const TensorSpan x = call.tensor("x");
-  const AnyOperand gate_up = call.operand("gate_up");
-  const AnyOperand down = call.operand("down");
-  const TensorSpan ids = call.indices("expert_ids");
-  const TensorSpan weights = call.tensor("expert_weights");
-  const TensorSpan out = call.tensor("the result");
-  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
-                           call.optional_tensor("down_bias")};
-  const MoeProblem problem = moe_problem({x, gate_up, down, ids, weights, out}, options);
+  const MoeProblem problem = MoeArguments(call).problem;
   Sources sources = cuda::moe_kernels(problem.params);
   for (const GemmProblem* product : {&problem.gate_up, &problem.down}) {
     std::ranges::move(kernels_of(call, *product, target), std::back_inserter(sources));

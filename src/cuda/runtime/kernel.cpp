@@ -120,10 +120,9 @@ std::filesystem::path compile_into(const std::filesystem::path& root, const Kern
 }
 
 Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubin) : threads_(source.threads) {
-  // CUfunction_attribute
-  constexpr int kStaticSharedBytes = 1;
-  constexpr int kMaxDynamicSharedBytes = 8;
-  constexpr int kLargeClustersAllowed = 14;
+  constexpr int kStaticSharedBytes = 1;      // CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+  constexpr int kMaxDynamicSharedBytes = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+  constexpr int kLargeClustersAllowed = 14;  // CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 
   const RelaxedCapture relaxed;
   Module module = nullptr;
