@@ -30,7 +30,8 @@ sanitize: $(VENV)/.tools
 
 compute-sanitizer: $(VENV)/.dev $(VENV)/.installed
 	for tool in memcheck racecheck initcheck synccheck; do \
-	  compute-sanitizer --tool $$tool --error-exitcode 1 $(VENV)/bin/python tests/python/launch_every_family.py $(ARGS) || exit; \
+	  compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    $(VENV)/bin/python tests/python/launch_every_family.py --tool $$tool $(ARGS) || exit; \
 	done
 
 lint: $(VENV)/.dev $(VENV)/.installed

@@ -116,7 +116,6 @@ FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums
       step(PackedStep<kFormat>::load(reader.left(stage), line, lane),
            reader.shared.right(stage) + line * C.tile.width * kLineBytes);
     }
-    __syncwarp();
     reader.ring.release(stage);
   }
 }

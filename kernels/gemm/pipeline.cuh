@@ -43,6 +43,14 @@ FALCHION_DEVICE int pair_size(const GemmParams& params) {
   return C.can_pair() ? params.pair : 1;
 }
 
+/// compute-sanitizer's racecheck does not see that __syncwarp() puts every lane's reads before one lane's arrival, and
+/// reports the other 31. Kernels that are compiled for it have each lane arrive as well.
+#ifdef FALCHION_RACECHECK
+inline constexpr bool kRacecheck = true;
+#else
+inline constexpr bool kRacecheck = false;
+#endif
+
 /// One warp's position in the ring. Stages are taken in order, and each is known by its index.
 template <GemmConfig C>
 class Ring {
@@ -60,7 +68,7 @@ class Ring {
   FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
     for (int stage = 0; stage < shared.stages; ++stage) {
       shared.full(stage).init(C.has_stage_scales() ? 33 : 1);
-      shared.empty(stage).init(pair_size<C>(params) * C.tile.consumers() / 32);
+      shared.empty(stage).init(pair_size<C>(params) * C.tile.consumers() / 32 + (kRacecheck ? C.tile.consumers() : 0));
     }
   }
 
@@ -76,8 +84,10 @@ class Ring {
     return advance();
   }
 
-  /// By a whole consumer warp, when nothing of its own reads the stage any more.
+  /// By a whole consumer warp, when nothing of its own reads the stage any more. One lane speaks for them all.
   FALCHION_DEVICE void release(int stage) const {
+    __syncwarp();
+    if constexpr (kRacecheck) full(kMaxStages + stage).arrive();
     if (to_release_ == 0) return;
     const ptx::Barrier empty{to_release_ + 8 * stage};
     C.can_pair() ? ptx::arrive_in_cluster(empty) : empty.arrive();

@@ -85,6 +85,11 @@ FALCHION_FFI(pretend_sm, "pretend_sm") {
   return {};
 }
 
+FALCHION_FFI(compile_for_racecheck, "compile_for_racecheck") {
+  cuda::compile_for_racecheck();
+  return {};
+}
+
 FALCHION_FFI(cache_folder, "cache_folder") { return cuda::DiskCache::default_folder().string(); }
 
 FALCHION_FFI(formats, "formats") {

@@ -1,6 +1,6 @@
 """Launches each family of kernels once or twice on small, ragged shapes, for compute-sanitizer to watch.
 
-    compute-sanitizer --tool racecheck python tests/python/launch_every_family.py [FAMILY...]
+    compute-sanitizer --tool memcheck python tests/python/launch_every_family.py [FAMILY...]
 
 Inputs are made on the CPU, so that every kernel that runs is one that is meant to be watched.
 """
@@ -12,6 +12,7 @@ import falchion as fc
 import falchion.operators as ops
 import torch
 from falchion._linear import plans
+from falchion._native import native
 from falchion._norm_autograd import gradients
 from guards import map_tensors, moved
 from layers import LOOPS, offsets_of, operand, spread_one_row
@@ -188,7 +189,11 @@ def launch(name, device):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"all, unless some of: {' '.join(FAMILIES)}")
-    names = parser.parse_args().families or FAMILIES
+    parser.add_argument("--tool", help="the sanitizer's. racecheck needs kernels in which every lane releases a stage")
+    arguments = parser.parse_args()
+    names = arguments.families or FAMILIES
+    if arguments.tool == "racecheck":
+        native.compile_for_racecheck()
     if unknown := set(names) - set(FAMILIES):
         parser.error(f"there is no family {min(unknown)}")
     # In PyTorch's pool, a read past one tensor would be a valid read of the next.

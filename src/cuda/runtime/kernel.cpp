@@ -1,6 +1,7 @@
 #include "cuda/runtime/kernel.hpp"
 
 #include <array>
+#include <atomic>
 #include <limits>
 #include <map>
 
@@ -51,6 +52,13 @@ std::string text_of(const KernelSource& source) {
                 "(const __grid_constant__ ", source.params, " params) {\n  ", source.function, "(params);\n}\n}\n");
 }
 
+std::atomic<bool> for_racecheck = false;
+
+std::string macros_for(int sm, int real_sm) {
+  return concat(sm == real_sm ? "" : concat("#define FALCHION_SM ", sm, '\n'),
+                for_racecheck ? "#define FALCHION_RACECHECK\n" : "");
+}
+
 /// All that the compiler is given, and the name of the result on disk.
 struct Job {
   std::string text;
@@ -58,7 +66,7 @@ struct Job {
   std::string key;
 
   Job(const KernelSource& source, int sm, int real_sm)
-      : text((sm == real_sm ? "" : concat("#define FALCHION_SM ", sm, '\n')) + text_of(source)),
+      : text(macros_for(sm, real_sm) + text_of(source)),
         // Hopper's tensor-core instructions need the "a".
         options{concat("-arch=sm_", real_sm, real_sm == 90 ? "a" : ""), "-std=c++20", "-default-device",
                 "--ptxas-options=-v"} {
@@ -80,6 +88,8 @@ Precompiled& precompiled() {
 }
 
 }  // namespace
+
+void compile_for_racecheck() { for_racecheck = true; }
 
 void precompile(const KernelSource& source, int sm) {
   Cubin cubin = compile(source, sm);

@@ -37,6 +37,9 @@ std::optional<std::filesystem::path> find_in(const std::filesystem::path& root, 
 /// Writes that file, or throws. A kernel that the usual cache has is copied from there.
 std::filesystem::path compile_into(const std::filesystem::path& root, const KernelSource& source, int sm);
 
+/// Kernels that are not loaded yet will be compiled with FALCHION_RACECHECK, whose use pipeline.cuh explains.
+void compile_for_racecheck();
+
 struct Grid {
   int64_t ctas;
   int cluster = 1;
