@@ -11,7 +11,6 @@ from falchion._quantized import QuantizedTensor, Recipe, recipe_of
 from falchion._tensors import (
     DType,
     Tensor,
-    converted,
     export,
     float_type_name,
     framework_of,
@@ -27,7 +26,6 @@ Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
 _DENSE = OperandKind.DENSE
 _GATED = tuple(map(str, native.gated_activations()))
-_linear = native.linear
 
 
 def linear(
@@ -61,14 +59,11 @@ def linear(
         return on_torch().product("linear", x, w, None, bias, options, quantize, out_dtype, out)
     # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None and quantize is None:
-        n, weight = w.__dict__.get("_for_linear") or _remember(w, x)
+        n, run = w.__dict__.get("_for_linear") or _remember(w, x)
         if (out := plain_result(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
-            rest = () if usual else (activation, precision, batch_invariant, None)
-            if size := _linear(None, _DENSE, x, *weight, out, bias, *rest):
-                _linear(
-                    None, _DENSE, x, *weight, out, bias, activation, precision, batch_invariant, _workspace(x, size)
-                )
+            if size := run(x, out, bias) if usual else run(x, out, bias, activation, precision, batch_invariant, None):
+                run(x, out, bias, activation, precision, batch_invariant, _workspace(x, size))
             return out
     if is_jax(x):
         return on_jax().linear(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
@@ -172,11 +167,11 @@ def _options(activation: str | None = None, precision: str = "exact", batch_inva
     return activation, precision, batch_invariant
 
 
-def _remember(w: PackedWeight, x: Operand) -> tuple[int, tuple[object, ...]]:
-    """N and the exported weight, kept on `w` for later calls. A packed weight's parts are never replaced."""
+def _remember(w: PackedWeight, x: Operand) -> tuple[int, Any]:
+    """N and a native function that knows `w`, kept for later calls. A packed weight's parts are never replaced."""
     if is_jax(x):  # which does not take the short way
-        return 0, ()
-    remembered = vars(w)["_for_linear"] = w.shape[-2], tuple(map(converted, export_operand("linear", "w", w)))
+        return 0, None
+    remembered = vars(w)["_for_linear"] = w.shape[-2], native.linear_with_weight(*export_operand("linear", "w", w))
     return remembered
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
-import tvm_ffi
 
 from falchion._numeric import spelling_of
 
@@ -145,13 +144,6 @@ def export(operation: str, name: str, tensor: Tensor | None, written: bool = Fal
         return None
     framework = _frameworks.get(type(tensor)) or framework_of(operation, name, tensor)
     return framework.export(operation, name, tensor, written)
-
-
-def converted(argument: object) -> object:
-    """An exported argument as the bindings hold it, which spares each call that takes it half a microsecond."""
-    if isinstance(argument, str):
-        return tvm_ffi.core.String(argument)
-    return tvm_ffi.from_dlpack(argument) if is_torch(argument) else argument
 
 
 def plain_result(x: Tensor, other: Tensor | None, width: int | None = None) -> Tensor | None:

@@ -149,16 +149,20 @@ Stream current_stream(Device device) {
 
 Shape to_python(const Dims& dims) { return {dims.begin(), dims.end()}; }
 
-int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* arguments, int count, TVMFFIAny* result) {
-  TVM_FFI_SAFE_CALL_BEGIN();
+void throw_for_python(const char* operation) {
   try {
-    Call call(operation, {reinterpret_cast<const tvm::ffi::AnyView*>(arguments), count});
-    *reinterpret_cast<Any*>(result) = function(call);
+    throw;
   } catch (const Error& error) {
     throw tvm::ffi::Error(python_name(error.kind()), error.what(), "");
   } catch (const std::bad_alloc&) {
     throw tvm::ffi::Error("MemoryError", concat(operation, ": out of host memory"), "");
   }
+}
+
+int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* arguments, int count, TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  *reinterpret_cast<Any*>(result) =
+      answer(operation, function, {reinterpret_cast<const tvm::ffi::AnyView*>(arguments), count});
   TVM_FFI_SAFE_CALL_END();
 }
 

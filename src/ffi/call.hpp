@@ -84,7 +84,20 @@ Stream current_stream(Device device);
 
 Shape to_python(const Dims& dims);
 
-/// Runs `function`, and turns an Error into the Python exception of its kind.
+/// In a handler: throws an Error again as the Python exception of its kind.
+[[noreturn]] void throw_for_python(const char* operation);
+
+template <class Function>
+Any answer(const char* operation, const Function& function, tvm::ffi::PackedArgs arguments) {
+  try {
+    Call call(operation, arguments);
+    return function(call);
+  } catch (...) {
+    throw_for_python(operation);
+  }
+}
+
+/// answer(), through tvm-ffi's C interface.
 int serve(const char* operation, Any (*function)(Call&), const TVMFFIAny* arguments, int count, TVMFFIAny* result);
 
 }  // namespace falchion::detail::ffi

@@ -79,6 +79,20 @@ FALCHION_FFI(linear, "linear") {
                                                            current_stream(linear.device));
 }
 
+// Returns linear with this w, which is then read only once. It takes a dense x, out and the options. The caller keeps
+// w's tensors alive.
+FALCHION_FFI(linear_with_weight, "linear") {
+  const auto linear = [w = call.operand("w")](Call& rest) {
+    const AnyOperand x = rest.tensor("x");
+    const TensorSpan out = rest.tensor("out");
+    const LinearOptions options = read_linear_options(rest);
+    return LayerCall{rest.check(), out.device}.run_or_ask(linear_problem(x, w, out, options), options.workspace,
+                                                          current_stream(out.device));
+  };
+  return tvm::ffi::Function::FromPacked(
+      [linear](tvm::ffi::PackedArgs arguments, Any* result) { *result = answer("linear", linear, arguments); });
+}
+
 FALCHION_FFI(linear_into_quantized, "linear") {
   const QuantizedLinearCall linear(call);
   return run_or_ask({call.check(), linear.device}, linear.problem, linear.workspace);
