@@ -60,15 +60,15 @@ TensorSpan settle(const LayerCall& call, Problem& problem, const std::optional<T
   return place(call, problem, workspace ? workspace->data : nullptr).for_products;
 }
 
-/// A product's best operator, and the plan that would beat it given a workspace that it does not need.
+/// A product's best operator, which may run faster with a workspace that it can do without.
 class BestProduct {
  public:
   BestProduct(const LayerCall& call, const GemmProblem& problem)
       : call_(call), problem_(problem), dispatch_(call.check, problem, call.device), best_(dispatch_.best()) {
     if (best_.family == &cuda::hopper_gemm_family() && !problem.is_empty()) {
-      streamed_ = cuda::streamed_plan(call.device.index, problem);
+      plan_ = cuda::plan_given_workspace(call.device.index, problem);
     }
-    bytes_ = streamed_ ? cuda::hopper_plan_workspace_bytes(problem, *streamed_) : dispatch_.workspace_bytes(best_);
+    bytes_ = plan_ ? cuda::hopper_plan_workspace_bytes(problem, *plan_) : dispatch_.workspace_bytes(best_);
   }
 
   [[nodiscard]] int64_t workspace_bytes() const { return bytes_; }
@@ -77,8 +77,8 @@ class BestProduct {
     if (problem_.groups && on_cpu(call_)) check_offsets(call_.check, *problem_.groups);
     if (bytes_in(workspace) < bytes_) return dispatch_.run(best_, workspace, stream);
     void* const data = workspace ? workspace->data : nullptr;
-    if (!streamed_) return dispatch_.launch(best_, data, stream);
-    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *streamed_, data);
+    if (!plan_) return dispatch_.launch(best_, data, stream);
+    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *plan_, data);
   }
 
  private:
@@ -86,7 +86,7 @@ class BestProduct {
   const GemmProblem& problem_;
   Dispatch<GemmProblem> dispatch_;
   Operator<GemmProblem> best_;
-  std::optional<cuda::GemmPlan> streamed_;
+  std::optional<cuda::GemmPlan> plan_;
   int64_t bytes_;
 };
 

@@ -58,8 +58,8 @@ GemmShape hopper_shape(const GemmProblem& problem);
 int64_t hopper_plan_workspace_bytes(const GemmProblem& problem, const GemmPlan& plan);
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace);
 
-/// The family's own run() does without stream-K, which needs a workspace. This is the best plan if it uses stream-K.
-std::optional<GemmPlan> streamed_plan(int device_index, const GemmProblem& problem);
+/// The family's own run() does without stream-K. Where that is an option, this is the best plan with it or without.
+std::optional<GemmPlan> plan_given_workspace(int device_index, const GemmProblem& problem);
 
 // Kernels that between them cover each family's variants, for checks that need no GPU.
 std::vector<KernelSource> rms_norm_catalog(int sm);

@@ -21,7 +21,10 @@ GemmMachine machine_of(const Queue& queue) {
   return machine;
 }
 
-uint64_t hash_of(const GemmShape& s, TileShape tile) {
+}  // namespace
+
+size_t Planner::Hash::operator()(const Question& question) const {
+  const auto& [s, tile] = question;
   uint64_t hash = 0;
   for (const int64_t part :
        {s.m, s.n, s.k, s.batches + s.groups, int64_t{tile[0] * 257 + tile[1]},
@@ -31,8 +34,6 @@ uint64_t hash_of(const GemmShape& s, TileShape tile) {
   return hash;
 }
 
-}  // namespace
-
 Planner& Planner::of(const Queue& queue) {
   thread_local std::map<int, Planner> planners;
   return planners.try_emplace(queue.gpu().index, queue).first->second;
@@ -41,16 +42,14 @@ Planner& Planner::of(const Queue& queue) {
 Planner::Planner(const Queue& queue) : gpu_name_(queue.gpu().name), machine_(machine_of(queue)) {}
 
 const GemmPlan& Planner::best(const GemmShape& shape, TileShape tile) {
-  Choice& choice = recent_[hash_of(shape, tile) >> (64 - kRecentBits)];
-  if (choice.shape != shape || choice.tile != tile) {
-    const std::vector<GemmPlan> plans = rank_plans(shape, machine_);
-    const auto fits = [&](const GemmPlan& plan) { return tile == TileShape{} || tile_shape(plan.config.tile) == tile; };
-    const std::string* const tuned = tuning_.find(gpu_name_, shape.name(), shape.m);
-    const auto found =
-        std::ranges::find_if(plans, [&](const GemmPlan& plan) { return tuned && fits(plan) && plan.name() == *tuned; });
-    choice = {shape, tile, found != plans.end() ? *found : *std::ranges::find_if(plans, fits)};
-  }
-  return choice.plan;
+  if (const auto known = answers_.find({shape, tile}); known != answers_.end()) return known->second;
+  const std::vector<GemmPlan> plans = rank_plans(shape, machine_);
+  const auto fits = [&](const GemmPlan& plan) { return tile == TileShape{} || tile_shape(plan.config.tile) == tile; };
+  const std::string* const tuned = tuning_.find(gpu_name_, shape.name(), shape.m);
+  const auto found =
+      std::ranges::find_if(plans, [&](const GemmPlan& plan) { return tuned && fits(plan) && plan.name() == *tuned; });
+  if (answers_.size() == kMostAnswers) answers_.clear();
+  return answers_[{shape, tile}] = found != plans.end() ? *found : *std::ranges::find_if(plans, fits);
 }
 
 }  // namespace falchion::detail::cuda
