@@ -1,8 +1,6 @@
 """Linear layers, alone and in groups."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeAlias
 
 from falchion._native import OperandKind, native
@@ -63,7 +61,7 @@ def linear(
         if (out := plain_result(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
             usual = activation is None and precision == "exact" and batch_invariant is False
             if size := run(x, out, bias) if usual else run(x, out, bias, activation, precision, batch_invariant, None):
-                run(x, out, bias, activation, precision, batch_invariant, _workspace(x, size))
+                run(x, out, bias, activation, precision, batch_invariant, new_workspace(x, size))
             return out
     if is_jax(x):
         return on_jax().linear(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
@@ -99,44 +97,6 @@ def grouped_linear(
     return _into_dense("grouped_linear", x, w, offsets, bias, options, out_dtype, out)
 
 
-def kernel_name(
-    x: Operand, w: Operand, out: Tensor, bias: Tensor | None = None, offsets: Tensor | None = None, **options: Any
-) -> str | None:
-    """What `linear`, or with `offsets` `grouped_linear`, runs on a GPU for these arguments, or None on the CPU."""
-    name: str | None = native.linear_kernel(*_arguments("linear", x, w, offsets, bias, out), *_options(**options), None)
-    return name
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One way to run a `linear` or `grouped_linear` call with Hopper's kernel."""
-
-    name: str
-    predicted_microseconds: float
-    run: Callable[[], None]
-    keep: Callable[[], None]
-    """Makes it the choice for such calls, in the tuning file."""
-
-
-def plans(
-    x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
-) -> list[Plan]:
-    """Every plan for a call, the cost model's choice first. Other devices have none."""
-    arguments = (*_arguments("linear", x, w, offsets, bias, out), *_options(**options))
-    found = native.linear_plans(*arguments, None)
-    size = max((size for _, _, size in found), default=0)
-    arguments += (_workspace(out, size) if size else None,)
-    return [
-        Plan(
-            name,
-            microseconds,
-            partial(native.linear_with_plan, *arguments, index),
-            partial(native.keep_plan, *arguments, index),
-        )
-        for index, (name, microseconds, _) in enumerate(found)
-    ]
-
-
 def export_operand(operation: str, name: str, operand: Operand) -> tuple[object, ...]:
     if isinstance(operand, (QuantizedTensor, PackedWeight)):
         return operand._KIND, *operand._export(operation)
@@ -153,18 +113,14 @@ def result_shape(x: Operand, w: Operand, activation: str | None) -> tuple[int, .
 def run_with_workspace(function: Callable[..., int], arguments: tuple[object, ...], like: Tensor) -> None:
     """For a native function whose last argument is the workspace, and which returns the size of one that it lacks."""
     if size := function(*arguments, None):
-        function(*arguments, _workspace(like, size))
+        function(*arguments, new_workspace(like, size))
 
 
-def _workspace(like: Tensor, size: int) -> Tensor:
+def new_workspace(like: Tensor, size: int) -> Tensor:
     return framework_of("linear", "x", like).empty(like, (size,), "uint8")
 
 
-_Options: TypeAlias = tuple[str | None, str, bool]
-
-
-def _options(activation: str | None = None, precision: str = "exact", batch_invariant: bool = False) -> _Options:
-    return activation, precision, batch_invariant
+Options: TypeAlias = tuple[str | None, str, bool]
 
 
 def _remember(w: PackedWeight, x: Operand) -> tuple[int, Any]:
@@ -179,7 +135,7 @@ def _storage_of(x: Operand) -> Tensor:
     return x._storage if isinstance(x, (QuantizedTensor, PackedWeight)) else x
 
 
-def _arguments(
+def exported_arguments(
     operation: str, x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> tuple[object, ...]:
     return (
@@ -197,7 +153,7 @@ def _into_dense(
     w: Operand,
     offsets: Tensor | None,
     bias: Tensor | None,
-    options: _Options,
+    options: Options,
     out_dtype: DType | None,
     out: Tensor | None,
 ) -> Tensor:
@@ -209,7 +165,7 @@ def _into_dense(
         framework = framework_of(operation, "x", like)
         framework_of(operation, "w", _storage_of(w))
         out = framework.empty(like, result_shape(x, w, options[0]), wanted or (None if like is x else "bfloat16"))
-    arguments = _arguments(operation, x, w, offsets, bias, out)
+    arguments = exported_arguments(operation, x, w, offsets, bias, out)
     if wanted and wanted != float_type_name(operation, "out", out.dtype):
         raise TypeError(f"{operation}: out_dtype is {wanted} but out is {out.dtype}")
     run_with_workspace(native.linear, (*arguments, *options), like)
@@ -220,7 +176,7 @@ def _into_quantized(
     x: Operand,
     w: Operand,
     bias: Tensor | None,
-    options: _Options,
+    options: Options,
     quantize: str | Recipe,
     out: QuantizedTensor | None,
 ) -> QuantizedTensor:

@@ -11,9 +11,9 @@ import os
 import falchion as fc
 import falchion.operators as ops
 import torch
-from falchion._linear import plans
 from falchion._native import native
 from falchion._norm_autograd import gradients
+from falchion._plans import plans
 from guards import map_tensors, moved
 from layers import LOOPS, offsets_of, operand, spread_one_row
 from operands import BF16, FP16, FP32, INT8, INT32, matrix

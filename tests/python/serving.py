@@ -11,7 +11,7 @@ import sys
 
 import falchion as fc
 import numpy as np
-from falchion import _linear, _norm, _tensors
+from falchion import _linear, _norm, _plans, _tensors
 from falchion._native import native
 from falchion._numeric import spelling_of
 from falchion.cli import main
@@ -34,7 +34,7 @@ def pass_host_memory_off_as_a_gpus():
     _tensors._Torch.export = export_torch
     # The short way and workspaces skip the export.
     _linear.plain_result = _norm.plain_result = lambda *_: None
-    _linear._workspace = lambda like, size: (1 << 60, "uint8", (size,), (1,), 0)
+    _linear.new_workspace = _plans.new_workspace = lambda like, size: (1 << 60, "uint8", (size,), (1,), 0)
 
 
 def layer(n, k, options):
@@ -62,7 +62,7 @@ def run_layer(n, k, format="nvfp4", input="bfloat16", activation=None, precision
         offsets = np.empty(groups, np.int32) if experts else None
         y = fc.grouped_linear(tokens, w, offsets, bias, **options) if experts else fc.linear(tokens, w, bias, **options)
         if m in (1, 257, 1025):  # a tuning file may name any of these
-            for plan in _linear.plans(tokens, w, bias, y, offsets, **options):
+            for plan in _plans.plans(tokens, w, bias, y, offsets, **options):
                 plan.run()
         if input == dtype and experts:
             choices = np.empty((m, 2), np.int32), np.empty((m, 2), np.float32)

@@ -5,7 +5,7 @@ import falchion.operators as ops
 import numpy as np
 import pytest
 import torch
-from falchion import _linear
+from falchion import _plans
 from operands import BF16, E4M3, E8M0, FP4, FP32, INT32, each_operator, each_product, matrix, scaled
 from reference import FORMATS, assert_linear, same_bits, varied
 from torch._subclasses import FakeTensorMode
@@ -202,7 +202,7 @@ def test_linear_runs_the_first_operator(m):
     first = ops.get_operators(args)[0]
     first.run(args)
     assert same_bits(out, fc.linear(x, w))
-    assert _linear.kernel_name(x, w, out).split()[0] in first.compile(args).compiled_obj
+    assert _plans.kernel_name(x, w, out).split()[0] in first.compile(args).compiled_obj
 
 
 @pytest.mark.gpu

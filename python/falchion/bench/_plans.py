@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 import falchion as fc
-from falchion._linear import Operand, Plan, plans
+from falchion._linear import Operand
 from falchion._native import native
+from falchion._plans import Plan, plans
 from falchion._tensors import Tensor
 from falchion.bench._linear import FIVE_LAYERS, weight_sets
 from falchion.bench._measurement import Measurement, Shapes, check

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import falchion as fc
-from falchion import _linear, _norm
+from falchion import _norm, _plans
 from falchion._native import native
 from falchion._tensors import Tensor
 from falchion.bench._timing import input_sets, race
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         q = fc.quantize(dense, format)
         copies = [fc.pack(q) for _ in range(input_sets(q.nbytes) if device == "cuda" else 1)]
         y = fc.linear(normed, copies[0])
-        kernels[format] = _linear.kernel_name(normed, copies[0], y)
+        kernels[format] = _plans.kernel_name(normed, copies[0], y)
         exact = _download(normed) @ _download(fc.dequantize(q)).T
         errors = _error(y, unquantized), _error(y, exact)
         times = race(
