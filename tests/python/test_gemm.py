@@ -22,6 +22,7 @@ from operands import (
     assert_products,
     each_operator,
     each_product,
+    is_hoppers,
     matrix,
     scaled,
     type_name,
@@ -108,6 +109,13 @@ def test_empty_axes(device, shape):
         assert torch.equal(result, torch.zeros(count, m, n, device=device))
 
 
+@pytest.mark.parametrize(("m", "n"), [(0, 8), (8, 0), (0, 0)])
+def test_empty_quantized_operands_have_operators_for_hopper(m, n):
+    a, b = (fc.quantize(torch.ones(rows, 128), "nvfp4") for rows in (m, n))
+    args = ops.GemmArguments(a, b, torch.empty(m, n, dtype=BF16), FP32)
+    assert is_hoppers(ops.get_operators(args, target_sm="90a")[0])
+
+
 SCALINGS = [
     (FP4, E4M3, (1, 1, 16)),
     (FP4, E8M0, (1, 1, 32)),
@@ -137,6 +145,13 @@ def test_a_scaled_operand_of_some_format_is_a_weight_for_hopper(device, scaling,
     assert_products(a, b, BF16)
     args = ops.GemmArguments(a[0], b[0], a[0].new_empty(1, 70, 200), FP32)
     assert ops.get_operators(args, target_sm="90a")[0].metadata.design.mma_instruction_type == "wgmma"
+
+
+@pytest.mark.parametrize("block_rows", [1, 128, 1000])
+@pytest.mark.parametrize("swizzled", [False, True])
+def test_many_fp8_tokens_by_weights_that_are_not_packed(device, block_rows, swizzled):
+    a = scaled(E4M3, FP32, (1, block_rows, 128), (1, 1000, 256), device, False, swizzled)
+    assert_products(a, scaled(*SCALINGS[0], (1, 64, 256), device, True))
 
 
 def test_a_block_that_splits_a_run_of_eight_is_for_the_cpu_alone():

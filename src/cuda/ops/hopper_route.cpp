@@ -41,6 +41,8 @@ int64_t tokens_per_pass_of(const GemmProblem& p, const HopperRoute& route) {
   const bool converts_tokens = route.x == Detour::kWiden || route.x == Detour::kAlign;
   const bool both_take_room = converts_tokens && (route.w == Detour::kPack || route.prefolds);
   if (!both_take_room || p.batches() > 1 || p.groups || p.user_epilogue) return p.m();
+  // Swizzled scales can be cut only between their tiles.
+  if (p.m() <= kGrain || (p.a.swizzled && p.a.block.rows > 1)) return p.m();
   const int64_t scale_bytes = route.x == Detour::kAlign ? 4 * ceil_div(p.k(), kSpanColumns) : 0;
   const int64_t token_bytes = padded_pitch(p.k(), route.x_element) + scale_bytes;
   const int64_t weight_bytes = route.prefolds ? p.n() * (padded_pitch(p.k(), kUint8) + 4) : p.b.packed_layout().bytes();
