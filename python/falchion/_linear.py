@@ -131,6 +131,11 @@ def _remember(w: PackedWeight, x: Operand) -> tuple[int, Any]:
     return remembered
 
 
+def forget(w: PackedWeight) -> None:
+    """For when the memory of its parts may have moved."""
+    vars(w).pop("_for_linear", None)
+
+
 def _storage_of(x: Operand) -> Tensor:
     return x._storage if isinstance(x, (QuantizedTensor, PackedWeight)) else x
 

@@ -117,9 +117,11 @@ def test_loading_is_in_place(device, make):
 
 def test_sharing_memory_after_a_call():
     layer, other, x = linear("cpu"), linear("cpu"), normal("cpu", 6, 128)
+    weight = layer.weight
     layer(x)
-    layer.share_memory().load_state_dict(other.state_dict())
+    layer.cpu().share_memory().load_state_dict(other.state_dict())
     assert same_bits(layer(x), other(x))
+    assert same_bits(fc.linear(x, weight, layer.bias), other(x))
 
 
 def test_one_global_scale_fills_those_of_the_rows():

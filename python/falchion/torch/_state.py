@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from falchion._linear import forget
 from falchion._packed import PackedWeight, pack, repack, unpack_plain
 from falchion._quantized import QuantizedTensor
 from falchion._tensors import Tensor
@@ -23,8 +24,10 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for name, w in self._packed().items():
             buffer, global_scale = (part if part is None else _moved(part, fn) for part in w._parts)
-            # A new object even for the same tensors: `linear` remembers their addresses, which share_memory() changes.
-            setattr(self, name, w._with_parts(buffer, global_scale))
+            if buffer is w._buffer and global_scale is w._global_scale:
+                forget(w)  # share_memory() gives the same tensors new addresses
+            else:
+                setattr(self, name, w._with_parts(buffer, global_scale))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
