@@ -88,7 +88,8 @@ struct LinearOptions {
   Rounding rounding = Rounding::kUp;  ///< of an MX result
 };
 
-/// Zero on the CPU, and for a packed weight with a dense x and out that have ordinary strides and alignment.
+/// Zero on the CPU. For a packed weight with a dense x and out that have ordinary strides and alignment, it only makes
+/// room for partial sums, and linear() is still right without it.
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options = {});
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,

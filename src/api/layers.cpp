@@ -65,7 +65,7 @@ class BestProduct {
  public:
   BestProduct(const LayerCall& call, const GemmProblem& problem)
       : call_(call), problem_(problem), dispatch_(call.check, problem, call.device), best_(dispatch_.best()) {
-    if (best_.family == &cuda::hopper_gemm_family() && !problem.is_empty()) {
+    if (call.may_stream && best_.family == &cuda::hopper_gemm_family() && !problem.is_empty()) {
       plan_ = cuda::plan_given_workspace(call.device.index, problem);
     }
     bytes_ = plan_ ? cuda::hopper_plan_workspace_bytes(problem, *plan_) : dispatch_.workspace_bytes(best_);
@@ -117,6 +117,9 @@ void LayerCall::run(const GemmProblem& problem, const std::optional<TensorSpan>&
 }
 
 void LayerCall::run(QuantizedLinearProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
+  if (may_stream && bytes_in(workspace) < workspace_bytes(problem)) {
+    return LayerCall{check, device, false}.run(std::move(problem), workspace, stream);
+  }
   std::unique_ptr<uint8_t[]> own;
   const TensorSpan rest = settle(*this, problem, workspace, own);
   run(problem.product, rest, stream);

@@ -10,6 +10,7 @@ namespace falchion::detail {
 struct LayerCall {
   Check check;
   Device device;
+  bool may_stream = true;  ///< whether workspaces make room for stream-K's sums
 
   /// Zero on the CPU, where run() allocates what it needs.
   [[nodiscard]] int64_t workspace_bytes(const GemmProblem& problem) const;

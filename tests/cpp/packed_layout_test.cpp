@@ -10,6 +10,8 @@
 namespace falchion::detail {
 namespace {
 
+int block_bytes(Format format) { return info_of(format).block / info_of(format).elements_per_byte(); }
+
 /// What pair() is defined to give for a byte of two codes.
 uint32_t placed(uint32_t byte, int lift) {
   const auto one = [&](uint32_t code) { return (code & 8) << 12 | (code & 7) << (6 + lift); };
@@ -118,7 +120,7 @@ std::pair<int, int> summary_with(Format format, uint8_t code, int row, int byte)
   const uint8_t scales[] = {120, 100, 90, 130};
   for (int block = 0; block < 4; ++block) w.scale_at(row, block) = scales[block];
   w.byte_at(row, 0) = 1;
-  w.byte_at(row, info_of(format).block_bytes() + byte) = code;
+  w.byte_at(row, block_bytes(format) + byte) = code;
   const auto* const summaries = reinterpret_cast<const RowSummary*>(w.packed() + w.layout.summary_offset(0));
   EXPECT_EQ(summaries[1 - row].top + summaries[1 - row].span, 0);
   return {summaries[row].top, summaries[row].span};
@@ -135,7 +137,7 @@ TEST(RowSummary, SpansTheNonZeroBlocksAndMarksNanAndInf) {
                {Format::kMxfp8E5M2, 0x7B, {130, 30}}, {Format::kMxfp8E5M2, 0xFC, {130, 255}},
                {Format::kMxfp8E5M2, 0x7D, {255, 0}},  {Format::kNvfp4, 0x77, {0, 0}}};
   for (const auto& [format, code, summary] : cases) {
-    for (int i = 0; i < 2 * info_of(format).block_bytes(); ++i) {
+    for (int i = 0; i < 2 * block_bytes(format); ++i) {
       EXPECT_EQ(summary_with(format, code, i % 2, i / 2), summary) << info_of(format).name << ' ' << int{code};
     }
   }

@@ -37,7 +37,6 @@ struct FormatInfo {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int elements_per_byte() const {
     return element == DType::kFloat4E2M1FNx2 ? 2 : 1;
   }
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int block_bytes() const { return block / elements_per_byte(); }
 };
 
 FALCHION_HOST_DEVICE constexpr FormatInfo info_of(Format format) {
@@ -75,7 +74,6 @@ struct FormatTraits {
   using Element = TypeOf<info_of(F).element>;
   using Scale = TypeOf<info_of(F).scale>;
   static constexpr int kBlock = info_of(F).block;
-  static constexpr int kBlockBytes = info_of(F).block_bytes();
   static constexpr int kPerByte = info_of(F).elements_per_byte();
   static constexpr bool kMx = kSame<Scale, Float8E8M0FNU>;
 };
