@@ -27,6 +27,7 @@ __device__ unsigned __shfl_xor_sync(unsigned, unsigned, int);
 __device__ unsigned __shfl_up_sync(unsigned, unsigned, unsigned);
 __device__ int __shfl_up_sync(unsigned, int, unsigned);
 __device__ unsigned __ballot_sync(unsigned, int);
+__device__ int __any_sync(unsigned, int);
 __device__ unsigned __match_any_sync(unsigned, int);
 __device__ int __reduce_add_sync(unsigned, int);
 __device__ int __ffs(int);
