@@ -28,11 +28,10 @@ class Terms {
     if (params_.right.scale.data) [[unlikely]] {
       for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
     }
-    if (C.packed() || params_.left.scale.data || (!C.tile.tokens_left && has_bias())) {
+    if (C.packed() || has_left_scale() || (!C.tile.tokens_left && has_bias())) {
       FALCHION_UNROLL
       for (int h = 0; h < 2; ++h) {
-        const float scale =
-            (params_.left.scale.data ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
+        const float scale = (has_left_scale() ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
         const float bias = !C.tile.tokens_left && has_bias() ? value(params_.bias, biases_[h]) : 0;
         FALCHION_UNROLL
         for (int i = 0; i < C.tile.width / 4; ++i) {
@@ -52,8 +51,13 @@ class Terms {
     return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_span == 0);
   }
 
+  /// Packed MX weights never have one, and need no registers for it.
+  [[nodiscard]] FALCHION_DEVICE bool has_left_scale() const {
+    return (!C.packed() || info_of(C.left.format).has_global_scale) && params_.left.scale.data;
+  }
+
   FALCHION_DEVICE void load_scales() {
-    load<true>(params_.left.scale, left_scales_);
+    if (has_left_scale()) load<true>(params_.left.scale, left_scales_);
     load<false>(params_.right.scale, right_scales_);
   }
 
