@@ -140,7 +140,7 @@ def test_configs_with_any_bytes(folder, original, start, removed, inserted):
 
 def test_a_damaged_cache_entry_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("FALCHION_CACHE_DIR", str(tmp_path))
-    image, _ = native.compile_kernel(90, "falchion_copy_16bit")
+    image, _ = native.compile_kernel(90, "falchion_moe_count")
     [entry] = tmp_path.glob("*/*")
     whole = entry.read_bytes()
     header = whole[: whole.index(b"\n") + 1]
@@ -157,7 +157,7 @@ def test_a_damaged_cache_entry_is_rebuilt(tmp_path, monkeypatch):
     @example(whole.replace(b"\n", b"\r\n"))
     def check(damaged):
         entry.write_bytes(damaged)
-        rebuilt, log = native.compile_kernel(90, "falchion_copy_16bit")
+        rebuilt, log = native.compile_kernel(90, "falchion_moe_count")
         assert rebuilt == image and list(entry.parent.iterdir()) == [entry]
         assert entry.read_bytes().partition(b"\n")[2] == image + log.encode()
 

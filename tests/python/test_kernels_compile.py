@@ -8,7 +8,7 @@ import sys
 import pytest
 from falchion._native import native
 
-SMALL_KERNEL = "falchion_copy_16bit"
+SMALL_KERNEL = "falchion_moe_count"  # no operator compiles it, which would keep it in memory
 STREAMING = "norm|quantize|peak"  # the families that every architecture has its own variants of
 WANTED = {90: "", 80: f"{STREAMING}|bfloat16|pack|copy"} | dict.fromkeys(
     (89, 100, 120), f"({STREAMING}).*bfloat16|128x128"

@@ -26,7 +26,7 @@ from machines import Machine, needs_cc
 from tiny_models import KINDS, edited, write
 
 NO_COMPILER = {"FALCHION_NO_COMPILE": "1", "FALCHION_NVRTC": "/nowhere/libnvrtc.so"}
-SMALL_KERNEL = "falchion_copy_16bit"
+SMALL_KERNEL = "falchion_moe_count"  # no operator compiles it, which would keep it in memory
 
 
 def serve(function, *arguments, **variables):
