@@ -13,12 +13,11 @@ from falchion._tensors import (
     float_type_name,
     framework_of,
     is_jax,
-    is_torch,
     needs_gradient,
     on_jax,
     plain_result,
 )
-from falchion._tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
+from falchion._tracing import PLAIN_TENSOR, is_compiling, is_torch, is_traced, on_torch
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 

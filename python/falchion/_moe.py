@@ -2,8 +2,8 @@
 
 from falchion._linear import Operand, export_operand, result_shape, run_with_workspace
 from falchion._native import native
-from falchion._tensors import Tensor, export, framework_of, is_torch, needs_gradient
-from falchion._tracing import is_traced, on_torch
+from falchion._tensors import Tensor, export, framework_of, needs_gradient
+from falchion._tracing import is_torch, is_traced, on_torch
 
 
 def moe(

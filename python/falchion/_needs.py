@@ -12,7 +12,8 @@ from falchion._native import OperandKind, native
 from falchion._numeric import spelling_of
 from falchion._packed import PackedWeight
 from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor, is_torch
+from falchion._tensors import Tensor
+from falchion._tracing import is_torch
 
 Kernel: TypeAlias = tuple[str | int, ...]
 """The fields of C++'s KernelSource, the name first."""

@@ -7,8 +7,8 @@ import tvm_ffi
 
 from falchion._native import OperandKind, native
 from falchion._quantized import QuantizedTensor, require_quantized
-from falchion._tensors import Export, Tensor, export, framework_of, is_jax, is_torch, on_jax
-from falchion._tracing import is_traced, on_torch
+from falchion._tensors import Export, Tensor, export, framework_of, is_jax, on_jax
+from falchion._tracing import is_torch, is_traced, on_torch
 
 
 class PackedWeight:

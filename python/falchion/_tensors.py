@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 import numpy as np
 
 from falchion._numeric import spelling_of
+from falchion._tracing import is_torch
 
 Tensor: TypeAlias = Any
 """A PyTorch tensor, or a NumPy or JAX array."""
@@ -100,11 +101,6 @@ def _numpy_name(dtype: np.dtype[Any]) -> str:
 
 _frameworks: dict[type, Framework] = {}
 _torch_of_type: dict[type, _Torch] = {}
-
-
-def is_torch(tensor: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(tensor, torch.Tensor)
 
 
 def is_jax(operand: object) -> bool:

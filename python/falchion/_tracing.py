@@ -10,13 +10,25 @@ PLAIN_TENSOR = _loaded and _loaded.Tensor
 is_compiling: Any = _loaded and _loaded.compiler.is_dynamo_compiling
 
 
+def is_torch(tensor: object) -> bool:
+    """Not by a look at sys.modules, which torch.compile would copy, and fail to if a module loaded meanwhile."""
+    if not hasattr(type(tensor), "__torch_dispatch__"):
+        return False
+    import torch
+
+    return isinstance(tensor, torch.Tensor)
+
+
 def is_traced(operand: object) -> bool:
     """Whether the operand must go through PyTorch's dispatcher: under torch.compile, or as a fake or wrapper tensor."""
-    torch = sys.modules.get("torch")
-    if torch is None or (type(operand) is torch.Tensor and not torch.compiler.is_dynamo_compiling()):
+    if type(operand) is PLAIN_TENSOR:
+        return bool(is_compiling())
+    tensor: Any = getattr(operand, "_storage", operand)
+    if not is_torch(tensor):
         return False
-    tensor = getattr(operand, "_storage", operand)
-    return isinstance(tensor, torch.Tensor) and (
+    import torch
+
+    return (
         torch.compiler.is_dynamo_compiling() or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     )
 

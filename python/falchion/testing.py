@@ -10,7 +10,8 @@ import numpy as np
 
 from falchion._native import native
 from falchion._numeric import Boolean, Float4E2M1FN, Float8E8M0FNU, Numeric, find_numeric
-from falchion._tensors import DType, Tensor, is_torch
+from falchion._tensors import DType, Tensor
+from falchion._tracing import is_torch
 
 __all__ = ["ClampMode", "assert_close_with_reference_conversion"]
 

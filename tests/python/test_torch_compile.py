@@ -237,3 +237,17 @@ def test_the_compilers_own_cuda_graphs():
     for _ in range(4):  # warm-up, capture and replays
         x = normal("cuda", 5, 128)
         assert_same(ours(x).clone(), model(x))
+
+
+def test_a_trace_never_reads_the_table_of_modules():
+    """The compiler would copy it, and fail if any thread imported a module meanwhile."""
+    a = Layer("cpu")
+
+    def calls(x):
+        stored = fc.QuantizedTensor(a.q.data, a.q.scale, "nvfp4", global_scale=a.q.global_scale)
+        grouped = fc.grouped_linear(x, a.gate_up, a.offsets, out_dtype=torch.float32)
+        return a.everything(x, a.ids, fc.pack(stored)), grouped, fc.unpack(a.w), fc.linear(x, a.w, quantize="mxfp8")
+
+    trace = torch._dynamo.explain(calls)(a.x)
+    assert (trace.graph_count, trace.graph_break_count) == (1, 0)
+    assert [guard.name for guard in trace.out_guards if ".modules" in guard.name] == []

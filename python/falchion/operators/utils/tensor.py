@@ -9,7 +9,8 @@ import tvm_ffi
 
 from falchion._native import native
 from falchion._numeric import Float4E2M1FN, Numeric, numeric_of
-from falchion._tensors import Tensor, export, is_torch
+from falchion._tensors import Tensor, export
+from falchion._tracing import is_torch
 from falchion.operators._options import GlobalOptions
 
 __all__ = ["TensorWrapper"]
