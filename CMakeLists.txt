@@ -19,7 +19,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
-file(GLOB_RECURSE device_code CONFIGURE_DEPENDS include/falchion/common/*.hpp kernels/*.cuh)
+file(GLOB_RECURSE device_code CONFIGURE_DEPENDS include/falchion/common/*.hpp common/*.hpp kernels/*.cuh)
 add_custom_command(
   OUTPUT embedded.cpp
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -DOUTPUT=embedded.cpp -P "${PROJECT_SOURCE_DIR}/cmake/embed.cmake"
@@ -30,7 +30,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/cpu
 add_library(falchion STATIC ${sources} embedded.cpp)
 add_library(falchion::falchion ALIAS falchion)
 target_compile_features(falchion PUBLIC cxx_std_20)
-target_include_directories(falchion PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE src)
+target_include_directories(falchion PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE . src)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(falchion PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 # Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
@@ -51,7 +51,7 @@ if(FALCHION_PYTHON)
   find_package(tvm_ffi CONFIG REQUIRED)
   file(GLOB ffi_sources CONFIGURE_DEPENDS src/ffi/*.cpp)
   add_library(falchion_ffi MODULE ${ffi_sources})
-  target_include_directories(falchion_ffi PRIVATE src)
+  target_include_directories(falchion_ffi PRIVATE . src)
   target_link_libraries(falchion_ffi PRIVATE falchion tvm_ffi::shared)
   install(TARGETS falchion_ffi LIBRARY DESTINATION falchion)
 endif()

@@ -5,8 +5,8 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 BUILD := build/cmake
 SANITIZED := build/sanitize
-BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake include kernels python src -not -name '__pycache__' -not -name '*.pyc')
-CXX_FILES := $(shell find examples include kernels src tests -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
+BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src -not -name '__pycache__' -not -name '*.pyc')
+CXX_FILES := $(shell find common examples include kernels src tests -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test sanitize compute-sanitizer lint format wheel clean
@@ -31,7 +31,7 @@ sanitize: $(VENV)/.tools
 compute-sanitizer: $(VENV)/.dev $(VENV)/.installed
 	for tool in memcheck racecheck initcheck synccheck; do \
 	  compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    $(VENV)/bin/python tests/python/launch_every_family.py --tool $$tool $(ARGS) || exit; \
+	    $(VENV)/bin/python tests/python/support/launch_every_family.py --tool $$tool $(ARGS) || exit; \
 	done
 
 lint: $(VENV)/.dev $(VENV)/.installed
@@ -41,7 +41,7 @@ lint: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/cmake -B $(BUILD) -DFALCHION_TESTS=ON --log-level=WARNING
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
-	$(VENV)/bin/clang-tidy --quiet tests/lint/kernels.cu -- -std=c++20 -Iinclude -Ikernels -D__CUDACC_RTC__ \
+	$(VENV)/bin/clang-tidy --quiet tests/lint/kernels.cu -- -std=c++20 -I. -Iinclude -Ikernels -D__CUDACC_RTC__ \
 	  --cuda-device-only --cuda-gpu-arch=sm_90a -nocudainc -nocudalib -Wno-unknown-cuda-version
 
 format: $(VENV)/.dev
@@ -57,7 +57,7 @@ clean:
 
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' 'apache-tvm-ffi>=0.1.16,<0.2'
+	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' 'apache-tvm-ffi==0.1.11'
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.tools

@@ -8,6 +8,7 @@ macro(embed folder pattern)
   endforeach()
 endmacro()
 embed(include "falchion/common/*.hpp")
+embed("" "common/*.hpp")
 embed(kernels "*.cuh")
 
 file(WRITE "${OUTPUT}" "#include \"cuda/runtime/embedded.hpp\"

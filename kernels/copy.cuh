@@ -1,8 +1,8 @@
 // Copies between any two layouts, for tensors that the tuned kernels cannot address.
 #pragma once
 
+#include "common/params/copy.hpp"
 #include "cursor.cuh"
-#include "falchion/common/copy_params.hpp"
 #include "grid.cuh"
 
 namespace falchion::detail {

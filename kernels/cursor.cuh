@@ -4,7 +4,7 @@
 #pragma once
 
 #include "chunk.cuh"
-#include "falchion/common/walk.hpp"
+#include "common/params/walk.hpp"
 #include "ptx/tma.cuh"
 
 namespace falchion::detail {

@@ -1,7 +1,7 @@
 // The outer loop of kernels whose work is a flat list of independent items.
 #pragma once
 
-#include "falchion/common/quantize_params.hpp"
+#include "common/params/quantize.hpp"
 #include "ptx/barrier.cuh"
 
 namespace falchion::detail {

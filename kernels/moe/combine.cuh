@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chunk.cuh"
-#include "falchion/common/moe_params.hpp"
+#include "common/params/moe.hpp"
 #include "ptx/barrier.cuh"
 
 namespace falchion::detail::moe {

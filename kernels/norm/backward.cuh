@@ -6,7 +6,7 @@
 // part of d_weight in registers. A second kernel adds the parts in a fixed order, so the same call gives the same bits.
 #pragma once
 
-#include "falchion/common/quantize_params.hpp"
+#include "common/params/quantize.hpp"
 #include "norm/rms_norm.cuh"
 
 namespace falchion::detail::norm {

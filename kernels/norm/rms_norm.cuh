@@ -5,7 +5,7 @@
 // stride or alignment, and whatever is fused with it.
 #pragma once
 
-#include "falchion/common/norm_params.hpp"
+#include "common/params/norm.hpp"
 #include "quantize/encode.cuh"
 
 namespace falchion::detail::norm {

@@ -1,7 +1,7 @@
 // The tensor memory accelerator: asynchronous copies between global and shared memory, each issued by one thread.
 #pragma once
 
-#include "falchion/common/tensor_map.hpp"
+#include "common/params/tensor_map.hpp"
 #include "ptx/barrier.cuh"
 
 namespace falchion::detail::ptx {

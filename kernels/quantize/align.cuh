@@ -1,7 +1,7 @@
 // Moves the MX blocks of each 128 columns onto one exponent, as FP8 codes that the tensor cores can sum unscaled.
 #pragma once
 
-#include "falchion/common/copy_params.hpp"
+#include "common/params/copy.hpp"
 #include "ptx/fp8.cuh"
 #include "quantize/quantize.cuh"
 

@@ -1,7 +1,7 @@
 // From chunks of values in registers to codes and scales in memory.
 #pragma once
 
-#include "falchion/common/block_scale.hpp"
+#include "common/formats/block_scale.hpp"
 #include "team.cuh"
 
 namespace falchion::detail::quantize {

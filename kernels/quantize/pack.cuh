@@ -1,7 +1,7 @@
 // Between the ecosystem's layout and the packed one.
 #pragma once
 
-#include "falchion/common/packing.hpp"
+#include "common/formats/packing.hpp"
 #include "grid.cuh"
 
 namespace falchion::detail::quantize {

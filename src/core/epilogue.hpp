@@ -6,8 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "common/gemm/epilogue.hpp"
 #include "core/check.hpp"
-#include "falchion/common/epilogue.hpp"
 
 namespace falchion::detail {
 

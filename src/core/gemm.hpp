@@ -3,9 +3,9 @@
 
 #include <memory>
 
+#include "common/gemm/groups.hpp"
 #include "core/epilogue.hpp"
-#include "core/factor.hpp"
-#include "falchion/common/groups.hpp"
+#include "core/operand.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail {

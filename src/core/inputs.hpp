@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "core/factor.hpp"
+#include "core/operand.hpp"
 
 namespace falchion::detail {
 

@@ -1,8 +1,8 @@
 // The rules of a mixture-of-experts layer, and the checked form that both back ends start from.
 #pragma once
 
+#include "common/params/moe.hpp"
 #include "core/gemm.hpp"
-#include "falchion/common/moe_params.hpp"
 
 namespace falchion::detail {
 

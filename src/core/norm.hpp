@@ -1,8 +1,8 @@
 // The rules of the norms and of their gradients, and the checked forms that both back ends start from.
 #pragma once
 
+#include "common/params/norm.hpp"
 #include "core/check.hpp"
-#include "falchion/common/norm_params.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail {

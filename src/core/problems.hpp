@@ -3,9 +3,9 @@
 
 #include <variant>
 
+#include "common/formats/packing.hpp"
+#include "common/params/quantize.hpp"
 #include "core/check.hpp"
-#include "falchion/common/packing.hpp"
-#include "falchion/common/quantize_params.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail {

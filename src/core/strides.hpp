@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "falchion/common/rows.hpp"
+#include "common/formats/rows.hpp"
 #include "falchion/tensor.hpp"
 
 namespace falchion::detail {

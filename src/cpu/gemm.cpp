@@ -5,7 +5,7 @@
 
 #include "cpu/activate.hpp"
 #include "cpu/epilogue.hpp"
-#include "cpu/factor_rows.hpp"
+#include "cpu/operand_rows.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/parallel.hpp"
 

@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "common/formats/block_scale.hpp"
 #include "cpu/row_io.hpp"
-#include "falchion/common/block_scale.hpp"
 
 namespace falchion::detail::cpu {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <cstring>
 
-#include "falchion/common/packed_layout.hpp"
-#include "falchion/common/rows.hpp"
+#include "common/formats/packed_layout.hpp"
+#include "common/formats/rows.hpp"
 
 namespace falchion::detail::cpu {
 

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/check.hpp"
-#include "core/factor.hpp"
+#include "core/operand.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail::ffi {

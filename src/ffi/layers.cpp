@@ -3,7 +3,7 @@
 #include "api/layers.hpp"
 
 #include "api/registry.hpp"
-#include "cuda/ops/planner.hpp"
+#include "cuda/ops/gemm/sm90/planner.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {

@@ -6,7 +6,7 @@
 #include <map>
 #include <mutex>
 
-#include "falchion/common/packed_layout.hpp"
+#include "common/formats/packed_layout.hpp"
 #include "ffi/call.hpp"
 
 namespace falchion::detail::ffi {

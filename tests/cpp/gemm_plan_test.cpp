@@ -1,4 +1,4 @@
-#include "cuda/ops/gemm_plan.hpp"
+#include "cuda/ops/gemm/sm90/plan.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "falchion/common/packed_layout.hpp"
+#include "common/formats/packed_layout.hpp"
 
 #include <gtest/gtest.h>
 

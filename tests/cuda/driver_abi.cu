@@ -5,8 +5,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include "common/params/tensor_map.hpp"
 #include "cuda/runtime/driver.hpp"
-#include "falchion/common/tensor_map.hpp"
 
 using namespace falchion::detail;
 using namespace falchion::detail::cuda;

@@ -2,9 +2,9 @@
 #include "nvrtc_builtins.cuh"
 
 #include "copy.cuh"
-#include "gemm/portable/portable.cuh"
-#include "gemm/prefold.cuh"
-#include "gemm/program.cuh"
+#include "gemm/portable/gemm.cuh"
+#include "gemm/sm90/fp8_prepass.cuh"
+#include "gemm/sm90/program.cuh"
 #include "moe/combine.cuh"
 #include "moe/route.cuh"
 #include "norm/backward.cuh"

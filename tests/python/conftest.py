@@ -1,6 +1,7 @@
 """One suite for both back ends: a test that takes `device` runs on the CPU, and on the GPU where there is one."""
 
 import os
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -9,6 +10,11 @@ from falchion._native import native
 
 # JAX would take most of a GPU that other test processes share.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Processes that the tests start import the same helpers.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("support")), os.getenv("PYTHONPATH")])
+)
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 

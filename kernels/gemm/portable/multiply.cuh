@@ -3,7 +3,7 @@
 // Sum [i][j][2r + c] of lane l belongs to the part's row 16i + 8r + l/4 and column 8j + 2(l%4) + c, on every route.
 #pragma once
 
-#include "falchion/common/portable_params.hpp"
+#include "common/params/portable.hpp"
 #include "falchion/common/tensor_view.hpp"
 #include "ptx/tma.cuh"
 #include "ptx/warp_mma.cuh"

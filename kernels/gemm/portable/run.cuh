@@ -4,7 +4,7 @@
 #pragma once
 
 #include "chunk.cuh"
-#include "falchion/common/portable_params.hpp"
+#include "common/params/portable.hpp"
 
 namespace falchion::detail::gemm {
 

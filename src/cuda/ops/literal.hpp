@@ -3,9 +3,9 @@
 
 #include <vector>
 
+#include "common/gemm/epilogue.hpp"
+#include "common/params/walk.hpp"
 #include "core/check.hpp"
-#include "falchion/common/epilogue.hpp"
-#include "falchion/common/walk.hpp"
 
 namespace falchion::detail::cuda {
 

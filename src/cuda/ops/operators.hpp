@@ -8,7 +8,7 @@
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "cuda/ops/family.hpp"
-#include "cuda/ops/gemm_plan.hpp"
+#include "cuda/ops/gemm/sm90/plan.hpp"
 
 namespace falchion::detail::cuda {
 

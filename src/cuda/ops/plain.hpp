@@ -1,8 +1,8 @@
 // The grids of kernels whose CTAs have kPlainThreads.
 #pragma once
 
+#include "common/params/quantize.hpp"
 #include "cuda/runtime/kernel.hpp"
-#include "falchion/common/quantize_params.hpp"
 
 namespace falchion::detail::cuda {
 

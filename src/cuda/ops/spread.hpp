@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "common/params/walk.hpp"
 #include "cuda/runtime/kernel.hpp"
-#include "falchion/common/walk.hpp"
 
 namespace falchion::detail::cuda {
 

@@ -1,8 +1,8 @@
 // Descriptions of tensors for TMA.
 #pragma once
 
+#include "common/params/tensor_map.hpp"
 #include "core/strides.hpp"
-#include "falchion/common/tensor_map.hpp"
 
 namespace falchion::detail::cuda {
 

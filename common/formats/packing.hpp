@@ -1,0 +1,267 @@
+// Moves bytes between the ecosystem's layout and the packed one, in independent pieces: a thread each on the GPU,
+// a loop on the CPU. Every byte pattern survives the round trip.
+#pragma once
+
+#include "common/formats/packed_layout.hpp"
+#include "common/formats/rows.hpp"
+
+namespace falchion::detail {
+
+/// A stack of matrices in both layouts.
+struct PackParams {
+  QuantizedRows plain;
+  uint8_t* packed;
+  PackedLayout layout;  ///< of one matrix
+  int64_t matrices;
+
+  /// Of the padded matrices.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t row_pairs() const { return matrices * layout.groups() * kGroupRows / 2; }
+};
+
+/// Formats with FP32 scales have no layout of their own: packing them is a copy between two tensors of one shape.
+struct QuantizedCopy {
+  QuantizedRows from;
+  QuantizedRows to;        ///< with FP32 scales
+  int64_t codes_to_clear;  ///< bytes from the start of its codes, which cover their padding
+
+  /// How many rows share a scale, and how many such bands there are in all.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t band_rows() const {
+    const int rows = info_of(to.format).block_rows;
+    return rows == FormatInfo::kWhole ? to.matrix_rows : rows;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t bands() const {
+    return to.data.count == 0 ? 0 : to.data.count / to.matrix_rows * ceil_div(to.matrix_rows, band_rows());
+  }
+
+  template <Format F>
+  FALCHION_HOST_DEVICE void copy_scale(int64_t band, int64_t block) const {
+    const int64_t per_matrix = ceil_div(to.matrix_rows, band_rows());
+    const int64_t row = band / per_matrix * to.matrix_rows + band % per_matrix * band_rows();
+    *reinterpret_cast<float*>(to.scales<F>(row) + to.scale_offset(block)) =
+        scale_value<F>(from.scales<F>(row) + from.scale_offset(block), from.scale.dtype);
+  }
+};
+
+/// On the GPU a CTA packs the rows of one warp of the GEMM, and its warps take the steps in turn.
+inline constexpr int kPackPairs = 8;
+inline constexpr int kPackThreads = 512;
+
+/// The range of a row's scales, gathered over its blocks in any order.
+struct ScaleRange {
+  /// A `bottom` from which every span is RowSummary::kInfinite.
+  static constexpr int kBottomless = -RowSummary::kInfinite;
+
+  int top = 0;
+  int bottom = 255;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE RowSummary summary() const {
+    const int span = top == RowSummary::kNan ? 0 : greater(top - bottom, 0);
+    return {uint8_t(top), uint8_t(lesser(span, RowSummary::kInfinite))};
+  }
+};
+
+/// Byte i of the result is the one that nibble i of `selector` names, among the eight of `low` and `high`.
+FALCHION_HOST_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, selector);
+#else
+  const uint64_t all = low | uint64_t{high} << 32;
+  uint32_t picked = 0;
+  FALCHION_UNROLL
+  for (int i = 0; i < 4; ++i) picked |= uint32_t(all >> (selector >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return picked;
+#endif
+}
+
+/// Two rows that share four lanes, in both layouts. A `quarter` is one of those lanes.
+template <Format F>
+class RowPair {
+  using Traits = FormatTraits<F>;
+  using Codes = LaneCodes<F>;
+  using Scales = LaneScales<F>;
+  static constexpr bool kNibbles = Traits::kPerByte == 2;
+  static constexpr int kBlocks = Scales::kPerRow;
+  static constexpr int kStepBytes = kStepColumns / Traits::kPerByte;
+  static constexpr int kRegisterBytes = 2 / Traits::kPerByte;
+
+ public:
+  FALCHION_HOST_DEVICE RowPair(const PackParams& params, int64_t pair) : plain_(params.plain) {
+    const PackedLayout& layout = params.layout;
+    const int64_t padded_rows = layout.groups() * kGroupRows;
+    const int64_t matrix = params.matrices == 1 ? 0 : 2 * pair / padded_rows;
+    const int64_t row = 2 * pair - matrix * padded_rows;
+    uint8_t* const packed = params.packed + matrix * layout.bytes();
+    units_ = packed + layout.unit_offset(row / kGroupRows, 0);
+    summaries_ = reinterpret_cast<RowSummary*>(packed + layout.summary_offset(row));
+    first_lane_ = int(row % kGroupRows * 2);
+    rows_ = int(lesser(layout.rows - row, 2));
+
+    bool aligned = rows_ == 2 && plain_.data.column_stride == 1 && plain_.scale.column_stride == 1;
+    FALCHION_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      data_[i] = i < rows_ ? plain_.data.row(matrix * layout.rows + row + i) : nullptr;
+      scales_[i] = i < rows_ ? plain_.scales<F>(matrix * layout.rows + row + i) : nullptr;
+      aligned = aligned && reinterpret_cast<uint64_t>(data_[i]) % sizeof(Words4) == 0 &&
+                reinterpret_cast<uint64_t>(scales_[i]) % kBlocks == 0;
+    }
+    vector_steps_ = aligned ? int(layout.columns / kStepColumns) : 0;
+  }
+
+  /// Also widens each row's range by what the lane holds of it.
+  FALCHION_HOST_DEVICE void pack(int step, int quarter, ScaleRange (&ranges)[2]) const {
+    Codes codes{};
+    uint32_t scales[2] = {};
+    if (step < vector_steps_) {
+      load_vectors(step, quarter, codes, scales);
+    } else {
+      for_each_scale(step, [&](int row, int block, uint8_t scale) { scales[row] |= uint32_t{scale} << 8 * block; });
+      for_each_byte(step, quarter,
+                    [&](int word, int shift, uint8_t byte) { codes.word(word) |= uint32_t{byte} << shift; });
+    }
+    survey(codes, scales, ranges);
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::scatter(codes.word(i) ^ sign_flips(scales, i));
+    }
+    codes.store(unit(step), first_lane_ + quarter);
+    if (quarter == 0) Scales::of_rows(scales[0], scales[1]).store(unit(step), first_lane_);
+  }
+
+  FALCHION_HOST_DEVICE void record(int row, ScaleRange range) const { summaries_[row] = range.summary(); }
+
+  FALCHION_HOST_DEVICE void unpack(int step, int quarter) const {
+    auto codes = Codes::load(unit(step), first_lane_ + quarter);
+    const auto stored = Scales::load(unit(step), first_lane_);
+    uint32_t scales[2] = {};
+    for_each_scale(step, [&](int row, int block, uint8_t& scale) {
+      scales[row] |= uint32_t{stored.get(row, block)} << 8 * block;
+      if (quarter == 0) scale = stored.get(row, block);
+    });
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::gather(codes.word(i)) ^ sign_flips(scales, i);
+    }
+    for_each_byte(step, quarter,
+                  [&](int word, int shift, uint8_t& byte) { byte = uint8_t(codes.word(word) >> shift); });
+  }
+
+ private:
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* unit(int step) const {
+    return units_ + int64_t{step} * PackedLayout::unit_bytes(F);
+  }
+
+  /// Visits the step's plain scales that are not padding.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_scale(int step, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int row = i / kBlocks;
+      const int block = step * kBlocks + i % kBlocks;
+      if (row < rows_ && block < plain_.blocks) visit(row, i % kBlocks, scales_[row][plain_.scale_offset(block)]);
+    }
+  }
+
+  /// Visits the lane's plain bytes that are not padding, with the word and the bit at which the lane holds each.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_byte(int step, int quarter, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 4 * kStepSlices; ++i) {
+      const int slice = i / 4;
+      const int r = i % 4;
+      FALCHION_UNROLL
+      for (int byte = 0; byte < kRegisterBytes; ++byte) {
+        const int column = step * kStepBytes + (8 * slice + 4 * (r / 2) + quarter) * kRegisterBytes + byte;
+        if (r % 2 >= rows_ || column >= plain_.data.width) continue;
+        visit(Codes::word_of(slice, r), 8 * (Codes::place_of(slice, r) * kRegisterBytes + byte),
+              data_[r % 2][column * plain_.data.column_stride]);
+      }
+    }
+  }
+
+  /// The four lanes load the same vectors, which is one request to the cache, and each picks its own bytes.
+  FALCHION_HOST_DEVICE void load_vectors(int step, int quarter, Codes& codes, uint32_t (&scales)[2]) const {
+    constexpr int kVectors = kStepBytes / sizeof(Words4);
+    Words4 vectors[2][kVectors];
+    FALCHION_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      FALCHION_UNROLL
+      for (int i = 0; i < kVectors; ++i) vectors[row][i] = read<Words4>(data_[row] + step * kStepBytes + 16 * i);
+      scales[row] = read<Unsigned<kBlocks>>(scales_[row] + plain_.scale_offset(step * kBlocks));
+    }
+    // In both widths a word has two bytes from one vector of the first row, then the same two of the second row.
+    FALCHION_UNROLL
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const int half = i / kVectors;
+      const auto from = [&](int row) {
+        const uint32_t (&words)[4] = vectors[row][i % kVectors].word;
+        return kNibbles ? pick_bytes(words[half], words[2 + half], 0x40 + 0x11 * quarter)
+                        : pick_bytes(words[2 * half], words[2 * half + 1], 0x10 + 0x22 * quarter);
+      };
+      codes.word(i) = pick_bytes(from(0), from(1), 0x5410);
+    }
+  }
+
+  template <class T>
+  FALCHION_HOST_DEVICE static T read(const uint8_t* address) {
+    return *reinterpret_cast<const T*>(address);
+  }
+
+  /// The GEMM ignores the sign of an E4M3 scale. This exclusive-or moves it into a word's codes, or out again.
+  FALCHION_HOST_DEVICE static uint32_t sign_flips(const uint32_t (&scales)[2], int word) {
+    if constexpr (Traits::kMx) return 0;
+    const uint32_t signs = pick_bytes(scales[0], scales[1], word % 2 == 0 ? 0x5410 : 0x7632) & 0x80808080;
+    return signs | signs >> 4;
+  }
+
+  /// Bit 7 of each byte whose low seven bits are `code` or more.
+  FALCHION_HOST_DEVICE static uint32_t at_least(uint32_t bytes, uint32_t code) {
+    return ((bytes & 0x7F7F7F7F) + (0x80 - code) * 0x01010101) & 0x80808080;
+  }
+
+  /// Before they are scattered, each word has the first row's codes in its low half.
+  FALCHION_HOST_DEVICE static void survey(const Codes& codes, const uint32_t (&scales)[2], ScaleRange (&ranges)[2]) {
+    constexpr uint32_t kE4M3Nan = 0x7F;
+    constexpr uint32_t kE5M2Infinity = 0x7C;
+    constexpr bool kInfinities = kSame<typename Traits::Element, Float8E5M2>;
+    if constexpr (Traits::kMx) {
+      uint32_t any[kBlocks] = {};
+      uint32_t nan = 0;
+      uint32_t infinite = 0;
+      FALCHION_UNROLL
+      for (int i = 0; i < 4 * Codes::kPlanes; ++i) {
+        any[i / Codes::kPlanes % kBlocks] |= codes.word(i) & (kNibbles ? 0x77777777 : 0x7F7F7F7F);
+        if constexpr (!kNibbles) nan |= at_least(codes.word(i), kInfinities ? kE5M2Infinity + 1 : kE4M3Nan);
+        if constexpr (kInfinities) infinite |= at_least(codes.word(i), kE5M2Infinity);
+      }
+      FALCHION_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const uint32_t half = 0xFFFFU << 16 * row;
+        ScaleRange& range = ranges[row];
+        FALCHION_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          const int scale = int(scales[row] >> 8 * block & 0xFF);
+          range.top = greater(range.top, scale);
+          if (any[block] & half) range.bottom = lesser(range.bottom, scale);
+        }
+        if (nan & half) range.top = RowSummary::kNan;
+        if (infinite & half) range.bottom = ScaleRange::kBottomless;
+      }
+    } else {
+      FALCHION_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        if (at_least(scales[row], kE4M3Nan)) ranges[row].top = RowSummary::kNan;
+      }
+    }
+  }
+
+  const QuantizedRows& plain_;
+  uint8_t* data_[2];
+  uint8_t* scales_[2];
+  uint8_t* units_;
+  RowSummary* summaries_;
+  int first_lane_;
+  int rows_;          ///< that are not padding; may be negative
+  int vector_steps_;  ///< the first steps, whose plain bytes are all there and aligned
+};
+
+}  // namespace falchion::detail

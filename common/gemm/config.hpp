@@ -1,0 +1,229 @@
+// The constants that the Hopper GEMM is compiled for, and the sizes that follow from them.
+//
+// wgmma's left operand has 64 rows for each warpgroup, and may come from registers. Its right operand has 8 to 256
+// rows, and lies in shared memory in the type that is multiplied. So weights go left wherever they must be decoded, or
+// the tokens are few.
+#pragma once
+
+#include "common/formats/packed_layout.hpp"
+#include "falchion/common/activation.hpp"
+
+namespace falchion::detail {
+
+/// How an operand lies in global memory.
+enum class Feed : uint8_t {
+  kTile,        ///< its rows run along K
+  kTransposed,  ///< K is its slow axis; for 16-bit products only
+  kPacked,      ///< in the packed layout; for the left side only
+};
+
+/// FP32 scales that change with every 128 columns, and so come with each stage.
+enum class StageScales : uint8_t {
+  kNone,
+  kShared,  ///< by 128 rows
+  kEach,    ///< row has its own
+};
+
+/// How sums reach the result.
+enum class GemmStore : uint8_t {
+  kDirect,   ///< from registers; for any strides
+  kStaged,   ///< through shared memory and TMA, behind the next tile's work; for aligned 16-bit results
+  kReduce,   ///< added up over a cluster that has split K
+  kProgram,  ///< through an epilogue's instructions
+};
+
+inline constexpr int kMaxSplit = 8;  // the largest portable cluster
+inline constexpr int kMaxStages = 16;
+inline constexpr int kLineBytes = 128;    // of a tile in shared memory, along K
+inline constexpr int kSliceBytes = 32;    // of a line, that one wgmma takes
+inline constexpr int kSpanColumns = 128;  // K is cut, scaled and promoted in spans of this many
+
+/// The FP8 type that an MX format's codes are folded into. E5M2 has the range for MXFP4's.
+FALCHION_HOST_DEVICE constexpr DType folded_type(Format format) {
+  return format == Format::kMxfp4 ? DType::kFloat8E5M2 : info_of(format).element;
+}
+
+struct GemmSide {
+  Feed feed;
+  DType element;
+  Format format;  ///< if packed
+  StageScales scales;
+
+  bool operator==(const GemmSide&) const = default;
+
+  /// Floats in a stage, for a side of so many rows.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int scale_slots(int rows) const {
+    return scales == StageScales::kNone ? 0 : scales == StageScales::kShared ? 4 : greater(rows, 16);
+  }
+};
+
+struct GemmTile {
+  int width;       ///< rows of the right operand
+  int warpgroups;  ///< that consume
+  int resident;    ///< the most CTAs that it pays to have on an SM
+  bool tokens_left = false;
+
+  bool operator==(const GemmTile&) const = default;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int height() const { return warpgroups * kGroupRows; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int tokens() const { return tokens_left ? height() : width; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int weight_rows() const { return tokens_left ? width : height(); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int consumers() const { return warpgroups * kGroupLanes; }
+};
+
+/// One warp is enough to produce. It comes with the rest of a warpgroup only where the consumers need more than an even
+/// share of the registers, because setmaxnreg moves them between whole warpgroups.
+struct GemmRegisters {
+  int resident;
+  int threads;
+  int consumer;
+  int producer;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool moved() const { return consumer != producer; }
+
+  /// For each thread. Each of an SM's four partitions has 512 for every lane, and holds whole warps.
+  FALCHION_HOST_DEVICE static constexpr int even_share(int resident, int threads) {
+    return 512 / ceil_div(resident * threads, kGroupLanes) / 8 * 8;
+  }
+};
+
+/// Shared memory holds, in order: each stage's tiles, the store's buffer, each stage's other bytes, the barriers.
+/// The first two need the 1024-byte alignment of the 128-byte swizzle.
+struct GemmConfig {
+  GemmSide left;
+  GemmSide right;
+  GemmTile tile;
+  GemmStore store;
+  DType out;
+  Activation activation;
+  bool grouped;
+  bool stream_k = false;  ///< the last tiles' spans are shared out evenly, and a tile may change hands
+
+  bool operator==(const GemmConfig&) const = default;
+
+  static constexpr int kPieceBytes = 32 * 16;  // a warp's sums for eight rows of the right operand
+  static constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
+  static constexpr int kChunkColumns = 64;  // of the result, in the store's buffer
+  static constexpr int kPatchRows = 32;     // of a chunk, that one warp runs a program over
+
+  // The main loop.
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool packed() const { return left.feed == Feed::kPacked; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool in_fp8() const {
+    return bytes_of(right.element) == 1 && !is_integer(right.element);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool left_in_registers() const {
+    return packed() || bytes_of(left.element) != bytes_of(right.element);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool has_stage_scales() const {
+    return left.scales != StageScales::kNone || right.scales != StageScales::kNone;
+  }
+  /// Each span is summed apart, and then added in FP32.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
+    return in_fp8() || has_stage_scales() || (left_in_registers() && !packed());
+  }
+  /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
+    const bool large = width > 128 || width < tile.width;
+    return !large                                                    ? width
+           : right.scales == StageScales::kEach && tile.width == 256 ? 64
+           : width > 128                                             ? width / 2
+                                                                     : lesser(width, 64);
+  }
+  /// Two CTAs on neighbouring rows of the left operand can each load half of the right one for both.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_pair() const {
+    return store != GemmStore::kReduce && !grouped && tile.width >= 128 &&
+           (right.feed == Feed::kTile || tile.width % 128 == 0);
+  }
+
+  // A stage.
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int line_columns() const { return kLineBytes / bytes_of(right.element); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_bytes(int columns) const {
+    return tile.width * columns * bytes_of(right.element);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int left_bytes(int columns) const {
+    return packed() ? tile.warpgroups * columns / kStepColumns * PackedLayout::unit_bytes(left.format)
+                    : tile.height() * columns * bytes_of(left.element);
+  }
+  /// Two lines halve the work at the barriers, where that still leaves five stages.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_columns() const {
+    const int two = lesser(2 * line_columns(), kSpanColumns);
+    return promotes() || left_bytes(two) + right_bytes(two) <= 42 * 1024 ? two : line_columns();
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_bytes() const { return right_bytes(stage_columns()); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int left_bytes() const { return left_bytes(stage_columns()); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int tile_bytes() const {
+    return right_bytes() + (packed() ? 0 : left_bytes());
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_bytes() const {
+    return right_bytes() + left_bytes() + 4 * (left.scale_slots(tile.height()) + right.scale_slots(tile.width));
+  }
+
+  // The store.
+
+  /// Where a CTA receives its share of the cluster's partial sums.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int pieces() const { return tile.consumers() / 32 * (tile.width / 8); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int inbox_bytes() const { return (pieces() + kMaxSplit) * kPieceBytes; }
+  /// A large inbox would cost too many stages. It takes over their memory instead, at the price of a cluster barrier.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool inbox_reuses_stages() const { return pieces() > 32; }
+
+  /// A warpgroup's sums go through shared memory in chunks of this much of the width.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_width() const { return lesser(tile.width & -tile.width, 64); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_row_bytes() const {
+    return kChunkColumns * (store == GemmStore::kProgram ? 4 : is_gated(activation) ? 1 : 2);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_bytes() const { return chunk_width() * chunk_row_bytes(); }
+  /// All of them at once, unless that costs the fourth stage.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int buffered_chunks() const {
+    constexpr int kMostShared = 227 * 1024;
+    if (store == GemmStore::kProgram) return 1;
+    const int all = tile.width / chunk_width();
+    const int room = kMostShared - 4 * stage_bytes() - kBarrierBytes;
+    return all * tile.warpgroups * chunk_bytes() <= room ? all : ceil_div(all, 2);
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int store_bytes() const {
+    if (store == GemmStore::kDirect) return 0;
+    if (store == GemmStore::kReduce) return inbox_reuses_stages() ? 0 : inbox_bytes();
+    return tile.warpgroups * buffered_chunks() * chunk_bytes();
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int shared_bytes(int stages) const {
+    return stages * stage_bytes() + store_bytes() + kBarrierBytes;
+  }
+
+  // Registers.
+
+  /// With the scales that they are promoted under.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int accumulators() const {
+    const int scales = right.scales == StageScales::kEach ? part_width(tile.width) / 4 : 0;
+    return (tile.width + (promotes() ? part_width(tile.width) : 0)) / 2 + scales;
+  }
+  /// With fewer a consumer spills.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
+    const int operand = !left_in_registers()            ? 0
+                        : !packed()                     ? 56
+                        : !in_fp8()                     ? 32
+                        : left.format == Format::kMxfp4 ? 8
+                                                        : 24;
+    const int schedule = grouped ? (packed() ? 8 : 4) : stream_k ? 16 : 0;
+    // A program's addresses stay in registers through the main loop. One that decodes and promotes has none to spare.
+    const bool program = store == GemmStore::kProgram;
+    const int crowded = program && left_in_registers() && promotes() ? 8 : 0;
+    return accumulators() + 36 + greater(operand, program ? 32 : 0) + schedule + crowded;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
+    const int wanted = lesser(least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0), 256);
+    const int least_producer = grouped || has_stage_scales() ? 40 : 32;
+    for (int resident = tile.resident;; --resident) {
+      const int even = GemmRegisters::even_share(resident, tile.consumers() + 32);
+      if (even >= wanted) return {resident, tile.consumers() + 32, even, even};
+      const int threads = tile.consumers() + kGroupLanes;
+      const int pool = GemmRegisters::even_share(resident, threads) * (tile.warpgroups + 1);
+      const int consumer = (pool - least_producer) / tile.warpgroups / 8 * 8;
+      if (consumer >= wanted || resident == 1) return {resident, threads, consumer, pool - consumer * tile.warpgroups};
+    }
+  }
+};
+
+}  // namespace falchion::detail

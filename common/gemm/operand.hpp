@@ -1,0 +1,94 @@
+// One side of a matrix product, in a form that covers dense, scaled, quantized and packed operands alike.
+#pragma once
+
+#include "common/formats/packed_layout.hpp"
+#include "common/formats/rows.hpp"
+
+namespace falchion::detail {
+
+/// A stack of matrices whose rows run along K. A value is its element, times its block's scale, times its row's
+/// global scale.
+struct Factor {
+  struct Block {
+    int64_t matrices = 1;
+    int64_t rows = 1;
+    int64_t columns = 1;
+  };
+
+  Rows data;             ///< when packed, only its address and type mean anything
+  Rows scale;            ///< when packed, only its type; when swizzled, its address and type
+  Rows global_scale;     ///< one FP32 number for each row, by broadcasting, or absent
+  int64_t matrices = 1;  ///< a single matrix serves every batch
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Block block;  ///< what one scale covers
+  bool scaled = false;
+  bool swizzled = false;
+  bool pairs_down = false;  ///< the two codes in a byte belong to neighbouring rows, not columns
+  bool is_packed = false;
+  bool has_format = false;  ///< the same bytes are a QuantizedTensor or PackedWeight of `format`
+  Format format = Format::kNvfp4;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE PackedLayout packed_layout() const { return {format, rows, columns}; }
+
+  /// For a factor that has a format and is not packed.
+  [[nodiscard]] FALCHION_HOST_DEVICE QuantizedRows quantized_rows() const {
+    return {data, scale, global_scale, rows, ceil_div(columns, block.columns), format, swizzled};
+  }
+};
+
+/// Finds things in one of a factor's matrices, where every address is a row's part plus a column's part.
+class FactorMatrix {
+ public:
+  FALCHION_HOST_DEVICE FactorMatrix(const Factor& factor, int64_t batch) : factor_(factor) {
+    const int64_t matrix = factor.matrices == 1 ? 0 : batch;
+    data_ = factor.is_packed ? factor.data.data + matrix * factor.packed_layout().bytes()
+                             : factor.data.row(matrix * factor.rows >> int{factor.pairs_down});
+    global_scales_ = factor.global_scale.row(matrix * factor.rows);
+    if (!factor.scaled || factor.is_packed) return;
+    const MatrixCoord extent(ceil_div(factor.rows, factor.block.rows), ceil_div(factor.columns, factor.block.columns));
+    const int64_t block = matrix / factor.block.matrices;
+    swizzle_ = layout::ScaleSwizzle::packed(extent);
+    scales_ = factor.swizzled ? factor.scale.data + block * swizzle_.capacity(extent) * bytes_of(factor.scale.dtype)
+                              : factor.scale.row(block * extent.row());
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE const Factor& factor() const { return factor_; }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* data(int row) const {
+    return data_ + (row >> int{factor_.pairs_down}) * factor_.data.level[0].stride;
+  }
+
+  /// The first unit of the row's group, in a packed factor.
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* units(int row) const {
+    return data_ + factor_.packed_layout().unit_offset(row / kGroupRows, 0);
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* scales(int row) const {
+    const int block = row / int(factor_.block.rows);
+    return scales_ + (factor_.swizzled ? swizzled({block, 0}) : block * factor_.scale.level[0].stride);
+  }
+  /// In bytes from scales().
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t scale_offset(int column) const {
+    const int block = column / int(factor_.block.columns);
+    return factor_.swizzled ? swizzled({0, block}) : block * factor_.scale.column_stride;
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE float global_scale(int row) const {
+    if (!factor_.global_scale.data) return 1;
+    return *reinterpret_cast<const float*>(global_scales_ + row * factor_.global_scale.level[0].stride);
+  }
+
+ private:
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t swizzled(const MatrixCoord& block) const {
+    return swizzle_(block) * bytes_of(factor_.scale.dtype);
+  }
+
+  const Factor& factor_;
+  const uint8_t* data_;
+  const uint8_t* global_scales_;
+  const uint8_t* scales_ = nullptr;
+  layout::ScaleSwizzle swizzle_;
+};
+
+}  // namespace falchion::detail

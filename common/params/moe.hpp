@@ -1,0 +1,41 @@
+// What the steps before and after a mixture of experts' two products are told.
+#pragma once
+
+#include "common/formats/rows.hpp"
+
+namespace falchion::detail {
+
+/// A *slot* is one of a token's choices: slot s is choice s % top_k of token s / top_k. Slots are sorted by expert,
+/// stably, and a slot's *position* in that order is its row in both products.
+struct MoeParams {
+  static constexpr int kThreads = 256;
+  /// Up to this many slots, a CTA finds its slot's position by looking at all the others.
+  static constexpr int kMostCompared = 4 * kThreads;
+  static constexpr int kSkipped = -1;  ///< as an id, and as a position
+
+  Rows x;
+  Rows ids;
+  Rows weights;
+  Rows out;
+  Rows gathered;   ///< x's rows by position. These and the next start on multiples of 16 bytes, and are padded to them
+  Rows projected;  ///< the second product's
+  int32_t* positions = nullptr;
+  int32_t* ends = nullptr;  ///< of each expert's positions
+  /// [expert][segment]: how many of a segment's slots go to that expert or a lower one.
+  int32_t* counts = nullptr;
+  int experts = 0;
+  int top_k = 0;
+  int slots = 0;
+
+  /// More slots than kMostCompared are first counted in segments, at most one for each thread of a CTA.
+  [[nodiscard]] FALCHION_HOST_DEVICE int segment_slots() const { return greater(ceil_div(slots, kThreads), 128); }
+  [[nodiscard]] FALCHION_HOST_DEVICE int segments() const {
+    return slots <= kMostCompared ? 0 : ceil_div(slots, segment_slots());
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* id_address(int slot) const {
+    return ids.row(slot / top_k) + slot % top_k * ids.column_stride;
+  }
+};
+
+}  // namespace falchion::detail

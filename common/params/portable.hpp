@@ -1,0 +1,100 @@
+// What the host tells the portable GEMM: constants that it is compiled for, and arguments.
+#pragma once
+
+#include "common/gemm/epilogue.hpp"
+#include "common/gemm/groups.hpp"
+#include "common/gemm/operand.hpp"
+#include "falchion/common/activation.hpp"
+
+namespace falchion::detail {
+
+/// The type in which both factors lie in shared memory, block scales applied, and are multiplied.
+enum class Route : uint8_t { kInt8, kBFloat16, kFloat16, kTf32, kFloat32 };
+
+/// How a factor gets there.
+enum class Access : uint8_t {
+  kAsync,   ///< it is aligned and already of the route's type: cp.async copies it
+  kVector,  ///< one load brings eight elements into registers, to be widened and scaled
+  kScalar,  ///< the same with a load for each, at any strides
+  kPacked,  ///< the same out of the packed layout
+};
+
+struct FactorConfig {
+  Access access;
+  bool along_k;  ///< memory runs along K rather than down the rows
+  DType element;
+  bool scaled;
+  DType scale;
+  Format format;  ///< if packed
+
+  bool operator==(const FactorConfig&) const = default;
+};
+
+struct PortableTile {
+  /// In the epilogue a warp takes a patch of the tile, in which each lane has a column.
+  static constexpr int kPatchColumns = 32;
+
+  int rows;
+  int columns;
+  int warps_down;
+  int warps_across;
+
+  bool operator==(const PortableTile&) const = default;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int threads() const { return 32 * warps_down * warps_across; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int patch_rows() const { return rows * columns / threads(); }
+};
+
+/// A stage holds 128 bytes of each row of the tile, A's and then B's. Three of the largest fit the 99 KiB of Ada and
+/// of consumer Blackwell.
+struct PortableConfig {
+  static constexpr int kStages = 3;
+  static constexpr int kRowBytes = 128;
+  static constexpr int kRunElements = 8;  ///< that share one scale load
+
+  Route route;
+  FactorConfig a;
+  FactorConfig b;
+  PortableTile tile;
+  Activation activation = Activation::kNone;
+  bool grouped = false;
+  bool rounds = false;  ///< the route is TF32, and the factors have more digits than it
+
+  bool operator==(const PortableConfig&) const = default;
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int element_bytes() const {
+    return route == Route::kInt8 ? 1 : route < Route::kTf32 ? 2 : 4;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int step_columns() const { return kRowBytes / element_bytes(); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_bytes() const {
+    return (tile.rows + tile.columns) * kRowBytes;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int shared_bytes() const { return kStages * stage_bytes(); }
+};
+
+struct PortableParams {
+  Factor a;
+  Factor b;
+  /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
+  EpilogueOperands epilogue;
+  Rows bias;
+  GroupOffsets groups;
+  int tiles_down;  ///< of one batch. For groups it is the most that any offsets can need
+};
+
+/// The second half of a reduction, which combines the partial results in a fixed order.
+struct FoldParams {
+  const Word* partials;
+  Coord<3> extent;  ///< of the partial results
+  Fold fold;
+  Rows destination;
+  int64_t m;
+
+  /// How many partial results go into one element, along each axis.
+  [[nodiscard]] FALCHION_HOST_DEVICE Coord<3> folded() const {
+    return {fold.batches ? extent[0] : 1, fold.rows ? extent[1] : 1, fold.columns ? extent[2] : 1};
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t elements() const { return extent.product() / folded().product(); }
+};
+
+}  // namespace falchion::detail

@@ -1,0 +1,116 @@
+// Turns packed MX weights into wgmma's 8-bit register operand, with each block's exponent folded into its codes.
+//
+// Codes are taken relative to the row's top scale, which the epilogue puts back. A row whose scales span too much for
+// that keeps its codes as they are, and each of its blocks is promoted under its own scale.
+//
+// A slice is one block. Lane t of a quad needs columns 4t to 4t + 3 of every 16, which in the packed layout are one
+// half of the registers of two neighbouring lanes.
+#pragma once
+
+#include "common/gemm/config.hpp"
+#include "gemm/decode/to_16bit.cuh"
+#include "ptx/fp8.cuh"
+
+namespace falchion::detail::gemm {
+
+template <Format F, bool Blockwise>
+class FoldingSource {
+  using Traits = FormatTraits<F>;
+  static constexpr bool kNibbles = Traits::kPerByte == 2;
+  static constexpr int kWords = kStepSlices / Traits::kPerByte;  // in one half of a lane's registers
+  /// E5M2 has 27 exponents at which all of E2M1 is normal. FP8 is shifted in FP16.
+  static constexpr int kTopField = kNibbles ? 27 : Float16::kBias;
+
+  struct alignas(4 * kWords) Half {
+    uint32_t word[kWords];
+  };
+
+ public:
+  using Element = TypeOf<folded_type(F)>;
+
+  struct Span {
+    Half codes[2][2];  ///< by step and by lane
+    LaneScales<F> scales[2];
+  };
+
+  /// The widest RowSummary::span to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any shift may
+  /// round its smallest codes.
+  FALCHION_DEVICE static constexpr int max_span(bool may_round) { return kNibbles ? kTopField - 1 : may_round ? 6 : 0; }
+
+  FALCHION_DEVICE explicit FoldingSource(SummaryPair summary)
+      : to_field_{kTopField - summary.row[0].top, kTopField - summary.row[1].top} {}
+
+  /// What a row's sums must be multiplied by.
+  [[nodiscard]] FALCHION_DEVICE float correction(int row) const {
+    return Blockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
+  }
+
+  FALCHION_DEVICE static Span load(const auto& reader, int stage) { return load(reader.left(stage), reader.seat.lane); }
+
+  FALCHION_DEVICE static Span load(const uint8_t* units, int lane) {
+    Span span;
+    FALCHION_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
+      FALCHION_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
+        span.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
+      }
+      span.scales[step] = LaneScales<F>::load(unit, lane);
+    }
+    return span;
+  }
+
+  FALCHION_DEVICE static float scale(const Span& span, int row, int slice) {
+    return float(Float8E8M0FNU::from_bits(span.scales[slice / 2].get(row, slice % 2)));
+  }
+
+  FALCHION_DEVICE void decode(const Span& span, int slice, ptx::Fragment& fragment) const {
+    const auto& [first, second] = span.codes[slice / 2];
+    const int block = slice % 2;
+    FALCHION_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const int field = span.scales[slice / 2].get(row, block) + to_field_[row];
+      if constexpr (kNibbles) {
+        const uint32_t codes = ptx::pick_bytes(first.word[block], second.word[block], row == 0 ? 0x6420 : 0x7531);
+        look_up(codes, Blockwise ? kUnitField : field, fragment[row], fragment[2 + row]);
+      } else {
+        FALCHION_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          fragment[2 * i + row] = shift(first.word[2 * block + i], second.word[2 * block + i], row, field);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kUnitField = 14;  // 0.5 in E5M2
+
+  /// Byte c of `codes` has column c's code for `low` in its low half, and for `high` in its high half. `field` is the
+  /// exponent that 0.5 gets. A block of zeros may have any, since the table's first entry does not depend on it.
+  FALCHION_DEVICE static void look_up(uint32_t codes, uint32_t field, uint32_t& low, uint32_t& high) {
+    constexpr uint32_t kSigns = 0x80808080;
+    const uint32_t small = field * 0x04040400 + 0x06040000;
+    const uint32_t large = field * 0x04040404 + 0x0E0C0A08;
+    const uint32_t magnitudes = codes & 0x77777777;
+    const uint32_t first = ptx::pick_bytes(small, large, magnitudes);
+    const uint32_t second = ptx::pick_bytes(small, large, magnitudes >> 16);
+    low = ptx::pick_bytes(first, second, 0x6420) | (codes << 4 & kSigns);
+    high = ptx::pick_bytes(first, second, 0x7531) | (codes & kSigns);
+  }
+
+  /// The row's two codes from each word, times the FP16 power of two whose exponent field is given.
+  FALCHION_DEVICE static uint32_t shift(uint32_t first, uint32_t second, int row, int field) {
+    if constexpr (Blockwise) return ptx::pick_bytes(first, second, row == 0 ? 0x5410 : 0x7632);
+    const uint32_t factor = ptx::broadcast(greater(field, 0) << Float16::kMantissaBits, 0);
+    const auto shifted = [&](uint32_t word) -> uint32_t {
+      return ptx::narrow_fp8<Element>(ptx::multiply<Float16>(ptx::widen_fp8<Element>(word >> 16 * row), factor));
+    };
+    return shifted(first) | shifted(second) << 16;
+  }
+
+  int to_field_[2];
+};
+
+}  // namespace falchion::detail::gemm

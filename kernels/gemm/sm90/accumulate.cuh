@@ -1,0 +1,123 @@
+// The main loops in which the tensor cores keep the sums to the end. They cover the first `Width` rows on the right.
+#pragma once
+
+#include "gemm/decode/to_16bit.cuh"
+#include "gemm/sm90/reader.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/warp_mma.cuh"
+
+namespace falchion::detail::gemm {
+
+/// Both operands come straight from shared memory.
+template <int Width, GemmConfig C, class Sum>
+FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int spans, Sum (&sums)[C.tile.width / 2]) {
+  using Product = ptx::Wgmma<Width, TypeOf<C.left.element>, typename Reader<C>::Right>;
+  int in_flight = -1;  // the stage that the last group of wgmmas reads
+  ptx::pin(sums);
+  FALCHION_ROLLED
+  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+    const int stage = reader.ring.next_to_read();
+    const auto left = reader.left_tile(stage);
+    const auto right = reader.right(stage);
+    ptx::wgmma_fence();
+    FALCHION_UNROLL
+    for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
+      Product::start(sums, left.slice(slice), right.slice(slice), true);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    if (in_flight >= 0) reader.ring.release(in_flight);
+    in_flight = stage;
+  }
+  ptx::wgmma_wait<0>();
+  ptx::pin(sums);
+  reader.ring.release(in_flight);
+}
+
+/// Decodes one step of packed weights to 16 bits while the tensor cores work on the one before.
+template <int Width, GemmConfig C, Format F, class T>
+FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& decode, int spans, Sums<C>& sums) {
+  constexpr int kStageSteps = C.stage_columns() / kStepColumns;
+  Fragment fragments[2][kStepSlices];
+  const auto start_step = [&](const PackedStep<F>& packed, Fragment(&mine)[kStepSlices], auto right, int first_slice) {
+    FALCHION_UNROLL
+    for (int slice = 0; slice < kStepSlices; ++slice) decode(packed, slice, mine[slice]);
+    FALCHION_UNROLL
+    for (Fragment& fragment : mine) ptx::pin(fragment);
+    ptx::wgmma_fence();
+    FALCHION_UNROLL
+    for (int slice = 0; slice < kStepSlices; ++slice) {
+      ptx::Wgmma<Width, T, T>::start(sums, mine[slice], right.slice(first_slice + slice), true);
+    }
+    ptx::wgmma_commit();
+  };
+
+  int in_flight = -1;
+  ptx::pin(sums);
+  ptx::wgmma_fence();
+  for (int span = 0; span < spans; ++span) {
+    FALCHION_UNROLL
+    for (int first = 0; first < 2; first += kStageSteps) {
+      const int stage = reader.ring.next_to_read();
+      const auto right = reader.right(stage);
+      PackedStep<F> packed[kStageSteps];
+      FALCHION_UNROLL
+      for (int i = 0; i < kStageSteps; ++i) packed[i] = PackedStep<F>::load(reader.left(stage), i, reader.seat.lane);
+      FALCHION_UNROLL
+      for (int i = 0; i < kStageSteps; ++i) {
+        start_step(packed[i], fragments[first + i], right, i * kStepSlices);
+        ptx::wgmma_wait<1>();  // the step before is done: its fragments, and perhaps its stage, are free
+        if (i == 0 && in_flight >= 0) reader.ring.release(in_flight);
+      }
+      in_flight = stage;
+    }
+  }
+  ptx::wgmma_wait<0>();
+  ptx::pin(sums);
+  reader.ring.release(in_flight);
+}
+
+/// For MX rows whose scales span more than a 16-bit type can. TF32 holds MX values and 16-bit tokens as they are, and
+/// mma.sync lays out its sums as wgmma does, so nothing around this loop changes. It is several times slower.
+template <GemmConfig C>
+FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums) {
+  constexpr Format kFormat = C.left.format;
+  using Traits = FormatTraits<kFormat>;
+  const int lane = reader.seat.lane;
+  const auto step = [&](const PackedStep<kFormat>& packed, const uint8_t* tokens) {
+    FALCHION_ROLLED
+    for (int octet = 0; octet < kStepColumns / 8; ++octet) {
+      float2 weights[2];
+      ptx::with_constant<kStepColumns / 8>(octet, [&](int known) {
+        FALCHION_UNROLL
+        for (int row = 0; row < 2; ++row) {
+          constexpr float kUndo = power_of_two(Float16::kBias - Traits::Element::kBias);
+          const auto placed = place_elements<kFormat, Float16>(packed.codes, known / 2, known % 2 * 2 + row);
+          const auto scale = float(Traits::Scale::from_bits(packed.scales.get(row, 8 * known / Traits::kBlock)));
+          const float2 elements = ptx::widen<Float16>(placed);
+          weights[row] = {elements.x * kUndo * scale, elements.y * kUndo * scale};
+        }
+      });
+      // The instruction takes columns t and t + 4 from lane t. Both operands give it 2t and 2t + 1 instead.
+      const uint8_t* const mine = tokens + ptx::swizzled(lane % 32 / 4, 16 * octet + 4 * (lane % 4));
+      FALCHION_UNROLL
+      for (int j = 0; j < C.tile.width / 8; ++j) {
+        const auto pair = *reinterpret_cast<const volatile uint32_t*>(mine + 8 * j * kLineBytes);
+        ptx::mma_tf32(&sums[4 * j], {weights[0].x, weights[1].x, weights[0].y, weights[1].y},
+                      ptx::widen<typename Reader<C>::Right>(pair));
+      }
+    }
+  };
+
+  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+    const int stage = reader.ring.next_to_read();
+    FALCHION_ROLLED
+    for (int line = 0; line < C.stage_columns() / kStepColumns; ++line) {
+      step(PackedStep<kFormat>::load(reader.left(stage), line, lane),
+           reader.shared.right(stage) + line * C.tile.width * kLineBytes);
+    }
+    reader.ring.release(stage);
+  }
+}
+
+}  // namespace falchion::detail::gemm

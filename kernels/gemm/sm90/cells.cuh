@@ -1,0 +1,63 @@
+// A warpgroup's sums as cells, which is how every store takes them, whichever operand is on the left.
+#pragma once
+
+#include "gemm/sm90/reader.cuh"
+#include "gemm/sm90/schedule.cuh"
+
+namespace falchion::detail::gemm {
+
+struct Position {
+  int token;
+  int column;  ///< before a gated activation halves it
+
+  FALCHION_DEVICE Position operator+(Position other) const { return {token + other.token, column + other.column}; }
+};
+
+/// A cell is one token's sums in an even column and the next. A thread has two in each octet: eight rows on the right.
+template <GemmConfig C>
+struct Cells {
+  static constexpr int kOctets = C.tile.width / 8;
+
+  float2 cell[2];
+
+  FALCHION_DEVICE static float4 octet(const Sums<C>& sums, int j) {
+    return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+  }
+
+  /// By a whole warp.
+  FALCHION_DEVICE static Cells of(float4 octet) {
+    if constexpr (C.tile.tokens_left) return {{{octet.x, octet.y}, {octet.z, octet.w}}};
+    if constexpr (C.packed()) return {{{octet.x, octet.z}, {octet.y, octet.w}}};
+    // Neighbouring columns are in neighbouring quads, which trade one token for the other.
+    const auto trade = [odd = (threadIdx.x & 4) != 0](float even_token, float odd_token) {
+      const float got = __shfl_xor_sync(ptx::kWholeWarp, odd ? even_token : odd_token, 4);
+      return odd ? float2{got, odd_token} : float2{even_token, got};
+    };
+    return {{trade(octet.x, octet.y), trade(octet.z, octet.w)}};
+  }
+
+  // A cell lies at corner() + along(8 j) + within().
+
+  FALCHION_DEVICE static Position corner(const Work<C>& work, Seat<C> seat) {
+    const int rows = seat.warpgroup * kGroupRows;
+    return Position{work.tokens.row, work.weights.row} + (C.tile.tokens_left ? Position{rows, 0} : Position{0, rows});
+  }
+
+  FALCHION_DEVICE static Position along(int right_rows) {
+    return C.tile.tokens_left ? Position{0, right_rows} : Position{right_rows, 0};
+  }
+
+  FALCHION_DEVICE static Position within(Seat<C> seat, int i) {
+    const int right = seat.lane % 4 * 2;
+    if constexpr (C.tile.tokens_left) return {seat.left_row(i), right};
+    if constexpr (C.packed()) return {right + i, seat.left_row(0)};
+    return {right + seat.left_row(0) % 2, seat.left_row(i) & ~1};
+  }
+};
+
+template <GemmConfig C>
+FALCHION_DEVICE int columns_of(const GemmParams& params) {
+  return C.tile.tokens_left ? params.right.rows : params.left.rows;
+}
+
+}  // namespace falchion::detail::gemm

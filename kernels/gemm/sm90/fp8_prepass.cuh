@@ -1,0 +1,92 @@
+// Folds packed MX weights into a plain FP8 matrix with a scale for each row, ahead of a product with many tokens.
+//
+// Those tokens can then be wgmma's left operand, where a thread needs two of their scales for each span and not 64.
+#pragma once
+
+#include "common/params/gemm.hpp"
+#include "gemm/decode/to_fp8.cuh"
+#include "ptx/barrier.cuh"
+
+namespace falchion::detail::gemm {
+
+/// Word i of lane t of each quad changes places with word t of lane i.
+FALCHION_DEVICE void transpose_in_quads(Words4& words) {
+  FALCHION_UNROLL
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool upper = (threadIdx.x & distance) != 0;
+    FALCHION_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if ((i & distance) != 0) continue;
+      uint32_t& low = words.word[i];
+      uint32_t& high = words.word[i + distance];
+      const uint32_t got = __shfl_xor_sync(ptx::kWholeWarp, upper ? low : high, distance);
+      low = upper ? got : low;
+      high = upper ? high : got;
+    }
+  }
+}
+
+/// By one CTA.
+template <class Source>
+FALCHION_DEVICE void judge_rows(const PrefoldParams& params) {
+  struct alignas(16) Eight {
+    RowSummary row[8];
+  };
+  const auto* const summaries = reinterpret_cast<const Eight*>(params.packed + params.layout.summary_offset(0));
+  int widest = 0;
+  for (int64_t i = threadIdx.x; i < ceil_div(params.layout.rows, 8); i += kGroupLanes) {
+    const Eight eight = summaries[i];
+    FALCHION_UNROLL
+    for (const RowSummary summary : eight.row) widest = greater(widest, summary.span);
+  }
+  const bool any_too_wide = ptx::any_thread(1, kGroupLanes, widest > Source::max_span(true));
+  if (threadIdx.x == 0) *params.all_fold = any_too_wide ? 0 : 1;
+}
+
+/// A CTA is one warpgroup, and takes a few spans of one group of rows.
+template <Format F>
+FALCHION_DEVICE void prefold(const PrefoldParams& params) {
+  using Source = FoldingSource<F, false>;
+  const PackedLayout& layout = params.layout;
+  const int lane = int(threadIdx.x);
+  const auto spans = uint32_t(layout.steps() / 2);
+  const uint32_t across = ceil_div(spans, PrefoldParams::kSpans);
+  const uint32_t group = blockIdx.x / across;
+  const uint32_t first_span = blockIdx.x % across * PrefoldParams::kSpans;
+  const int64_t first_row = int64_t{group} * kGroupRows + lane / 4 * 2;
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  typename Source::Span packed[PrefoldParams::kSpans];
+  FALCHION_UNROLL
+  for (int i = 0; i < PrefoldParams::kSpans; ++i) {
+    packed[i] =
+        Source::load(params.packed + layout.unit_offset(group, 2 * int64_t{lesser(first_span + i, spans - 1)}), lane);
+  }
+  const SummaryPair summary = *reinterpret_cast<const SummaryPair*>(params.packed + layout.summary_offset(first_row));
+  const Source source(summary);
+
+  FALCHION_UNROLL
+  for (int step = 0; step < 2 * PrefoldParams::kSpans; ++step) {
+    ptx::Fragment blocks[2];
+    FALCHION_UNROLL
+    for (int i = 0; i < 2; ++i) source.decode(packed[step / 2], step % 2 * 2 + i, blocks[i]);
+    const int64_t column = (2 * int64_t{first_span} + step) * kStepColumns + lane % 4 * int{sizeof(Words4)};
+    FALCHION_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      Words4 codes{{blocks[0][h], blocks[0][2 + h], blocks[1][h], blocks[1][2 + h]}};
+      transpose_in_quads(codes);
+      if (first_row + h >= layout.rows || column >= layout.columns) continue;
+      *reinterpret_cast<Words4*>(params.codes + (first_row + h) * params.pitch + column) = codes;
+    }
+  }
+  FALCHION_UNROLL
+  for (int h = 0; h < 2; ++h) {
+    if (first_span == 0 && lane % 4 == 0 && first_row + h < layout.rows) {
+      params.scales[first_row + h] = summary.unless_nan(h, source.correction(h));
+    }
+  }
+  if (blockIdx.x == 0) judge_rows<Source>(params);
+}
+
+}  // namespace falchion::detail::gemm

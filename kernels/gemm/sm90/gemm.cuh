@@ -1,0 +1,66 @@
+// Every matrix product on Hopper: dense, block-scaled, batched and grouped.
+//
+// One warp produces: it copies both operands and their scales into a ring of shared-memory stages. Warpgroups consume:
+// each multiplies 64 rows of the left operand by the tile's right operand with wgmma, and stores its part of the
+// result, while the producer goes on into the next tile.
+#pragma once
+
+#include "gemm/sm90/produce.cuh"
+#include "gemm/sm90/scale_bias.cuh"
+#include "gemm/sm90/store.cuh"
+#include "gemm/sm90/stream_k.cuh"
+
+namespace falchion::detail::gemm {
+
+template <class Storer, GemmConfig C, class StoreParams>
+FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
+  Store<C>::begin();
+  Schedule<C>(params).for_each([&](const Work<C>& work) {
+    ptx::wait_for_previous_kernel();
+    Terms<C> terms(params, work, reader.seat);
+    const bool relays = C.stream_k && work.first_span + work.spans < params.spans;
+    if (relays) Relay<C>(params, reader.seat).prepare();
+    Sums<C> sums;
+    const Correction correction = multiply(params, reader, work, sums);
+    if constexpr (C.stream_k) {
+      const Relay<C> relay(params, reader.seat.anew());
+      if (relays) return relay.send(sums);
+      relay.receive(work, sums);
+    }
+    if constexpr (!is_integer(C.right.element)) terms.apply(correction, sums);
+    Storer(store_params, reader.shared, reader.seat.anew())(work, sums);
+  });
+  Store<C>::end();
+}
+
+template <GemmConfig C, class Storer, class StoreParams>
+FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& store_params) {
+  static constexpr GemmRegisters kRegisters = C.registers();
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  const SharedMemory<C> shared{dynamic_shared, params.stages};
+  const int warp = ptx::uniform(int(threadIdx.x / 32));
+
+  if (threadIdx.x == 0) {
+    Ring<C>::init(params, shared);
+    Store<C>::init(params, shared);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  if (pair_size<C>(params) > 1) ptx::sync_cluster();
+
+  if (warp >= C.tile.consumers() / 32) {
+    if constexpr (kRegisters.moved()) ptx::give_registers_down_to<kRegisters.producer>();
+    if (warp == C.tile.consumers() / 32) Producer<C>(params, shared).run();
+  } else {
+    if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
+    const Seat<C> seat{warp / 4, int(threadIdx.x % kGroupLanes)};
+    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), seat});
+  }
+}
+
+template <GemmConfig C>
+FALCHION_DEVICE void hopper(const GemmParams& params) {
+  run_roles<C, Store<C>>(params, params);
+}
+
+}  // namespace falchion::detail::gemm

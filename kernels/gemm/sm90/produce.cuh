@@ -1,0 +1,209 @@
+// The producer: one warp that keeps the ring full. One of its lanes drives TMA, and all of them fetch scales.
+#pragma once
+
+#include "gemm/sm90/schedule.cuh"
+#include "ptx/tma.cuh"
+
+namespace falchion::detail::gemm {
+
+/// One side's stage scales over a tile. The producer shares its issue slots with a warp of each consumer, and holds
+/// them all up, so whatever can be is worked out once.
+///
+/// A shared scale is kept once for each 64 rows. On the right, the four of every 16 that a consumer needs lie together.
+template <GemmConfig C, bool Left>
+class ScaleFeed {
+  static constexpr GemmSide kSide = Left ? C.left : C.right;
+  static constexpr int kSlots = kSide.scale_slots(Left ? C.tile.height() : C.tile.width);
+  static constexpr int kCopies = ceil_div(kSlots, 32);
+
+ public:
+  FALCHION_DEVICE ScaleFeed(const SideParams& side, Origin at, int first_span) : span_stride_(side.span_stride) {
+    const auto scale_row = [&](int row) { return lesser(at.row + row, side.rows - 1) >> side.scale_shift; };
+    const PerRow& scales = side.first_scale;
+    next_ = scales.data + at.matrix * scales.matrix_stride + scale_row(0) * scales.stride + first_span * span_stride_;
+    const int lane = int(threadIdx.x % 32);
+    const int row = kSide.scales == StageScales::kShared ? 64 * lane
+                    : Left                               ? lane
+                                                         : (lane & 17) | (lane & 2) << 2 | (lane & 12) >> 1;
+    FALCHION_UNROLL
+    for (int i = 0; i < kCopies; ++i) offsets_[i] = (scale_row(row + 32 * i) - scale_row(0)) * int(scales.stride);
+  }
+
+  FALCHION_DEVICE void copy_next(const float* to) {
+    const int lane = int(threadIdx.x % 32);
+    FALCHION_UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      if (kSlots >= 32 || lane < kSlots) ptx::load_word(ptx::shared_address(to + 32 * i + lane), next_ + offsets_[i]);
+    }
+    next_ += span_stride_;
+  }
+
+ private:
+  const uint8_t* next_;
+  int64_t span_stride_;
+  int offsets_[greater(kCopies, 1)];
+};
+
+template <GemmConfig C>
+class Producer {
+  static constexpr int kSpanBytes = C.left_bytes(kSpanColumns) / C.tile.warpgroups;
+  static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
+  static constexpr int kBoxRows = 64;  // of a transposed operand
+
+  /// Where each warpgroup's packed weights go on.
+  struct Units {
+    const uint8_t* next[C.tile.warpgroups];
+
+    FALCHION_DEVICE void advance(int columns) {
+      FALCHION_UNROLL
+      for (const uint8_t*& units : next) units += kSpanBytes * columns / kSpanColumns;
+    }
+  };
+
+ public:
+  FALCHION_DEVICE Producer(const GemmParams& params, SharedMemory<C> shared)
+      : params_(params),
+        shared_(shared),
+        schedule_(params),
+        left_policy_(params.weights_read_once ? ptx::CachePolicy::read_once() : ptx::CachePolicy::normal()) {}
+
+  FALCHION_DEVICE void run() const {
+    ptx::prefetch_map(params_.right_map);
+    if constexpr (!C.packed()) ptx::prefetch_map(params_.left_map);
+
+    Ring<C> ring(params_, shared_);
+    bool waited = C.grouped;
+    schedule_.for_each([&](const Work<C>& work) {
+      Units units = units_of(work);
+      ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_span);
+      ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_span);
+      if (!waited) {
+        if (!C.tile.tokens_left && ptx::elect_one()) prefetch(work, units);
+        ptx::wait_for_previous_kernel();
+        waited = true;
+      }
+      const int end = (work.first_span + work.spans) * kSpanColumns;
+      FALCHION_ROLLED
+      for (int column = work.first_span * kSpanColumns; column < end; column += C.stage_columns()) {
+        const int stage = ring.next_to_fill();
+        if (ptx::elect_one()) {
+          shared_.full(stage).arrive_and_expect(params_.stage_bytes);
+          load_left(work.left(), units, column, stage);
+          load_right(work.right(), column, stage);
+        }
+        units.advance(C.stage_columns());
+        if constexpr (C.has_stage_scales()) {
+          left_scales.copy_next(shared_.left_scales(stage));
+          right_scales.copy_next(shared_.right_scales(stage));
+          ptx::arrive_after_words(shared_.full(stage));
+        }
+      }
+    });
+    // From here on this kernel leaves device memory idle, and the next one's prefetch can use it.
+    ptx::let_next_kernel_start();
+    if (pair_size<C>(params_) > 1) ring.drain();
+  }
+
+ private:
+  /// The previous kernel may be writing the weights, so until it ends they can come no closer than the L2.
+  FALCHION_DEVICE void prefetch(const Work<C>& work, Units units) const {
+    const Origin at = work.weights;
+    if constexpr (C.packed()) {
+      FALCHION_UNROLL
+      for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+        ptx::prefetch_to_l2(matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes, kSummaryBytes,
+                            left_policy_);
+      }
+    }
+    FALCHION_ROLLED
+    for (int span = 0; span < lesser(work.spans, params_.prefetch_spans); ++span) {
+      if constexpr (C.packed()) {
+        FALCHION_UNROLL
+        for (const uint8_t* from : units.next) ptx::prefetch_to_l2(from, kSpanBytes, left_policy_);
+        units.advance(kSpanColumns);
+      } else {
+        for_each_box<C.left, C.tile.height(), kSpanColumns>(
+            at, (work.first_span + span) * kSpanColumns, 0, C.tile.height(),
+            [&](ptx::Corner corner, int) { ptx::prefetch_to_l2(params_.left_map, corner, left_policy_); });
+      }
+    }
+  }
+
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* matrix(Origin at) const {
+    return params_.packed + at.matrix * params_.packed_stride;
+  }
+
+  /// A warpgroup past the last row repeats the last group, and its results are dropped.
+  [[nodiscard]] FALCHION_DEVICE int64_t group(Origin at, int warpgroup) const {
+    return lesser(uint32_t(at.row) / kGroupRows + warpgroup, uint32_t(params_.left.rows - 1) / kGroupRows);
+  }
+
+  [[nodiscard]] FALCHION_DEVICE Units units_of(const Work<C>& work) const {
+    Units units;
+    FALCHION_UNROLL
+    for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+      const int64_t span = group(work.weights, warpgroup) * params_.spans + work.first_span;
+      units.next[warpgroup] = matrix(work.weights) + span * kSpanBytes;
+    }
+    return units;
+  }
+
+  /// Calls visit(corner, offset in the stage) for the boxes that hold rows `first` to `end` of a tile.
+  template <GemmSide Side, int Rows, int Columns, class Visit>
+  FALCHION_DEVICE static void for_each_box(Origin at, int column, int first, int end, Visit visit) {
+    constexpr int kLineColumns = kLineBytes / bytes_of(Side.element);
+    FALCHION_UNROLL
+    for (int line = 0; line < Columns / kLineColumns; ++line) {
+      const int k = column + line * kLineColumns;
+      if constexpr (Side.feed == Feed::kTile) {
+        visit({k, at.row + first, at.matrix}, (line * Rows + first) * kLineBytes);
+      } else {
+        for (int row = first; row < end; row += kBoxRows) {
+          visit({at.row + row, k, at.matrix}, (line * Rows + row) * kLineBytes);
+        }
+      }
+    }
+  }
+
+  FALCHION_DEVICE void load_left(Origin at, const Units& units, int column, int stage) const {
+    if constexpr (C.packed()) {
+      FALCHION_UNROLL
+      for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+        constexpr int kBytes = C.left_bytes() / C.tile.warpgroups;
+        const uint32_t to = ptx::shared_address(shared_.left(stage, warpgroup));
+        if (params_.weights_read_once) {
+          ptx::load_bytes(to, units.next[warpgroup], kBytes, shared_.full(stage), left_policy_);
+        } else {
+          ptx::load_bytes(to, units.next[warpgroup], kBytes, shared_.full(stage));
+        }
+      }
+    } else {
+      const uint32_t to = ptx::shared_address(shared_.left(stage, 0));
+      for_each_box<C.left, C.tile.height(), C.stage_columns()>(
+          at, column, 0, C.tile.height(), [&](ptx::Corner corner, int offset) {
+            const ptx::Barrier full = shared_.full(stage);
+            if (!params_.weights_read_once) return ptx::load_box(to + offset, params_.left_map, corner, full);
+            ptx::load_box(to + offset, params_.left_map, corner, full, left_policy_);
+          });
+    }
+  }
+
+  FALCHION_DEVICE void load_right(Origin at, int column, int stage) const {
+    const bool paired = pair_size<C>(params_) > 1;
+    const int rows = paired ? C.tile.width / 2 : C.tile.width;
+    const int first = paired ? schedule_.rank() * rows : 0;
+    const uint32_t to = ptx::shared_address(shared_.right(stage));
+    for_each_box<C.right, C.tile.width, C.stage_columns()>(
+        at, column, first, first + rows, [&](ptx::Corner corner, int offset) {
+          if (paired) return ptx::load_box_for_pair(to + offset, params_.right_map, corner, shared_.full(stage));
+          ptx::load_box(to + offset, params_.right_map, corner, shared_.full(stage));
+        });
+  }
+
+  const GemmParams& params_;
+  SharedMemory<C> shared_;
+  Schedule<C> schedule_;
+  ptx::CachePolicy left_policy_;
+};
+
+}  // namespace falchion::detail::gemm

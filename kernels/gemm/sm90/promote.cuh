@@ -1,0 +1,221 @@
+// The main loop in which the tensor cores sum one span at most, and FP32 arithmetic scales and adds up those sums.
+// FP8 needs it even without scales: its sums keep about 14 bits, and drop the rest.
+//
+// A warpgroup waits for its own products, so it is the others on the SM that keep the tensor cores busy meanwhile.
+#pragma once
+
+#include "gemm/decode/to_fp8.cuh"
+#include "gemm/sm90/reader.cuh"
+#include "ptx/tma.cuh"
+
+namespace falchion::detail::gemm {
+
+// Sources of the left operand. load() takes a thread's part of a stage, and decode() makes one slice's fragment of it.
+
+/// The tensor cores read the tile themselves.
+template <GemmConfig C>
+struct TileSource {
+  using Element = TypeOf<C.left.element>;
+  using Span = Reader<C>::LeftTile;
+
+  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
+};
+
+/// A tile of FP8, for 16-bit tokens.
+template <GemmConfig C>
+struct WideningSource {
+  using Element = Reader<C>::Right;
+
+  struct Span {
+    uint16_t pair[Reader<C>::kSlices][4];
+  };
+
+  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) {
+    const uint8_t* const tile = reader.left(stage);
+    const int mine = ptx::swizzled(reader.seat.left_row(0), reader.seat.lane % 4 * 2);
+    Span span;
+    FALCHION_UNROLL
+    for (int i = 0; i < 4 * Reader<C>::kSlices; ++i) {
+      const uint8_t* const slice = tile + (mine ^ i / 4 * 16);
+      span.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
+    }
+    return span;
+  }
+
+  FALCHION_DEVICE static void decode(const Span& span, int slice, Fragment& fragment) {
+    FALCHION_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(span.pair[slice][r]);
+      if constexpr (kSame<Element, BFloat16>) {
+        const float2 values = ptx::widen<Float16>(fragment[r]);
+        fragment[r] = ptx::narrow<BFloat16>(values.x, values.y);
+      }
+    }
+  }
+};
+
+/// Packed weights, for 16-bit tokens.
+template <Format F, class T>
+struct DecodingSource {
+  using Element = T;
+
+  struct Span {
+    PackedStep<F> step[2];
+  };
+
+  const Decoder<F, T>& decoder;
+
+  FALCHION_DEVICE static Span load(const auto& reader, int stage) {
+    const uint8_t* const units = reader.left(stage);
+    return {PackedStep<F>::load(units, 0, reader.seat.lane), PackedStep<F>::load(units, 1, reader.seat.lane)};
+  }
+
+  FALCHION_DEVICE void decode(const Span& span, int slice, Fragment& fragment) const {
+    decoder(span.step[slice / kStepSlices], slice % kStepSlices, fragment);
+  }
+};
+
+/// What a thread takes from a stage before it multiplies: all but the scales that each right row has to itself.
+template <GemmConfig C, class Source>
+struct OpenStage {
+  int index;
+  Reader<C>::RightTile right;
+  Source::Span left;
+  float left_scales[2] = {1, 1};
+  float right_scales[2] = {1, 1};  ///< of 128 rows each
+
+  FALCHION_DEVICE explicit OpenStage(Reader<C>& reader)
+      : index(reader.ring.next_to_read()), right(reader.right(index)), left(Source::load(reader, index)) {
+    const Seat<C> seat = reader.seat;
+    const float* const lefts = reader.shared.left_scales(index);
+    FALCHION_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (C.left.scales == StageScales::kEach) left_scales[i] = lefts[seat.warpgroup * kGroupRows + seat.left_row(i)];
+      if (C.left.scales == StageScales::kShared) left_scales[i] = lefts[seat.warpgroup];
+      if (C.right.scales == StageScales::kShared) right_scales[i] = reader.shared.right_scales(index)[2 * i];
+    }
+  }
+};
+
+/// The scales of a thread's right rows in one part, where each has its own.
+template <GemmConfig C, int Part>
+class PartScales {
+ public:
+  FALCHION_DEVICE PartScales(const Reader<C>& reader, int stage, int first_row) {
+    const auto* const fours = reinterpret_cast<const float4*>(reader.shared.right_scales(stage) + first_row);
+    FALCHION_UNROLL
+    for (int i = 0; i < ceil_div(Part, 16); ++i) {
+      of_sixteen_[i] = C.right.scales == StageScales::kEach ? fours[4 * i + reader.seat.lane % 4] : float4{1, 1, 1, 1};
+    }
+  }
+
+  /// sums += part * the left rows' scales * these.
+  FALCHION_DEVICE void add(float* sums, const float (&part)[Part / 2], const float (&left)[2]) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < Part / 2; ++i) {
+      const float4 four = of_sixteen_[i / 8];
+      const float right = i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
+      sums[i] = fmaf(part[i], left[i / 2 % 2] * right, sums[i]);
+    }
+  }
+
+ private:
+  float4 of_sixteen_[ceil_div(Part, 16)];
+};
+
+/// Starts a stage's products with the part of the right operand that begins at `row`. For the first part each slice is
+/// decoded while the one before it is multiplied, and the other parts use the same fragments.
+template <int Part, GemmConfig C, class Source>
+FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>& stage, int row,
+                                Fragment (&fragments)[Reader<C>::kSlices], float (&part)[Part / 2]) {
+  using Product = ptx::Wgmma<Part, typename Source::Element, typename Reader<C>::Right>;
+  ptx::pin(part);
+  FALCHION_UNROLL
+  for (int i = 0; i < Reader<C>::kSlices; ++i) {
+    const auto right = stage.right.slice(i, row);
+    if constexpr (C.left_in_registers()) {
+      if (row == 0) {
+        source.decode(stage.left, i, fragments[i]);
+        ptx::pin(fragments[i]);
+      }
+      if (row == 0 || i == 0) ptx::wgmma_fence();
+      Product::start(part, fragments[i], right, i > 0);
+    } else {
+      if (i == 0) ptx::wgmma_fence();
+      Product::start(part, stage.left.slice(i), right, i > 0);
+    }
+  }
+  ptx::wgmma_commit();
+}
+
+/// Covers the first `Width` rows on the right.
+///
+/// Shared memory answers slowly while the tensor cores read it, so every load is made a step before its use.
+template <int Width, GemmConfig C, class Source>
+FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans, Sums<C>& sums) {
+  constexpr int kPart = C.part_width(Width);
+  // Opening the next stage under the last products takes it off the critical path, but keeps a stage longer.
+  constexpr bool kOpensEarly = !C.left_in_registers() && Width >= 128;
+
+  OpenStage<C, Source> stage(reader);
+  float part[kPart / 2];
+  FALCHION_ROLLED
+  for (; spans > 0; --spans) {
+    const int index = stage.index;
+    Fragment fragments[Reader<C>::kSlices];
+    FALCHION_UNROLL
+    for (int row = 0; row < Width; row += kPart) {
+      const PartScales<C, kPart> right_scales(reader, index, row);
+      start_part<kPart>(source, stage, row, fragments, part);
+      const float scales[] = {stage.left_scales[0] * stage.right_scales[row / 128],
+                              stage.left_scales[1] * stage.right_scales[row / 128]};
+
+      const bool last = row + kPart == Width;
+      if (last && kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      ptx::wgmma_wait<0>();
+      ptx::pin(part);
+      if (last) reader.ring.release(index);
+      if (last && !kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      right_scales.add(sums + row / 2, part, scales);
+    }
+  }
+}
+
+/// For MX rows whose scales span too much to fold: each block is summed alone, and promoted under its own scale.
+template <GemmConfig C>
+FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int spans, Sums<C>& sums) {
+  using Source = FoldingSource<C.left.format, true>;
+  constexpr int kPart = C.tile.width > 64 ? 32 : C.tile.width;
+  const Source source(summary);
+  float part[kPart / 2];
+  FALCHION_ROLLED
+  for (; spans > 0; --spans) {
+    const OpenStage<C, Source> stage(reader);
+    FALCHION_ROLLED
+    for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
+      Fragment fragment;
+      float scales[2];
+      ptx::with_constant<Reader<C>::kSlices>(slice, [&](int known) {
+        source.decode(stage.left, known, fragment);
+        scales[0] = source.scale(stage.left, 0, known);
+        scales[1] = source.scale(stage.left, 1, known);
+      });
+      ptx::pin(fragment);
+      FALCHION_UNROLL
+      for (int row = 0; row < C.tile.width; row += kPart) {
+        const PartScales<C, kPart> right_scales(reader, stage.index, row);
+        ptx::pin(part);
+        ptx::wgmma_fence();
+        ptx::Wgmma<kPart, typename Source::Element, typename Reader<C>::Right>::start(
+            part, fragment, stage.right.slice(slice, row), false);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+        ptx::pin(part);
+        right_scales.add(sums + row / 2, part, scales);
+      }
+    }
+    reader.ring.release(stage.index);
+  }
+}
+
+}  // namespace falchion::detail::gemm

@@ -1,0 +1,73 @@
+// What every main loop has: a consumer's view of the ring, and its sums.
+//
+// Sum 4j + 2h + c of lane l belongs to the lane's left row h, and to right row 8j + 2(l%4) + c.
+#pragma once
+
+#include "gemm/sm90/pipeline.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace falchion::detail::gemm {
+
+using ptx::Fragment;
+
+template <GemmConfig C>
+using Sums = float[C.tile.width / 2];
+
+/// A thread among the consumers.
+template <GemmConfig C>
+struct Seat {
+  int warpgroup;
+  int lane;  ///< of 128
+
+  /// Among its warpgroup's 64. The packed layout gives a thread two neighbours, where wgmma's own are eight apart.
+  [[nodiscard]] FALCHION_DEVICE int left_row(int h) const {
+    return C.packed() ? lane / 4 * 2 + h : lane / 32 * 16 + lane % 32 / 4 + 8 * h;
+  }
+
+  /// For after a main loop that has no registers to spare for addresses that are the same in every tile.
+  [[nodiscard]] FALCHION_DEVICE Seat anew() const {
+    return C.tile.width >= 64 && C.store != GemmStore::kReduce
+               ? Seat{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)}
+               : *this;
+  }
+
+  FALCHION_DEVICE void sync() const { ptx::sync_threads(1 + warpgroup, kGroupLanes); }
+  [[nodiscard]] FALCHION_DEVICE bool any(bool vote) const { return ptx::any_thread(1 + warpgroup, kGroupLanes, vote); }
+};
+
+/// One side's tile in a stage.
+template <GemmSide Side, int Rows>
+struct StageTile {
+  using Descriptor = ptx::TileDescriptor<Side.feed == Feed::kTransposed>;
+
+  Descriptor start;
+
+  FALCHION_DEVICE StageTile(const uint8_t* in_first_stage, int offset)
+      : start(Descriptor::at(ptx::shared_address(in_first_stage)).plus(offset)) {}
+
+  [[nodiscard]] FALCHION_DEVICE Descriptor slice(int index, int first_row = 0) const {
+    constexpr int kPerLine = kLineBytes / kSliceBytes;
+    constexpr int kStride = Side.feed == Feed::kTransposed ? 16 * kLineBytes : kSliceBytes;
+    return start.plus((index / kPerLine * Rows + first_row) * kLineBytes + index % kPerLine * kStride);
+  }
+};
+
+template <GemmConfig C>
+struct Reader {
+  using Right = TypeOf<C.right.element>;
+  using LeftTile = StageTile<C.left, C.tile.height()>;
+  using RightTile = StageTile<C.right, C.tile.width>;
+
+  static constexpr int kSlices = C.stage_columns() * sizeof(Right) / kSliceBytes;
+  static constexpr int kStagesPerSpan = kSpanColumns / C.stage_columns();
+
+  SharedMemory<C> shared;
+  Ring<C> ring;
+  Seat<C> seat;
+
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, seat.warpgroup); }
+  [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return {shared.right(0), stage * C.tile_bytes()}; }
+  [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const { return {left(0), stage * C.tile_bytes()}; }
+};
+
+}  // namespace falchion::detail::gemm

@@ -1,0 +1,109 @@
+// The scales that cover all of K, and the bias: values of a row of either operand, which apply to the finished sums.
+#pragma once
+
+#include "gemm/sm90/multiply.cuh"
+
+namespace falchion::detail::gemm {
+
+/// Values are asked for before the main loop and kept as raw bits, so nothing waits for them. A thread holds those of
+/// its two left rows, and a warp those of the right rows between its lanes.
+template <GemmConfig C>
+class Terms {
+  static constexpr int kPerLane = ceil_div(C.tile.width, 32);
+  // The widest promoting loops have few registers to spare, or none.
+  static constexpr bool kEarlyBias = C.accumulators() <= 144;
+  static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
+
+ public:
+  FALCHION_DEVICE Terms(const GemmParams& params, const Work<C>& work, Seat<C> seat)
+      : params_(params), work_(work), seat_(seat) {
+    if constexpr (kEarlyScales) load_scales();
+    if constexpr (kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
+  }
+
+  FALCHION_DEVICE void apply(Correction correction, Sums<C>& sums) {
+    seat_ = seat_.anew();
+    if constexpr (!kEarlyScales) load_scales();
+    if constexpr (!kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
+    if (params_.right.scale.data) [[unlikely]] {
+      for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
+    }
+    if (C.packed() || has_left_scale() || (!C.tile.tokens_left && has_bias())) {
+      FALCHION_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const float scale = (has_left_scale() ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
+        const float bias = !C.tile.tokens_left && has_bias() ? value(params_.bias, biases_[h]) : 0;
+        FALCHION_UNROLL
+        for (int i = 0; i < C.tile.width / 4; ++i) {
+          float& sum = sums[i / 2 * 4 + 2 * h + i % 2];
+          sum = fmaf(sum, scale, bias);
+        }
+      }
+    }
+    if constexpr (C.tile.tokens_left) {
+      if (has_bias()) for_each_sum(params_.bias, biases_, sums, [](float& sum, float bias) { sum += bias; });
+    }
+  }
+
+ private:
+  /// Where a cluster has split K, the CTA with its first part adds it.
+  [[nodiscard]] FALCHION_DEVICE bool has_bias() const {
+    return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_span == 0);
+  }
+
+  /// Packed MX weights never have one, and need no registers for it.
+  [[nodiscard]] FALCHION_DEVICE bool has_left_scale() const {
+    return (!C.packed() || info_of(C.left.format).has_global_scale) && params_.left.scale.data;
+  }
+
+  FALCHION_DEVICE void load_scales() {
+    if (has_left_scale()) load<true>(params_.left.scale, left_scales_);
+    load<false>(params_.right.scale, right_scales_);
+  }
+
+  template <bool Left, int N>
+  FALCHION_DEVICE void load(const PerRow& values, uint32_t (&bits)[N]) const {
+    if (!values.data) return;
+    const Origin at = Left ? work_.left() : work_.right();
+    const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
+    const uint8_t* const matrix = values.data + at.matrix * values.matrix_stride;
+    FALCHION_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const int row = Left ? seat_.warpgroup * kGroupRows + seat_.left_row(i) : 32 * i + seat_.lane % 32;
+      const uint8_t* const from = matrix + lesser(at.row + row, last) * values.stride;
+      bits[i] = values.dtype == DType::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
+                                                : *reinterpret_cast<const uint16_t*>(from);
+    }
+  }
+
+  FALCHION_DEVICE static float value(const PerRow& values, uint32_t bits) {
+    if (values.dtype == DType::kFloat16) return ptx::widen<Float16>(bits).x;
+    return float_of(values.dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+
+  /// Calls visit(sum, the value of its right row).
+  template <class Visit>
+  FALCHION_DEVICE void for_each_sum(const PerRow& values, const uint32_t (&bits)[kPerLane], Sums<C>& sums,
+                                    Visit visit) const {
+    float held[kPerLane];
+    FALCHION_UNROLL
+    for (int i = 0; i < kPerLane; ++i) held[i] = value(values, bits[i]);
+    FALCHION_UNROLL
+    for (int i = 0; i < C.tile.width / 4; ++i) {
+      const int j = i / 2;
+      const int row = j % 4 * 8 + seat_.lane % 4 * 2 + i % 2;
+      const float mine = __shfl_sync(ptx::kWholeWarp, held[j / 4], row);
+      visit(sums[4 * j + i % 2], mine);
+      visit(sums[4 * j + 2 + i % 2], mine);
+    }
+  }
+
+  const GemmParams& params_;
+  const Work<C>& work_;
+  Seat<C> seat_;
+  uint32_t left_scales_[2];
+  uint32_t right_scales_[kPerLane];
+  uint32_t biases_[C.tile.tokens_left ? kPerLane : 2];
+};
+
+}  // namespace falchion::detail::gemm

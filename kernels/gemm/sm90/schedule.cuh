@@ -1,0 +1,138 @@
+// Which work a CTA does. The producer and the consumers each walk the same list, so they need not talk about it.
+#pragma once
+
+#include "gemm/sm90/groups.cuh"
+#include "gemm/sm90/pipeline.cuh"
+
+namespace falchion::detail::gemm {
+
+/// Where a tile begins in one operand.
+struct Origin {
+  int matrix;
+  int row;
+};
+
+/// One tile of the result, over one span of K or more.
+template <GemmConfig C>
+struct Work {
+  Origin tokens;
+  Origin weights;
+  int end_token;  ///< of the matrix or the group
+  int first_span;
+  int spans;
+
+  [[nodiscard]] FALCHION_DEVICE Origin left() const { return C.tile.tokens_left ? tokens : weights; }
+  [[nodiscard]] FALCHION_DEVICE Origin right() const { return C.tile.tokens_left ? weights : tokens; }
+};
+
+template <GemmConfig C>
+class Schedule {
+ public:
+  FALCHION_DEVICE explicit Schedule(const GemmParams& params) : params_(params) {}
+
+  /// By whole warps. With K split, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
+  /// Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
+  template <class Visit>
+  FALCHION_DEVICE void for_each(Visit visit) const {
+    if (C.in_fp8() && !C.grouped && params_.gate.flag) {
+      ptx::wait_for_previous_kernel();
+      if (ptx::uniform(*params_.gate.flag) != params_.gate.value) return;
+    }
+    if constexpr (kSplit) {
+      visit(part());
+    } else if constexpr (C.grouped) {
+      ptx::wait_for_previous_kernel();
+      GroupFinder<C.tile.tokens()> finder;
+      for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+        const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
+        if (group.index < 0) return;
+        Work<C> work = tile(index - group.first_tile * params_.row_tiles,
+                            ceil_div(uint32_t(group.end_token - group.first_token), C.tile.tokens()));
+        work.tokens.row += group.first_token;
+        work.weights.matrix = group.index;
+        work.end_token = group.end_token;
+        visit(work);
+      }
+    } else if constexpr (C.stream_k) {
+      stream(visit);
+    } else {
+      for (uint32_t index = in_pairs(blockIdx.x); index < tiles(); index += in_pairs(gridDim.x)) visit(of_batch(index));
+    }
+  }
+
+  /// This CTA's place in its cluster.
+  [[nodiscard]] FALCHION_DEVICE int rank() const {
+    return int(kSplit ? blockIdx.x % params_.split : blockIdx.x & (pair_size<C>(params_) - 1));
+  }
+
+ private:
+  static constexpr bool kSplit = C.store == GemmStore::kReduce;
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t in_pairs(uint32_t ctas) const { return ctas >> (pair_size<C>(params_) - 1); }
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t tiles() const {
+    return params_.batches * params_.token_tiles * params_.row_tiles;
+  }
+
+  /// Whole tiles in turn, and then this CTA's share from its end, so that a later CTA gets what it waits for early.
+  template <class Visit>
+  FALCHION_DEVICE void stream(Visit visit) const {
+    const uint32_t whole_tiles = params_.stream.whole_tiles;
+    const uint32_t spans = params_.spans;
+    const uint32_t begin = in_pairs(blockIdx.x) * params_.stream.share;
+    uint32_t end = lesser(begin + params_.stream.share, (tiles() - whole_tiles) * spans);
+    for (uint32_t index = in_pairs(blockIdx.x); index < whole_tiles || end > begin; index += in_pairs(gridDim.x)) {
+      const uint32_t streamed = (end - 1) / spans;
+      Work<C> work = of_batch(index < whole_tiles ? index : whole_tiles + streamed);
+      if (index >= whole_tiles) {
+        const uint32_t first = greater(streamed * spans, begin);
+        work.first_span = int(first - streamed * spans);
+        work.spans = int(end - first);
+        end = first;
+      }
+      visit(work);
+    }
+  }
+
+  [[nodiscard]] FALCHION_DEVICE Work<C> part() const {
+    Work<C> work = of_batch(blockIdx.x / params_.split);
+    work.first_span = int(uint32_t(params_.spans) * rank() / params_.split);
+    work.spans = int(uint32_t(params_.spans) * (rank() + 1) / params_.split) - work.first_span;
+    return work;
+  }
+
+  [[nodiscard]] FALCHION_DEVICE Work<C> of_batch(uint32_t index) const {
+    const uint32_t tiles = params_.token_tiles * params_.row_tiles;
+    const uint32_t batch = index < tiles ? 0 : index / tiles;
+    Work<C> work = tile(index - batch * tiles, params_.token_tiles);
+    work.tokens.matrix = int(batch);
+    work.weights.matrix = params_.weight_for_each_batch ? int(batch) : 0;
+    return work;
+  }
+
+  /// Tiles go through the weights with one band of tokens at a time, so those that run together share them in the L2.
+  [[nodiscard]] FALCHION_DEVICE Work<C> tile(uint32_t index, uint32_t token_tiles) const {
+    uint32_t token_tile = 0;
+    uint32_t row_tile = index;
+    if (token_tiles > 1) {
+      const uint32_t band_start = index / (params_.band_tiles * params_.row_tiles) * params_.band_tiles;
+      const uint32_t band_tiles = lesser(token_tiles - band_start, params_.band_tiles);
+      const uint32_t in_band = index - band_start * params_.row_tiles;
+      token_tile = band_start + in_band % band_tiles;
+      row_tile = in_band / band_tiles;
+    }
+    if constexpr (C.can_pair()) {
+      uint32_t& left_tile = C.tile.tokens_left ? token_tile : row_tile;
+      left_tile = left_tile * params_.pair + rank();
+    }
+    return {.tokens = {0, int(token_tile) * C.tile.tokens()},
+            .weights = {0, int(row_tile) * C.tile.weight_rows()},
+            .end_token = C.tile.tokens_left ? params_.left.rows : params_.right.rows,
+            .first_span = 0,
+            .spans = params_.spans};
+  }
+
+  const GemmParams& params_;
+};
+
+}  // namespace falchion::detail::gemm

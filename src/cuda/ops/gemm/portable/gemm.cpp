@@ -1,0 +1,145 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/strides.hpp"
+#include "cuda/ops/gemm/portable/compute_type.hpp"
+#include "cuda/ops/gemm/portable/kernel.hpp"
+#include "cuda/ops/gemm/reductions.hpp"
+#include "cuda/ops/operators.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+/// `starts_anywhere`: a tile's first row need not be a multiple of `tile_rows`.
+FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows, bool starts_anywhere) {
+  const Rows& data = factor.data;
+  FactorConfig result{Access::kScalar, true, data.dtype, factor.scaled, factor.scale.dtype, {}};
+  if (factor.is_packed) {
+    result.access = Access::kPacked;
+    result.format = factor.format;
+    return result;
+  }
+  const int64_t row_stride = data.level[0].stride;
+  result.along_k = factor.rows == 1 || row_stride == 0 || std::abs(data.column_stride) <= std::abs(row_stride);
+
+  const bool as_it_is = !factor.scaled && is_stored_type(config.route, data.dtype);
+  if (result.along_k) {
+    const int run_bytes =
+        bytes_of(data.dtype) * PortableConfig::kRunElements / (data.dtype == DType::kFloat4E2M1FNx2 ? 2 : 1);
+    const bool whole_runs = factor.columns % PortableConfig::kRunElements == 0 && !factor.pairs_down;
+    if (whole_runs && has_aligned_rows(data, lesser(run_bytes, 16))) result.access = Access::kVector;
+    if (as_it_is && has_aligned_rows(data, 16)) result.access = Access::kAsync;
+  } else if (as_it_is && config.element_bytes() == 2 && tile_rows >= 64 && row_stride == 2 && !starts_anywhere) {
+    // ldmatrix transposes only 16-bit elements. The columns are the lines that must be aligned.
+    Rows columns = data;
+    std::swap(columns.column_stride, columns.level[0].stride);
+    const bool matrices_aligned = data.level[0].size == factor.rows || factor.rows % 8 == 0;
+    if (matrices_aligned && has_aligned_rows(columns, 16)) result.access = Access::kAsync;
+  }
+  return result;
+}
+
+PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
+  PortableConfig config{
+      .route = route_for(p), .tile = tile, .activation = p.activation, .grouped = p.groups.has_value()};
+  config.rounds = config.route == Route::kFloat32 && p.precision == Precision::kFast;
+  if (config.rounds) config.route = Route::kTf32;
+  config.a = factor_config(p.a, config, tile.rows, config.grouped);
+  config.b = factor_config(p.b, config, tile.columns, false);
+  return with_fewest_warps(config);
+}
+
+/// A group leaves less than one tile unused, and a tile has at least one row.
+int64_t tiles_down(const GemmProblem& p, const PortableTile& tile) {
+  if (!p.groups) return ceil_div(p.m(), tile.rows);
+  return lesser((p.m() + p.b.matrices * (tile.rows - 1)) / tile.rows, p.m());
+}
+
+int64_t tiles_in(const GemmProblem& p, const PortableTile& tile) {
+  return p.batches() * tiles_down(p, tile) * ceil_div(p.n(), tile.columns);
+}
+
+/// A step costs an SM in proportion to the rows that it loads, until the products take over, and never less than one
+/// trip to memory, which the CTAs on an SM make together.
+float cost_of(const GemmProblem& p, const PortableTile& tile, int multiprocessors) {
+  constexpr float kTripInRows = 200;
+  const auto load = float(ceil_div(tiles_in(p, tile), multiprocessors));
+  return std::hypot(kTripInRows, load * float(tile.rows + tile.columns), load * float(tile.rows * tile.columns) / 64);
+}
+
+std::vector<TileShape> tile_shapes() {
+  std::vector<TileShape> shapes;
+  for (const PortableTile& tile : kPortableTiles) shapes.push_back({tile.rows, tile.columns});
+  return shapes;
+}
+
+/// Every tile adds along K in the same order, so a row's bits never depend on its batch.
+class PortableGemm final : public Family<GemmProblem> {
+ public:
+  PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
+
+  [[nodiscard]] const char* obstacle(const GemmProblem& p, int /*tile*/) const override {
+    for (const Factor* factor : {&p.a, &p.b}) {
+      if (factor->scaled && factor->block.columns < p.k() &&
+          factor->block.columns % PortableConfig::kRunElements != 0) {
+        return "on a GPU a scale must cover a multiple of 8 along K, or all of K";
+      }
+    }
+    return nullptr;
+  }
+
+  [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
+    const int multiprocessors = queue ? queue->gpu().multiprocessors : kH100.multiprocessors;
+    std::vector<int> order(std::size(kPortableTiles));
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {},
+                      [&](int tile) { return std::pair(cost_of(p, kPortableTiles[tile], multiprocessors), tile); });
+    return order;
+  }
+
+  /// Counts the listed tile's patches. With fewer warps there are fewer.
+  [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int tile) const override {
+    if (!p.user_epilogue) return 0;
+    WorkspaceParts workspace(nullptr);
+    const PortableTile& finest = *std::ranges::min_element(kPortableTiles, {}, &PortableTile::patch_rows);
+    Epilogue epilogue = *p.user_epilogue;
+    const Reductions reductions(p, epilogue, (tile == kBestTile ? finest : kPortableTiles[tile]).patch_rows(),
+                                workspace);
+    return workspace.bytes_needed();
+  }
+
+  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
+    const std::vector<Instruction> program = p.epilogue().program;
+    std::vector<KernelSource> sources = {portable_source({config_for(p, kPortableTiles[tile]), program})};
+    add_fold_kernels(program, sources);
+    return sources;
+  }
+
+  void run(const Queue& queue, const GemmProblem& p, int index, void* workspace) const override {
+    const PortableConfig config = config_for(p, kPortableTiles[index == kBestTile ? rank(p, &queue).front() : index]);
+    Epilogue epilogue = p.epilogue();
+    WorkspaceParts parts(workspace);
+    const Reductions reductions(p, epilogue, config.tile.patch_rows(), parts);
+    const PortableParams params{.a = p.a,
+                                .b = p.b,
+                                .epilogue = epilogue.operands,
+                                .bias = p.bias,
+                                .groups = p.groups.value_or(GroupOffsets{}),
+                                .tiles_down = int(tiles_down(p, config.tile))};
+
+    const PortableKernel kernel{config, std::move(epilogue.program)};
+    kernel_for(queue, kernel, portable_source)
+        .launch(queue, {tiles_in(p, config.tile), 1, config.shared_bytes()}, params);
+    reductions.finish(queue);
+  }
+};
+
+}  // namespace
+
+const Family<GemmProblem>& portable_gemm_family() {
+  static const PortableGemm family;
+  return family;
+}
+
+}  // namespace falchion::detail::cuda

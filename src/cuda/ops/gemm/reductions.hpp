@@ -1,0 +1,25 @@
+// An epilogue's reductions on a GPU. The GEMM writes partial results, and a kernel for each combines them in order.
+#pragma once
+
+#include "common/params/portable.hpp"
+#include "core/gemm.hpp"
+#include "cuda/ops/family.hpp"
+
+namespace falchion::detail::cuda {
+
+class Reductions {
+ public:
+  /// Points each reduction of `epilogue` at its partial results in the workspace, for patches of so many rows.
+  Reductions(const GemmProblem& problem, Epilogue& epilogue, int patch_rows, WorkspaceParts& workspace);
+
+  void finish(const Queue& queue) const;
+
+ private:
+  std::vector<std::pair<Instruction, FoldParams>> folds_;
+};
+
+/// Only the instruction's operation and type count.
+KernelSource fold_source(const Instruction& reduction);
+void add_fold_kernels(const std::vector<Instruction>& program, std::vector<KernelSource>& sources);
+
+}  // namespace falchion::detail::cuda

@@ -1,0 +1,116 @@
+#include "cuda/ops/gemm/sm90/kernel.hpp"
+
+#include "cuda/ops/gemm/sm90/fp8_prepass.hpp"
+#include "cuda/ops/literal.hpp"
+#include "cuda/ops/operators.hpp"
+
+namespace falchion::detail::cuda {
+namespace {
+
+std::string literal(const GemmSide& s) {
+  return concat("{.feed = Feed(", int(s.feed), "), .element = ", cuda::literal(s.element),
+                ", .format = ", cuda::literal(s.format), ", .scales = StageScales(", int(s.scales), ")}");
+}
+
+std::string literal(const GemmConfig& c) {
+  return concat("GemmConfig{.left = ", literal(c.left), ", .right = ", literal(c.right),
+                ", .tile = {.width = ", c.tile.width, ", .warpgroups = ", c.tile.warpgroups,
+                ", .resident = ", c.tile.resident, ", .tokens_left = ", cuda::literal(c.tile.tokens_left),
+                "}, .store = GemmStore(", int(c.store), "), .out = ", cuda::literal(c.out),
+                ", .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
+                ", .stream_k = ", cuda::literal(c.stream_k), "}");
+}
+
+/// Each pair of operands that has a main loop or a feed of its own.
+std::vector<GemmShape> catalog_shapes() {
+  using enum DType;
+  using enum StageScales;
+  const auto tile = [](DType element, StageScales scales = kNone) {
+    return GemmSide{Feed::kTile, element, {}, scales};
+  };
+  const auto packed = [](Format format) { return GemmSide{Feed::kPacked, info_of(format).element, format, kNone}; };
+  const GemmSide bf16 = tile(kBFloat16);
+  const GemmSide down{Feed::kTransposed, kFloat16, {}, kNone};
+  const GemmSide fp8 = tile(kFloat8E4M3FN, kEach);
+  const GemmSide squares = tile(kFloat8E4M3FN, kShared);
+  const std::pair<GemmSide, GemmSide> pairs[] = {
+      {bf16, packed(Format::kNvfp4)},
+      {bf16, packed(Format::kMxfp4)},
+      {tile(kFloat16), packed(Format::kMxfp8)},
+      {bf16, packed(Format::kMxfp8E5M2)},
+      {bf16, bf16},
+      {down, down},
+      {tile(kFloat32), tile(kFloat32)},
+      {tile(kUint8), tile(kInt8)},
+      {tile(kFloat8E5M2), tile(kFloat8E4M3FN)},
+      {fp8, squares},
+      {fp8, fp8},
+      {fp8, tile(kFloat8E5M2)},
+      {fp8, packed(Format::kMxfp4)},
+      {fp8, packed(Format::kMxfp8)},
+      {bf16, squares},
+      {tile(kBFloat16, kEach), packed(Format::kNvfp4)},
+      {tile(kBFloat16, kEach), bf16},
+  };
+  std::vector<GemmShape> shapes;
+  for (const auto& [x, w] : pairs) {
+    const DType out = is_integer(x.element) ? kInt32 : is_floating(x.element) ? x.element : kBFloat16;
+    shapes.push_back(
+        {.x = x, .w = w, .out = out, .store = bytes_of(out) == 2 ? GemmStore::kStaged : GemmStore::kDirect});
+  }
+  return shapes;
+}
+
+}  // namespace
+
+KernelSource hopper_source(const HopperKernel& kernel) {
+  const GemmConfig& config = kernel.config;
+  const bool plain = config.store != GemmStore::kProgram;
+  return {.name = kernel_name(config),
+          .header = plain ? "gemm/sm90/gemm.cuh" : "gemm/sm90/program.cuh",
+          .function = concat(plain ? "gemm::hopper<" : "gemm::hopper_with_program<", literal(config),
+                             cuda::literal(kernel.program), ">"),
+          .params = plain ? "GemmParams" : "ProgramParams",
+          .threads = config.registers().threads,
+          .resident = config.registers().resident};
+}
+
+KernelSource probe_source(const int& threads) {
+  return {.name = "falchion_probe",
+          .header = "falchion/common/base.hpp",
+          .function = "(void)",
+          .params = "int",
+          .threads = threads};
+}
+
+/// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
+std::vector<KernelSource> hopper_gemm_catalog() {
+  std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
+  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2})
+    sources.push_back(prefold_source(format));
+  for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
+    for (const GemmTile& tile : gemm_tiles()) {
+      GemmShape shape = plain;
+      shape.may_stream = true;
+      const int variant = turn++ % 7;
+      if (!is_integer(shape.out)) {
+        if (variant == 2) shape.activation = Activation::kGelu;
+        if (variant == 3) shape.activation = Activation::kGptOssSwiglu;
+        if (variant == 3 || variant == 4) shape.groups = 1;
+      }
+      if (variant == 5) shape.store = GemmStore::kProgram;
+      std::optional<GemmConfig> config = config_for(shape, tile,
+                                                    variant == 1   ? KCut::kCluster
+                                                    : variant == 6 ? KCut::kStream
+                                                                   : KCut::kNone);
+      if (!config) config = config_for(plain, tile);
+      if (!config) continue;
+      const DType sums = is_integer(shape.out) ? DType::kInt32 : DType::kFloat32;
+      const std::vector<Instruction> program = {{Op::kAccum, sums}, {Op::kStore, sums}};
+      sources.push_back(hopper_source({*config, config->store == GemmStore::kProgram ? program : decltype(program){}}));
+    }
+  }
+  return sources;
+}
+
+}  // namespace falchion::detail::cuda

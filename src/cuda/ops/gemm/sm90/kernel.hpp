@@ -1,0 +1,23 @@
+// The Hopper GEMM's kernels, as source for the compiler.
+#pragma once
+
+#include <vector>
+
+#include "common/params/gemm.hpp"
+#include "cuda/runtime/kernel.hpp"
+
+namespace falchion::detail::cuda {
+
+struct HopperKernel {
+  GemmConfig config;
+  std::vector<Instruction> program;  ///< for GemmStore::kProgram
+
+  bool operator==(const HopperKernel&) const = default;
+};
+
+KernelSource hopper_source(const HopperKernel& kernel);
+
+/// The driver answers questions about occupancy only for a loaded kernel. This one is never launched.
+KernelSource probe_source(const int& threads);
+
+}  // namespace falchion::detail::cuda
