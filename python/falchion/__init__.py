@@ -1,9 +1,9 @@
 """Block-scaled low-precision operations for PyTorch and NumPy tensors, on NVIDIA GPUs and on the CPU."""
 
-from falchion._linear import grouped_linear, linear
-from falchion._moe import moe
-from falchion._norm import add_rms_norm, rms_norm
-from falchion._numeric import (
+from falchion._ops.linear import grouped_linear, linear
+from falchion._ops.moe import moe
+from falchion._ops.norm import add_rms_norm, rms_norm
+from falchion._ops.numeric import (
     BFloat16,
     Boolean,
     Float4E2M1FN,
@@ -23,8 +23,8 @@ from falchion._numeric import (
     Uint32,
     Uint64,
 )
-from falchion._packed import PackedWeight, pack, unpack
-from falchion._quantized import QuantizedTensor, Recipe, dequantize, quantize
+from falchion._ops.packed import PackedWeight, pack, unpack
+from falchion._ops.quantized import QuantizedTensor, Recipe, dequantize, quantize
 
 __all__ = [
     "BFloat16",

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 import falchion as fc
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import input_sets, race
 

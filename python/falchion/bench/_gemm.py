@@ -8,8 +8,8 @@ from functools import partial
 import torch
 
 import falchion as fc
-from falchion._linear import Operand
-from falchion._tensors import Tensor
+from falchion._ops.linear import Operand
+from falchion._ops.tensors import Tensor
 from falchion.bench._linear import LAYERS, weight_sets
 from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import Calls, input_sets, race

@@ -6,7 +6,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import check, sample_rows
 from falchion.bench._timing import Calls, race
 

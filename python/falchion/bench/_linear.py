@@ -8,7 +8,7 @@ import torch
 
 import falchion as fc
 import falchion.operators as ops
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.bench._humming import Humming
 from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
 from falchion.bench._timing import Calls, input_sets, race

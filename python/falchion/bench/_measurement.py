@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 
 Shapes: TypeAlias = Sequence[tuple[int, int]]
 """N by K for weights, or rows by width."""

@@ -8,9 +8,9 @@ from functools import partial
 import torch
 
 import falchion as fc
-from falchion._native import native
-from falchion._norm_autograd import gradients
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.norm_backward import gradients
+from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Measurement, Shapes, check
 from falchion.bench._timing import Calls, input_sets, race
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import falchion as fc
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Figure, check
 from falchion.bench._timing import race
 from falchion.torch import Linear, quantize_

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import torch
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Figure
 from falchion.checkpoints._files import Entry
 from falchion.checkpoints._reader import Checkpoint

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 import falchion as fc
-from falchion._linear import Operand
-from falchion._native import native
-from falchion._plans import Plan, plans
-from falchion._tensors import Tensor
+from falchion._ops.linear import Operand
+from falchion._ops.native import native
+from falchion._ops.plans import Plan, plans
+from falchion._ops.tensors import Tensor
 from falchion.bench._linear import FIVE_LAYERS, weight_sets
 from falchion.bench._measurement import Measurement, Shapes, check
 from falchion.bench._timing import input_sets, race

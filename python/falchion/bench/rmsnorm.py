@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 import falchion as fc
-from falchion._native import native
-from falchion._tensors import DType, Tensor, float_type_name
+from falchion._ops.native import native
+from falchion._ops.tensors import DType, Tensor, float_type_name
 from falchion.bench._timing import input_sets, race
 from falchion.testing import assert_close_with_reference_conversion
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from falchion._quantized import QuantizedTensor, dequantize, quantize
-from falchion._tensors import Tensor
+from falchion._ops.quantized import QuantizedTensor, dequantize, quantize
+from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import Entry
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._schemes import COMPRESSED

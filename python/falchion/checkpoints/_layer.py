@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (lets safetensors return BF16 arrays)
 import numpy as np
 import safetensors
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import INDEX, WEIGHTS, Entry, asking_hub, entries_of, is_hub_name, read_index
 
 _EMBEDDING = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention")

@@ -8,8 +8,8 @@ from typing import Any
 import safetensors
 import torch
 
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import Entry, Source, reading
 from falchion.checkpoints._schemes import read_config
 from falchion.checkpoints._weights import Weight, logical_tensors

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.checkpoints._files import FLOATS, Entry
 from falchion.checkpoints._schemes import GPT_OSS, Layout
 

@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import CHAT_TEMPLATES, CONFIG, INDEX, MODELOPT_CONFIG, SMALL_FILES, WEIGHTS
 
 SHARD_BYTES = 2 << 30

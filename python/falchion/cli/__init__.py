@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.cli._common import print_error
 
 __all__ = ["main"]

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.bench import _experts, _first_call, _gemm, _host, _linear, _memory_bound, _plans
 from falchion.bench._measurement import Figure, Measurement
 from falchion.cli import USUAL_SUITES

@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from falchion._native import native
+from falchion._ops.native import native
 
 OLDEST_SM = 80
 

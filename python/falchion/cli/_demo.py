@@ -7,9 +7,10 @@ import ml_dtypes
 import numpy as np
 
 import falchion as fc
-from falchion import _norm, _plans
-from falchion._native import native
-from falchion._tensors import Tensor
+from falchion._ops import norm as _norm
+from falchion._ops import plans as _plans
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor
 from falchion.bench._timing import input_sets, race
 from falchion.cli._common import choose_device, print_facts, print_table
 

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.cli._common import choose_device, print_facts
 from falchion.torch._decoding import Decoder, can_decode
 from falchion.torch._loading import blaming, load_model, load_tokenizer

@@ -2,7 +2,7 @@ import argparse
 from collections.abc import Callable
 from importlib import metadata
 
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.cli._common import OLDEST_SM, choose_device, print_facts
 
 

@@ -4,7 +4,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.bench._plans import TOKENS, sweep
 from falchion.cli._common import choose_device, print_facts, print_table
 

@@ -3,10 +3,10 @@
 import contextlib
 from typing import ClassVar, NamedTuple
 
-from falchion._native import native
-from falchion._numeric import numeric_of
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import DType, Tensor
+from falchion._ops.native import native
+from falchion._ops.numeric import numeric_of
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import DType, Tensor
 from falchion.operators._epilogue import EpilogueArguments
 from falchion.operators._operands import DenseTensor, Exporter, ScaledOperand, operand_of
 from falchion.operators.utils.tensor import TensorWrapper

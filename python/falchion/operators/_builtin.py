@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from falchion._native import native
-from falchion._quantized import QuantizedTensor, quantize
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.quantized import QuantizedTensor, quantize
+from falchion._ops.tensors import Tensor
 from falchion.operators._arch import TargetSm
 from falchion.operators._arguments import (
     GemmArguments,

@@ -7,9 +7,9 @@ from types import MappingProxyType
 import numpy as np
 import tvm_ffi
 
-from falchion._native import native
-from falchion._numeric import find_numeric
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.numeric import find_numeric
+from falchion._ops.tensors import Tensor
 from falchion.operators._epilogue_parser import ParsedEpilogue, refuse
 from falchion.operators._operands import Exporter, wrapper_of
 from falchion.operators.utils.tensor import TensorWrapper

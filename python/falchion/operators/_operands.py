@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from falchion._native import OperandKind, native
-from falchion._numeric import Numeric
-from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor
+from falchion._ops.native import OperandKind, native
+from falchion._ops.numeric import Numeric
+from falchion._ops.packed import PackedWeight
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
 from falchion.operators.utils.tensor import TensorWrapper
 
 

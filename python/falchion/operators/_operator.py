@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 from falchion.operators._arch import TargetSm
 from falchion.operators._arguments import RuntimeArguments
 from falchion.operators._epilogue import EpilogueArguments

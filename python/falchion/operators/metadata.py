@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from falchion._native import native
-from falchion._numeric import Numeric, numeric_of
+from falchion._ops.native import native
+from falchion._ops.numeric import Numeric, numeric_of
 from falchion.operators._arch import TargetSm
 from falchion.operators._arguments import RuntimeArguments
 from falchion.operators._epilogue import EpilogueArguments

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from falchion._tensors import Tensor
+from falchion._ops.tensors import Tensor
 
 __all__ = ["AllocationRequirement", "Workspace"]
 

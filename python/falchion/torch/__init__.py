@@ -1,6 +1,6 @@
 """PyTorch modules that run on Falchion."""
 
-import falchion._torch_calls  # noqa: F401  (defines torch.ops.falchion, which an exported program needs)
+import falchion._backends.torch.calls  # noqa: F401  (defines torch.ops.falchion, which an exported program needs)
 from falchion.torch._modules import Experts, Linear, RMSNorm
 from falchion.torch._parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 from falchion.torch._pretrained import from_pretrained

@@ -6,8 +6,8 @@ its own, because transformers spends about twice as many small kernels between t
 
 import torch
 
-from falchion._norm import add_rms_norm
-from falchion._tensors import Tensor
+from falchion._ops.norm import add_rms_norm
+from falchion._ops.tensors import Tensor
 from falchion.torch._swap import Module
 
 

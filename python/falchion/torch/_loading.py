@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from falchion._native import native
-from falchion._quantized import QuantizedTensor, dequantize, quantize
-from falchion._tensors import Tensor, float_type_name
+from falchion._ops.native import native
+from falchion._ops.quantized import QuantizedTensor, dequantize, quantize
+from falchion._ops.tensors import Tensor, float_type_name
 from falchion.checkpoints._files import CONFIG, Entry, Source, brief, read_json
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._schemes import read_config

@@ -8,10 +8,10 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from falchion._needs import Needs
-from falchion._numeric import spelling_of
-from falchion._tensors import Tensor
-from falchion._torch_ops import unflatten
+from falchion._backends.torch.operators import unflatten
+from falchion._ops.needs import Needs
+from falchion._ops.numeric import spelling_of
+from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import Entry, Source, asking_hub
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._schemes import read_config

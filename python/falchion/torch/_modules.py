@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from falchion._linear import Operand, linear
-from falchion._moe import moe
-from falchion._norm import rms_norm
-from falchion._packed import PackedWeight, pack
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import DType, Tensor
+from falchion._ops.linear import Operand, linear
+from falchion._ops.moe import moe
+from falchion._ops.norm import rms_norm
+from falchion._ops.packed import PackedWeight, pack
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import DType, Tensor
 from falchion.torch._state import PackedModule
 
 

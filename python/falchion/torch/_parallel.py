@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from falchion._linear import _GATED, linear
-from falchion._packed import PackedWeight
-from falchion._tensors import Tensor
+from falchion._ops.linear import _GATED, linear
+from falchion._ops.packed import PackedWeight
+from falchion._ops.tensors import Tensor
 from falchion.torch._modules import Experts, Linear
 from falchion.torch._shards import check_cut, cut
 

@@ -2,9 +2,9 @@
 
 import math
 
-from falchion._native import native
-from falchion._packed import PackedWeight, pack, unpack_plain
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.packed import PackedWeight, pack, unpack_plain
+from falchion._ops.tensors import Tensor
 
 
 def check_cut(operation: str, w: PackedWeight, axis: int, ranks: int, pairs: bool = False) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
 
 # Rows that take turns cannot share a scale with their old neighbours, so each gets a copy of it.
 _ROW_BY_ROW = {"fp8_128x128": "fp8_1x128", "fp8_tensor": "fp8_row"}

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from falchion._linear import forget
-from falchion._packed import PackedWeight, pack, repack, unpack_plain
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor
+from falchion._ops.linear import forget
+from falchion._ops.packed import PackedWeight, pack, repack, unpack_plain
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
 
 # What follows a weight's name in the keys of its codes, scales and global scale. They are ModelOpt's.
 _SUFFIXES = "", "_scale", "_scale_2"

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import torch
 
-from falchion._native import native
-from falchion._quantized import quantize
-from falchion._tensors import Tensor, export, float_type_name
+from falchion._ops.native import native
+from falchion._ops.quantized import quantize
+from falchion._ops.tensors import Tensor, export, float_type_name
 from falchion.torch._modules import Experts, Linear, RMSNorm
 from falchion.torch._stacking import stack_experts
 

@@ -9,7 +9,7 @@ import falchion as fc
 import huggingface_hub
 import pytest
 import torch
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.bench._humming import Humming
 from falchion.cli import main
 from reference import ROW_FORMATS
@@ -259,7 +259,7 @@ def test_tune_keeps_a_plan_that_later_processes_take(tmp_path):
     unusual = "falchion_gemm_bfloat16_nvfp4_256x128_staged split=1 pair=1 resident=1 stages=4"
     file.write_text(f'{title}\n{choice.partition(" 16 ")[0]} 16 "{unusual}"\n')
     program = (
-        "import torch, falchion as fc; from falchion._plans import kernel_name;"
+        "import torch, falchion as fc; from falchion._ops.plans import kernel_name;"
         "x = torch.ones(15, 1024, device='cuda').bfloat16(); w = fc.pack(fc.quantize(x.new_ones(512, 1024), 'nvfp4'));"
         "y = fc.linear(x, w); print(kernel_name(x, w, y), y.unique().tolist())"
     )

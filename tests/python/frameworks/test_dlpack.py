@@ -7,7 +7,7 @@ import falchion as fc
 import numpy as np
 import pytest
 import tvm_ffi
-from falchion._native import OperandKind, native
+from falchion._ops.native import OperandKind, native
 
 CPU, PINNED, ROCM, MANAGED = 1, 3, 10, 13
 FLOAT, FLOAT4_E2M1FN = 2, 17

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from falchion._native import native
+from falchion._ops.native import native
 
 pytest.importorskip("jax_tvm_ffi")
 

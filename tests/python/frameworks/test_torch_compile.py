@@ -7,7 +7,7 @@ import falchion as fc
 import falchion.torch
 import pytest
 import torch
-from falchion._torch_ops import flatten
+from falchion._backends.torch.operators import flatten
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import ALL_FORMATS, same_bits, same_quantized

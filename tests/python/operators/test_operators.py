@@ -5,7 +5,7 @@ import falchion.operators as ops
 import numpy as np
 import pytest
 import torch
-from falchion import _plans
+from falchion._ops import plans as _plans
 from operands import BF16, E4M3, E8M0, FP4, FP32, INT32, each_operator, each_product, matrix, scaled
 from reference import FORMATS, assert_linear, same_bits, varied
 from torch._subclasses import FakeTensorMode

@@ -3,7 +3,7 @@
 import falchion as fc
 import pytest
 import torch
-from falchion._plans import kernel_name, plans
+from falchion._ops.plans import kernel_name, plans
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import LOOPS, operand, spread_one_row

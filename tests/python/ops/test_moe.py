@@ -4,7 +4,7 @@ import falchion as fc
 import numpy as np
 import pytest
 import torch
-from falchion import _moe
+from falchion._ops import moe as _moe
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import GATED, assert_moe, moe_reference, on_every_kernel, operand

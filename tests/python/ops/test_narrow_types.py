@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from falchion._native import native
+from falchion._ops.native import native
 
 SIGNED = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
 

@@ -4,7 +4,7 @@ import pickle
 import falchion as fc
 import pytest
 import torch
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.bench._linear import FIVE_LAYERS
 from hypothesis import given
 from hypothesis import strategies as st

@@ -1,7 +1,7 @@
 import falchion as fc
 import pytest
 import torch
-from falchion._norm import kernel_name
+from falchion._ops.norm import kernel_name
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import FLOAT_TYPES, Guarded, assert_norm, offset_copy, same_bits

@@ -3,9 +3,9 @@
 import falchion as fc
 import pytest
 import torch
-from falchion._linear import exported_arguments
-from falchion._native import native
-from falchion._plans import kernel_name, plans
+from falchion._ops.linear import exported_arguments
+from falchion._ops.native import native
+from falchion._ops.plans import kernel_name, plans
 from layers import LOOPS, capture, layer_reference, operand, spread_one_row
 from operands import BF16, slack_for, type_name
 from reference import Guarded, assert_rounded, same_bits

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from falchion._native import native
+from falchion._ops.native import native
 
 SMALL_KERNEL = "falchion_moe_count"  # no operator compiles it, which would keep it in memory
 STREAMING = "norm|quantize|peak"  # the families that every architecture has its own variants of
@@ -33,7 +33,7 @@ def test_compiles_with_no_spill_and_no_lost_performance(target, name):
 def race(folder, processes, **environment):
     """What each of several processes gets for one kernel."""
     program = (
-        "import sys, hashlib; sys.modules['torch'] = None; from falchion._native import native;"
+        "import sys, hashlib; sys.modules['torch'] = None; from falchion._ops.native import native;"
         f"print(hashlib.sha256(native.compile_kernel(90, '{SMALL_KERNEL}')[0]).hexdigest())"
     )
     environment = {**os.environ, "FALCHION_CACHE_DIR": str(folder), **environment}

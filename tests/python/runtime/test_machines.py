@@ -13,7 +13,7 @@ pytestmark = needs_cc
 PROGRAM = """
 import sys
 sys.modules["torch"] = None
-from falchion._native import OperandKind, native
+from falchion._ops.native import OperandKind, native
 from falchion.cli import main
 
 x, out = ((address, "bfloat16", (4, 64), (64, 1), 0) for address in (1 << 20, 2 << 20))

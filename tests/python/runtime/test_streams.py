@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import falchion as fc
 import pytest
 import torch
-from falchion._native import native
+from falchion._ops.native import native
 from layers import capture, grouped_reference, offsets_of, on_both_gpu_kernels, operand
 from reference import assert_linear, assert_rounded, constant_weight, same_bits, varied
 

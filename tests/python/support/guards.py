@@ -4,7 +4,7 @@ from unittest import mock
 
 import falchion as fc
 import torch
-from falchion._tensors import framework_of
+from falchion._ops.tensors import framework_of
 from torch.overrides import TorchFunctionMode
 
 GUARD = 1024

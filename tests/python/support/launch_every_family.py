@@ -11,9 +11,9 @@ import os
 import falchion as fc
 import falchion.operators as ops
 import torch
-from falchion._native import native
-from falchion._norm_autograd import gradients
-from falchion._plans import plans
+from falchion._ops.native import native
+from falchion._ops.norm_backward import gradients
+from falchion._ops.plans import plans
 from guards import map_tensors, moved
 from layers import LOOPS, offsets_of, operand, spread_one_row
 from operands import BF16, FP16, FP32, INT8, INT32, matrix

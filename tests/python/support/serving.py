@@ -11,9 +11,12 @@ import sys
 
 import falchion as fc
 import numpy as np
-from falchion import _linear, _norm, _plans, _tensors
-from falchion._native import native
-from falchion._numeric import spelling_of
+from falchion._ops import linear as _linear
+from falchion._ops import norm as _norm
+from falchion._ops import plans as _plans
+from falchion._ops import tensors as _tensors
+from falchion._ops.native import native
+from falchion._ops.numeric import spelling_of
 from falchion.cli import main
 
 # On both sides of each tile, of moe's counting, of prefolding and of a second pass over the tokens.

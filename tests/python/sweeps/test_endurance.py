@@ -14,7 +14,7 @@ import falchion as fc
 import falchion.operators as ops
 import pytest
 import torch
-from falchion._norm_autograd import gradients
+from falchion._ops.norm_backward import gradients
 from guards import tensors_in
 from layers import operand
 from operands import BF16, FP32

@@ -8,7 +8,7 @@ import falchion.operators as ops
 import pytest
 import torch
 from checkpoint_files import places_in, save
-from falchion._native import native
+from falchion._ops.native import native
 from falchion.checkpoints._reader import Checkpoint
 from hypothesis import example, given, settings
 from hypothesis import strategies as st

@@ -2,7 +2,7 @@
 
 import falchion as fc
 import torch
-from falchion._norm_autograd import gradients
+from falchion._ops.norm_backward import gradients
 from reference import (
     ALL_FORMATS,
     FLOAT_TYPES,

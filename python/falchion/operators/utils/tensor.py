@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from falchion._native import native
-from falchion._numeric import Float4E2M1FN, Numeric, numeric_of
-from falchion._tensors import Tensor, export
-from falchion._tracing import is_torch
+from falchion._ops.native import native
+from falchion._ops.numeric import Float4E2M1FN, Numeric, numeric_of
+from falchion._ops.tensors import Tensor, export
+from falchion._ops.tracing import is_torch
 from falchion.operators._options import GlobalOptions
 
 __all__ = ["TensorWrapper"]

@@ -1,9 +1,9 @@
 """A mixture-of-experts layer."""
 
-from falchion._linear import Operand, export_operand, result_shape, run_with_workspace
-from falchion._native import native
-from falchion._tensors import Tensor, export, framework_of, needs_gradient
-from falchion._tracing import is_torch, is_traced, on_torch
+from falchion._ops.linear import Operand, export_operand, result_shape, run_with_workspace
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor, export, framework_of, needs_gradient
+from falchion._ops.tracing import is_torch, is_traced, on_torch
 
 
 def moe(

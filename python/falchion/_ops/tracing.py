@@ -35,6 +35,6 @@ def is_traced(operand: object) -> bool:
 
 def on_torch() -> Any:
     """The module with each operation as PyTorch traces and differentiates it."""
-    import falchion._torch_calls as calls  # torch.compile follows this statement, but not importlib
+    import falchion._backends.torch.calls as calls  # torch.compile follows this statement, but not importlib
 
     return calls

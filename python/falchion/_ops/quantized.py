@@ -7,9 +7,19 @@ from typing import cast
 
 import numpy as np
 
-from falchion._native import OperandKind, native
-from falchion._tensors import DType, Export, Tensor, export, float_type_name, framework_of, is_jax, is_number, on_jax
-from falchion._tracing import is_traced, on_torch
+from falchion._ops.native import OperandKind, native
+from falchion._ops.tensors import (
+    DType,
+    Export,
+    Tensor,
+    export,
+    float_type_name,
+    framework_of,
+    is_jax,
+    is_number,
+    on_jax,
+)
+from falchion._ops.tracing import is_traced, on_torch
 
 _FOUR_BIT = tuple(str(name) for name in native.formats() if native.format_info(name)[0].startswith("float4"))
 _FP32_RANGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)

@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
-from falchion._numeric import spelling_of
-from falchion._tracing import is_torch
+from falchion._ops.numeric import spelling_of
+from falchion._ops.tracing import is_torch
 
 Tensor: TypeAlias = Any
 """A PyTorch tensor, or a NumPy or JAX array."""
@@ -112,7 +112,7 @@ def is_jax(operand: object) -> bool:
 @functools.cache
 def on_jax() -> Any:
     """The module with JAX's form of each operation."""
-    return importlib.import_module("falchion._jax")
+    return importlib.import_module("falchion._backends.jax.calls")
 
 
 def framework_of(operation: str, name: str, tensor: object) -> Framework:

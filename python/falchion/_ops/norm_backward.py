@@ -2,8 +2,8 @@
 
 import torch
 
-from falchion._native import native
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor
 
 
 def gradients(

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from falchion._linear import Operand, Options, exported_arguments, new_workspace
-from falchion._native import native
-from falchion._tensors import Tensor
+from falchion._ops.linear import Operand, Options, exported_arguments, new_workspace
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor
 
 
 def kernel_name(

@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from falchion._linear import Operand, result_shape
-from falchion._native import OperandKind, native
-from falchion._numeric import spelling_of
-from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor
-from falchion._tensors import Tensor
-from falchion._tracing import is_torch
+from falchion._ops.linear import Operand, result_shape
+from falchion._ops.native import OperandKind, native
+from falchion._ops.numeric import spelling_of
+from falchion._ops.packed import PackedWeight
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
+from falchion._ops.tracing import is_torch
 
 Kernel: TypeAlias = tuple[str | int, ...]
 """The fields of C++'s KernelSource, the name first."""

@@ -1,9 +1,9 @@
 """RMSNorm, alone or after a residual sum, with a dense or a quantized result."""
 
-from falchion._native import OperandKind, native
-from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import Tensor, export, framework_of, is_jax, needs_gradient, on_jax, plain_result
-from falchion._tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
+from falchion._ops.native import OperandKind, native
+from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._ops.tensors import Tensor, export, framework_of, is_jax, needs_gradient, on_jax, plain_result
+from falchion._ops.tracing import PLAIN_TENSOR, is_compiling, is_traced, on_torch
 
 _DENSE = OperandKind.DENSE
 _rms_norm = native.rms_norm

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import tvm_ffi
 
-from falchion._jax_call import Result, call, call_with_workspace, describe, described, operand
-from falchion._linear import Operand, result_shape
-from falchion._native import OperandKind, native
-from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import DType, Tensor, float_type_name
+from falchion._backends.jax.xla import Result, call, call_with_workspace, describe, described, operand
+from falchion._ops.linear import Operand, result_shape
+from falchion._ops.native import OperandKind, native
+from falchion._ops.packed import PackedWeight
+from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._ops.tensors import DType, Tensor, float_type_name
 
 
 class Jax:

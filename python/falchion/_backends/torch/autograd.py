@@ -11,13 +11,13 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd.function import once_differentiable
 
-from falchion._linear import linear, result_shape
-from falchion._norm_autograd import gradients
-from falchion._packed import PackedWeight, unpack_plain
-from falchion._quantized import QuantizedTensor, dequantize
-from falchion._tensors import Tensor
-from falchion._torch_ops import OPERAND, define, implementations, unflatten
-from falchion._tracing import is_traced
+from falchion._backends.torch.operators import OPERAND, define, implementations, unflatten
+from falchion._ops.linear import linear, result_shape
+from falchion._ops.norm_backward import gradients
+from falchion._ops.packed import PackedWeight, unpack_plain
+from falchion._ops.quantized import QuantizedTensor, dequantize
+from falchion._ops.tensors import Tensor
+from falchion._ops.tracing import is_traced
 
 _aten = torch.ops.aten
 _recorded: dict[str, Callable[..., Any]] = {}

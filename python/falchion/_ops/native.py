@@ -15,7 +15,7 @@ def _pip_compilers() -> list[str]:
     return [str(path) for path in sorted(found, key=lambda path: path.name, reverse=True)]
 
 
-native: Any = tvm_ffi.load_module(str(Path(__file__).with_name("libfalchion_ffi.so")))
+native: Any = tvm_ffi.load_module(str(Path(__file__).parents[1] / "libfalchion_ffi.so"))
 native.suggest_compilers(_pip_compilers())
 
 

@@ -5,10 +5,10 @@ from typing import cast
 
 import tvm_ffi
 
-from falchion._native import OperandKind, native
-from falchion._quantized import QuantizedTensor, require_quantized
-from falchion._tensors import Export, Tensor, export, framework_of, is_jax, on_jax
-from falchion._tracing import is_torch, is_traced, on_torch
+from falchion._ops.native import OperandKind, native
+from falchion._ops.quantized import QuantizedTensor, require_quantized
+from falchion._ops.tensors import Export, Tensor, export, framework_of, is_jax, on_jax
+from falchion._ops.tracing import is_torch, is_traced, on_torch
 
 
 class PackedWeight:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from falchion._linear import Operand, grouped_linear, linear, result_shape
-from falchion._moe import moe
-from falchion._native import native
-from falchion._norm import add_rms_norm, rms_norm
-from falchion._packed import PackedWeight, pack, unpack
-from falchion._quantized import QuantizedTensor, Recipe, dequantize, quantize
-from falchion._tensors import Tensor
+from falchion._ops.linear import Operand, grouped_linear, linear, result_shape
+from falchion._ops.moe import moe
+from falchion._ops.native import native
+from falchion._ops.norm import add_rms_norm, rms_norm
+from falchion._ops.packed import PackedWeight, pack, unpack
+from falchion._ops.quantized import QuantizedTensor, Recipe, dequantize, quantize
+from falchion._ops.tensors import Tensor
 
 LAYOUT_VERSION = pack(quantize(np.empty((0, 0), np.float32), "mxfp4"))._layout_version
 

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from falchion._native import native
-from falchion._tensors import Tensor
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor
 
 _TARGET = "falchion"
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from falchion._native import OperandKind, native
-from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import (
+from falchion._ops.native import OperandKind, native
+from falchion._ops.packed import PackedWeight
+from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._ops.tensors import (
     DType,
     Tensor,
     export,
@@ -17,7 +17,7 @@ from falchion._tensors import (
     on_jax,
     plain_result,
 )
-from falchion._tracing import PLAIN_TENSOR, is_compiling, is_torch, is_traced, on_torch
+from falchion._ops.tracing import PLAIN_TENSOR, is_compiling, is_torch, is_traced, on_torch
 
 Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 

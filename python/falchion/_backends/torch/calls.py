@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from falchion._linear import Operand
-from falchion._packed import PackedWeight
-from falchion._quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._tensors import DType, Tensor, float_type_name, is_number
-from falchion._torch_autograd import call
-from falchion._torch_ops import LAYOUT_VERSION, flatten
+from falchion._backends.torch.autograd import call
+from falchion._backends.torch.operators import LAYOUT_VERSION, flatten
+from falchion._ops.linear import Operand
+from falchion._ops.packed import PackedWeight
+from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._ops.tensors import DType, Tensor, float_type_name, is_number
 
 
 def norm(

@@ -1,0 +1,1 @@
+"""What differs between frameworks: their tensors, tracing and gradients."""

@@ -1,0 +1,1 @@
+"""Each function once: its shapes, its allocation and the native call."""
