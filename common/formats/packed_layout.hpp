@@ -34,8 +34,8 @@ struct RowSummary {
   static constexpr uint8_t kNan = 255;
   static constexpr uint8_t kInfinite = 255;  ///< the span of a row that holds an Inf code
 
-  uint8_t top;   ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
-  uint8_t span;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite
+  uint8_t top;             ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
+  uint8_t exponent_range;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite
 };
 
 struct PackedLayout {

@@ -55,8 +55,8 @@ struct ScaleRange {
   int bottom = 255;
 
   [[nodiscard]] FALCHION_HOST_DEVICE RowSummary summary() const {
-    const int span = top == RowSummary::kNan ? 0 : greater(top - bottom, 0);
-    return {uint8_t(top), uint8_t(lesser(span, RowSummary::kInfinite))};
+    const int exponent_range = top == RowSummary::kNan ? 0 : greater(top - bottom, 0);
+    return {uint8_t(top), uint8_t(lesser(exponent_range, RowSummary::kInfinite))};
   }
 };
 

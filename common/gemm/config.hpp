@@ -34,12 +34,12 @@ enum class GemmStore : uint8_t {
 
 inline constexpr int kMaxSplit = 8;  // the largest portable cluster
 inline constexpr int kMaxStages = 16;
-inline constexpr int kLineBytes = 128;    // of a tile in shared memory, along K
-inline constexpr int kSliceBytes = 32;    // of a line, that one wgmma takes
-inline constexpr int kSpanColumns = 128;  // K is cut, scaled and promoted in spans of this many
+inline constexpr int kLineBytes = 128;      // of a tile in shared memory, along K
+inline constexpr int kSliceBytes = 32;      // of a line, that one wgmma takes
+inline constexpr int kKBlockColumns = 128;  // K is cut, scaled and promoted in spans of this many
 
 /// The FP8 type that an MX format's codes are folded into. E5M2 has the range for MXFP4's.
-FALCHION_HOST_DEVICE constexpr DType folded_type(Format format) {
+FALCHION_HOST_DEVICE constexpr DType to_fp8_type(Format format) {
   return format == Format::kMxfp4 ? DType::kFloat8E5M2 : info_of(format).element;
 }
 
@@ -131,7 +131,7 @@ struct GemmConfig {
                                                                      : lesser(width, 64);
   }
   /// Two CTAs on neighbouring rows of the left operand can each load half of the right one for both.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_pair() const {
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_multicast() const {
     return store != GemmStore::kReduce && !grouped && tile.width >= 128 &&
            (right.feed == Feed::kTile || tile.width % 128 == 0);
   }
@@ -148,7 +148,7 @@ struct GemmConfig {
   }
   /// Two lines halve the work at the barriers, where that still leaves five stages.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_columns() const {
-    const int two = lesser(2 * line_columns(), kSpanColumns);
+    const int two = lesser(2 * line_columns(), kKBlockColumns);
     return promotes() || left_bytes(two) + right_bytes(two) <= 42 * 1024 ? two : line_columns();
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_bytes() const { return right_bytes(stage_columns()); }

@@ -55,7 +55,7 @@ struct Instruction {
 };
 
 /// The axes of the (L, M, N) result along which a reduction's destination has one element.
-struct Fold {
+struct ReducedAxes {
   bool batches;
   bool rows;
   bool columns;
@@ -63,7 +63,7 @@ struct Fold {
 
 struct EpilogueOperands {
   Rows tensor[kMaxEpilogueTensors];  ///< each broadcast to the shape of the result
-  Fold fold[kMaxEpilogueTensors];
+  ReducedAxes reduced[kMaxEpilogueTensors];
   Word number[kMaxEpilogueNodes];
 };
 

@@ -8,7 +8,7 @@ namespace falchion::detail {
 
 /// A stack of matrices whose rows run along K. A value is its element, times its block's scale, times its row's
 /// global scale.
-struct Factor {
+struct GemmOperand {
   struct Block {
     int64_t matrices = 1;
     int64_t rows = 1;
@@ -38,53 +38,54 @@ struct Factor {
 };
 
 /// Finds things in one of a factor's matrices, where every address is a row's part plus a column's part.
-class FactorMatrix {
+class OperandMatrix {
  public:
-  FALCHION_HOST_DEVICE FactorMatrix(const Factor& factor, int64_t batch) : factor_(factor) {
-    const int64_t matrix = factor.matrices == 1 ? 0 : batch;
-    data_ = factor.is_packed ? factor.data.data + matrix * factor.packed_layout().bytes()
-                             : factor.data.row(matrix * factor.rows >> int{factor.pairs_down});
-    global_scales_ = factor.global_scale.row(matrix * factor.rows);
-    if (!factor.scaled || factor.is_packed) return;
-    const MatrixCoord extent(ceil_div(factor.rows, factor.block.rows), ceil_div(factor.columns, factor.block.columns));
-    const int64_t block = matrix / factor.block.matrices;
+  FALCHION_HOST_DEVICE OperandMatrix(const GemmOperand& operand, int64_t batch) : operand_(operand) {
+    const int64_t matrix = operand.matrices == 1 ? 0 : batch;
+    data_ = operand.is_packed ? operand.data.data + matrix * operand.packed_layout().bytes()
+                              : operand.data.row(matrix * operand.rows >> int{operand.pairs_down});
+    global_scales_ = operand.global_scale.row(matrix * operand.rows);
+    if (!operand.scaled || operand.is_packed) return;
+    const MatrixCoord extent(ceil_div(operand.rows, operand.block.rows),
+                             ceil_div(operand.columns, operand.block.columns));
+    const int64_t block = matrix / operand.block.matrices;
     swizzle_ = layout::ScaleSwizzle::packed(extent);
-    scales_ = factor.swizzled ? factor.scale.data + block * swizzle_.capacity(extent) * bytes_of(factor.scale.dtype)
-                              : factor.scale.row(block * extent.row());
+    scales_ = operand.swizzled ? operand.scale.data + block * swizzle_.capacity(extent) * bytes_of(operand.scale.dtype)
+                               : operand.scale.row(block * extent.row());
   }
 
-  [[nodiscard]] FALCHION_HOST_DEVICE const Factor& factor() const { return factor_; }
+  [[nodiscard]] FALCHION_HOST_DEVICE const GemmOperand& operand() const { return operand_; }
 
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* data(int row) const {
-    return data_ + (row >> int{factor_.pairs_down}) * factor_.data.level[0].stride;
+    return data_ + (row >> int{operand_.pairs_down}) * operand_.data.level[0].stride;
   }
 
   /// The first unit of the row's group, in a packed factor.
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* units(int row) const {
-    return data_ + factor_.packed_layout().unit_offset(row / kGroupRows, 0);
+    return data_ + operand_.packed_layout().unit_offset(row / kGroupRows, 0);
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* scales(int row) const {
-    const int block = row / int(factor_.block.rows);
-    return scales_ + (factor_.swizzled ? swizzled({block, 0}) : block * factor_.scale.level[0].stride);
+    const int block = row / int(operand_.block.rows);
+    return scales_ + (operand_.swizzled ? swizzled({block, 0}) : block * operand_.scale.level[0].stride);
   }
   /// In bytes from scales().
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t scale_offset(int column) const {
-    const int block = column / int(factor_.block.columns);
-    return factor_.swizzled ? swizzled({0, block}) : block * factor_.scale.column_stride;
+    const int block = column / int(operand_.block.columns);
+    return operand_.swizzled ? swizzled({0, block}) : block * operand_.scale.column_stride;
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE float global_scale(int row) const {
-    if (!factor_.global_scale.data) return 1;
-    return *reinterpret_cast<const float*>(global_scales_ + row * factor_.global_scale.level[0].stride);
+    if (!operand_.global_scale.data) return 1;
+    return *reinterpret_cast<const float*>(global_scales_ + row * operand_.global_scale.level[0].stride);
   }
 
  private:
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t swizzled(const MatrixCoord& block) const {
-    return swizzle_(block) * bytes_of(factor_.scale.dtype);
+    return swizzle_(block) * bytes_of(operand_.scale.dtype);
   }
 
-  const Factor& factor_;
+  const GemmOperand& operand_;
   const uint8_t* data_;
   const uint8_t* global_scales_;
   const uint8_t* scales_ = nullptr;

@@ -7,7 +7,7 @@
 namespace falchion::detail {
 
 /// All but the first store aligned pieces.
-enum class CopyRoute : uint8_t {
+enum class CopyMethod : uint8_t {
   kElements,
   kVectors,      ///< and load them too
   kGatherAlong,  ///< neighbouring threads gather neighbouring pieces of a row
@@ -19,13 +19,13 @@ struct CopyPlan {
   static constexpr int kPieceBytes = 16;
 
   CopyParams rows;
-  CopyRoute route;
+  CopyMethod method;
   int64_t lines;
   int64_t line_items;
 };
 
-struct FactorScalesParams {
-  Factor from;
+struct CopyScalesParams {
+  GemmOperand from;
   float* to;
   int64_t rows;  ///< of scales, in each matrix
   int64_t columns;

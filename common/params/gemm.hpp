@@ -21,7 +21,7 @@ struct SideParams {
   int scale_shift;     ///< a row's stage scales are those of row >> scale_shift
   PerRow scale;        ///< applies to the finished sums
   PerRow first_scale;  ///< the stage scale of the first span. Its stride is below 2^22 in magnitude
-  int64_t span_stride;
+  int64_t k_block_stride;
 };
 
 struct ResultParams {
@@ -42,7 +42,7 @@ struct Gate {
 struct StreamParams {
   uint32_t whole_tiles;
   uint32_t share;
-  float* sums;      ///< a tile of them for each CTA
+  float* partials;  ///< a tile of accumulators for each CTA
   uint64_t* flags;  ///< one for each consumer warp
   /// What a raised flag holds. It is random and is never left behind, so the workspace needs no clearing.
   uint64_t password;
@@ -53,12 +53,12 @@ struct GemmParams {
   TensorMap right_map;
   TensorMap out_map;  ///< for GemmStore::kStaged
 
-  int spans;
+  int k_blocks;
   int stages;
   int stage_bytes;  ///< that TMA brings. The right box stops at the last row: others feed only results that are dropped
   int split;
-  int pair;            ///< 2 if CTAs share the right operand, or else 1
-  int prefetch_spans;  ///< of weights, fetched into the L2 while the previous kernel ends
+  int multicast;          ///< 2 if CTAs share the right operand, or else 1
+  int prefetch_k_blocks;  ///< of weights, fetched into the L2 while the previous kernel ends
   bool weights_read_once;
   bool weight_for_each_batch;
   bool may_round;  ///< MXFP8 weights, to multiply them under one exponent
@@ -88,15 +88,15 @@ struct ProgramParams {
   EpilogueOperands epilogue;
 };
 
-struct PrefoldParams {
-  static constexpr int kSpans = 4;  // for each CTA
+struct Fp8PrepassParams {
+  static constexpr int kKBlocks = 4;  // for each CTA
 
   const uint8_t* packed;
   PackedLayout layout;
   uint8_t* codes;
   int64_t pitch;
   float* scales;
-  int* all_fold;
+  int* all_fit;
 };
 
 }  // namespace falchion::detail

@@ -68,6 +68,6 @@ struct NormBackwardConfig {
 };
 
 /// The columns that one CTA sums over all the partial rows.
-inline constexpr int kFoldColumns = 32;
+inline constexpr int kReduceColumns = 32;
 
 }  // namespace falchion::detail

@@ -9,7 +9,7 @@
 namespace falchion::detail {
 
 /// The type in which both factors lie in shared memory, block scales applied, and are multiplied.
-enum class Route : uint8_t { kInt8, kBFloat16, kFloat16, kTf32, kFloat32 };
+enum class ComputeType : uint8_t { kInt8, kBFloat16, kFloat16, kTf32, kFloat32 };
 
 /// How a factor gets there.
 enum class Access : uint8_t {
@@ -19,7 +19,7 @@ enum class Access : uint8_t {
   kPacked,  ///< the same out of the packed layout
 };
 
-struct FactorConfig {
+struct OperandConfig {
   Access access;
   bool along_k;  ///< memory runs along K rather than down the rows
   DType element;
@@ -27,7 +27,7 @@ struct FactorConfig {
   DType scale;
   Format format;  ///< if packed
 
-  bool operator==(const FactorConfig&) const = default;
+  bool operator==(const OperandConfig&) const = default;
 };
 
 struct PortableTile {
@@ -52,9 +52,9 @@ struct PortableConfig {
   static constexpr int kRowBytes = 128;
   static constexpr int kRunElements = 8;  ///< that share one scale load
 
-  Route route;
-  FactorConfig a;
-  FactorConfig b;
+  ComputeType compute_type;
+  OperandConfig a;
+  OperandConfig b;
   PortableTile tile;
   Activation activation = Activation::kNone;
   bool grouped = false;
@@ -63,7 +63,7 @@ struct PortableConfig {
   bool operator==(const PortableConfig&) const = default;
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int element_bytes() const {
-    return route == Route::kInt8 ? 1 : route < Route::kTf32 ? 2 : 4;
+    return compute_type == ComputeType::kInt8 ? 1 : compute_type < ComputeType::kTf32 ? 2 : 4;
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int step_columns() const { return kRowBytes / element_bytes(); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_bytes() const {
@@ -73,8 +73,8 @@ struct PortableConfig {
 };
 
 struct PortableParams {
-  Factor a;
-  Factor b;
+  GemmOperand a;
+  GemmOperand b;
   /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
   EpilogueOperands epilogue;
   Rows bias;
@@ -83,18 +83,18 @@ struct PortableParams {
 };
 
 /// The second half of a reduction, which combines the partial results in a fixed order.
-struct FoldParams {
+struct ReduceParams {
   const Word* partials;
   Coord<3> extent;  ///< of the partial results
-  Fold fold;
+  ReducedAxes reduced;
   Rows destination;
   int64_t m;
 
   /// How many partial results go into one element, along each axis.
-  [[nodiscard]] FALCHION_HOST_DEVICE Coord<3> folded() const {
-    return {fold.batches ? extent[0] : 1, fold.rows ? extent[1] : 1, fold.columns ? extent[2] : 1};
+  [[nodiscard]] FALCHION_HOST_DEVICE Coord<3> reduced_extent() const {
+    return {reduced.batches ? extent[0] : 1, reduced.rows ? extent[1] : 1, reduced.columns ? extent[2] : 1};
   }
-  [[nodiscard]] FALCHION_HOST_DEVICE int64_t elements() const { return extent.product() / folded().product(); }
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t elements() const { return extent.product() / reduced_extent().product(); }
 };
 
 }  // namespace falchion::detail

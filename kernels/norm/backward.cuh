@@ -12,7 +12,7 @@
 namespace falchion::detail::norm {
 
 template <Spread S>
-using WeightSums = float[S.chunks][S.length];
+using WeightAccumulators = float[S.chunks][S.length];
 
 /// This thread's columns of its CTA's or cluster's partial row, which is padded to whole chunks.
 template <Spread S>
@@ -23,7 +23,7 @@ FALCHION_DEVICE auto partials_cursor(const NormBackwardParams& params) {
 
 /// Adds up the sums of the CTA's teams, and writes them as its partial row.
 template <Spread S>
-FALCHION_DEVICE void store_partials(const NormBackwardParams& params, const WeightSums<S>& sums) {
+FALCHION_DEVICE void store_partials(const NormBackwardParams& params, const WeightAccumulators<S>& sums) {
   using Values = Chunk<float, S.length>;
   if constexpr (S.rows == 1) {
     FALCHION_UNROLL
@@ -66,7 +66,7 @@ FALCHION_DEVICE void backward(const NormBackwardParams& params) {
   Chunk<Total, kLength> x[kWalk.chunks];
   Chunk<T, kLength> d_out[kWalk.chunks];
   Chunk<Weight, kLength> gain[kWalk.chunks];
-  WeightSums<kSpread> d_weight = {};
+  WeightAccumulators<kSpread> d_weight = {};
   if constexpr (C.types.has_weight && !kSpread.streaming) weight.load_all(gain);
   const auto g = [&](int i, int e) {
     return C.types.has_weight ? d_out[i][e] * (gain[i][e] + params.weight_offset) : d_out[i][e];
@@ -137,14 +137,14 @@ FALCHION_DEVICE void backward(const NormBackwardParams& params) {
   if constexpr (C.has_d_weight && !kSpread.streaming) store_partials<kSpread>(params, d_weight);
 }
 
-/// A CTA sums kFoldColumns columns of the partial rows: each thread some of the rows, and then one thread those sums.
+/// A CTA sums kReduceColumns columns of the partial rows: each thread some of the rows, and then one thread those sums.
 template <DType D>
-FALCHION_DEVICE void fold_partials(const NormBackwardParams& params) {
-  constexpr int kSlices = kPlainThreads / (kFoldColumns / 4);
-  __shared__ float4 by_slice[kSlices][kFoldColumns / 4];
-  const int slice = int(threadIdx.x / (kFoldColumns / 4));
-  const int quad = int(threadIdx.x % (kFoldColumns / 4));
-  const int64_t first = int64_t{blockIdx.x} * kFoldColumns;
+FALCHION_DEVICE void reduce_partials(const NormBackwardParams& params) {
+  constexpr int kSlices = kPlainThreads / (kReduceColumns / 4);
+  __shared__ float4 by_slice[kSlices][kReduceColumns / 4];
+  const int slice = int(threadIdx.x / (kReduceColumns / 4));
+  const int quad = int(threadIdx.x % (kReduceColumns / 4));
+  const int64_t first = int64_t{blockIdx.x} * kReduceColumns;
   const Rows& partials = params.partials;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -162,7 +162,7 @@ FALCHION_DEVICE void fold_partials(const NormBackwardParams& params) {
   __syncthreads();
 
   const int64_t column = first + threadIdx.x;
-  if (threadIdx.x >= kFoldColumns || column >= params.d_weight.width) return;
+  if (threadIdx.x >= kReduceColumns || column >= params.d_weight.width) return;
   float total = 0;
   FALCHION_UNROLL
   for (int i = 0; i < kSlices; ++i) total += reinterpret_cast<const float*>(by_slice[i])[threadIdx.x];

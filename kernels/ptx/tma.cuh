@@ -88,7 +88,7 @@ FALCHION_DEVICE void load_box(uint32_t to, const TensorMap& map, Corner at, Barr
 }
 
 /// As load_box(), to the same address and barrier in both CTAs of a cluster of two.
-FALCHION_DEVICE void load_box_for_pair(uint32_t to, const TensorMap& map, Corner at, Barrier barrier) {
+FALCHION_DEVICE void multicast_box(uint32_t to, const TensorMap& map, Corner at, Barrier barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
       "[%0], [%1, {%2, %3, %4}], [%5], %6;"

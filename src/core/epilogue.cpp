@@ -84,7 +84,7 @@ TensorSpan broadcast(const At& at, Argument argument, const Dims& shape) {
 }
 
 /// The destination of a reduction that names its axes, with a size of 1 on each of them. Batches may always fold.
-TensorSpan with_folded_axes(const At& at, Argument destination, const Dims& axes, const Dims& shape) {
+TensorSpan with_reduced_axes(const At& at, Argument destination, const Dims& axes, const Dims& shape) {
   const int rank = shape.size();
   Dims kept = shape;
   for (const int64_t axis : axes) {
@@ -171,15 +171,15 @@ class Lowering {
     for (const Argument& input : read_) check_.disjoint(destination, input);
 
     const auto& axes = at.node.axes;
-    const TensorSpan aligned = axes ? with_folded_axes(at, destination, *axes, shape_) : destination.tensor;
-    const auto folds = [&](int from_last) {
+    const TensorSpan aligned = axes ? with_reduced_axes(at, destination, *axes, shape_) : destination.tensor;
+    const auto is_reduced = [&](int from_last) {
       return from_last >= aligned.shape.size() || aligned.shape[aligned.shape.size() - 1 - from_last] == 1;
     };
-    const Fold fold{folds(2), folds(1), folds(0)};
+    const ReducedAxes reduced_axes{is_reduced(2), is_reduced(1), is_reduced(0)};
     const TensorSpan tensor = broadcast(at, {destination.name, aligned}, shape_);
-    at.require(fold.rows || fold.columns, at.node.op, " goes into a scalar, a row or a column, but ", destination.name,
-               " has shape ", destination.tensor.shape);
-    builder_.write(at.term().op, value, rows_of(tensor), fold);
+    at.require(reduced_axes.rows || reduced_axes.columns, at.node.op, " goes into a scalar, a row or a column, but ",
+               destination.name, " has shape ", destination.tensor.shape);
+    builder_.write(at.term().op, value, rows_of(tensor), reduced_axes);
   }
 
   const Check& check_;

@@ -45,8 +45,8 @@ Value EpilogueBuilder::apply(Op op, Value a, Value b) {
   return {rounded(emit({op, holder_of(type), first, second}), type), type, greater(a.standing, b.standing)};
 }
 
-void EpilogueBuilder::write(Op op, Value value, const Rows& tensor, Fold fold) {
-  emit({.op = op, .type = tensor.dtype, .a = held_like(value, tensor.dtype), .operand = add_tensor(tensor, fold)});
+void EpilogueBuilder::write(Op op, Value value, const Rows& tensor, ReducedAxes reduced) {
+  emit({.op = op, .type = tensor.dtype, .a = held_like(value, tensor.dtype), .operand = add_tensor(tensor, reduced)});
 }
 
 uint16_t EpilogueBuilder::emit(const Instruction& instruction) {
@@ -54,9 +54,9 @@ uint16_t EpilogueBuilder::emit(const Instruction& instruction) {
   return uint16_t(epilogue_.program.size() - 1);
 }
 
-uint16_t EpilogueBuilder::add_tensor(const Rows& tensor, Fold fold) {
+uint16_t EpilogueBuilder::add_tensor(const Rows& tensor, ReducedAxes reduced) {
   epilogue_.operands.tensor[tensors_] = tensor;
-  epilogue_.operands.fold[tensors_] = fold;
+  epilogue_.operands.reduced[tensors_] = reduced;
   return tensors_++;
 }
 

@@ -22,13 +22,13 @@ class EpilogueBuilder {
   /// An operation of one input takes it twice.
   Value apply(Op op, Value a, Value b);
   /// `op` is kStore, or a reduction along `fold`.
-  void write(Op op, Value value, const Rows& tensor, Fold fold = {});
+  void write(Op op, Value value, const Rows& tensor, ReducedAxes reduced = {});
 
   Epilogue finish() && { return std::move(epilogue_); }
 
  private:
   uint16_t emit(const Instruction& instruction);
-  uint16_t add_tensor(const Rows& tensor, Fold fold);
+  uint16_t add_tensor(const Rows& tensor, ReducedAxes reduced);
   /// As FP32 or as an int32, whichever `type` is held in.
   uint16_t held_like(Value value, DType type);
   uint16_t rounded(uint16_t instruction, DType type);

@@ -10,8 +10,10 @@ namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 30;
 
-void check_accumulator(const Check& check, DType accumulator, const Factor& a, const Factor& b) {
-  const auto is_plain_integer = [](const Factor& factor) { return is_integer(factor.data.dtype) && !factor.scaled; };
+void check_accumulator(const Check& check, DType accumulator, const GemmOperand& a, const GemmOperand& b) {
+  const auto is_plain_integer = [](const GemmOperand& operand) {
+    return is_integer(operand.data.dtype) && !operand.scaled;
+  };
   check.type(is_floating(accumulator) || accumulator == DType::kInt32,
              "accumulator_type must be float32, float16, bfloat16 or int32, but is ", accumulator);
   check.type(accumulator != DType::kInt32 || (is_plain_integer(a) && is_plain_integer(b)),
@@ -20,18 +22,18 @@ void check_accumulator(const Check& check, DType accumulator, const Factor& a, c
 }
 
 /// `offsets` is null for a product that is not grouped.
-void check_shapes(const Check& check, const CheckedFactor& a, const CheckedFactor& b, const TensorSpan* offsets) {
+void check_shapes(const Check& check, const CheckedOperand& a, const CheckedOperand& b, const TensorSpan* offsets) {
   const int rank = a.shape.size();
   check.value(rank == 2 || rank == 3, "A must be of rank 2 or 3, but has shape ", a.shape);
   if (offsets) {
-    check.value(a.factor.matrices == 1, "A must have shape (M, K) or (1, M, K), but has ", a.shape);
+    check.value(a.operand.matrices == 1, "A must have shape (M, K) or (1, M, K), but has ", a.shape);
     check.value(b.shape.size() == 3, "B must be of rank 3, a matrix for each group, but is of rank ", b.shape.size());
   } else {
     check.value(b.shape.size() == rank, "A is of rank ", rank, " but B is of rank ", b.shape.size());
   }
   check.value(a.shape.back() == b.shape.back(), "A has K = ", a.shape.back(), " but B has K = ", b.shape.back());
-  check.value(offsets || a.factor.matrices == b.factor.matrices, "A has L = ", a.factor.matrices,
-              " but B has L = ", b.factor.matrices);
+  check.value(offsets || a.operand.matrices == b.operand.matrices, "A has L = ", a.operand.matrices,
+              " but B has L = ", b.operand.matrices);
 }
 
 GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOperand& b, const TensorSpan& out,
@@ -39,18 +41,18 @@ GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOp
   const auto& [accumulator, precision, epilogue, workspace] = options;
   const Argument first{"A", storage_of(a)};
   const Argument output{"out", out};
-  const CheckedFactor left = checked_factor(check, "A", a, KAxis::kLast, first);
-  const CheckedFactor right = checked_factor(check, "B", b, KAxis::kSecondLast, first);
+  const CheckedOperand left = checked_operand(check, "A", a, KAxis::kLast, first);
+  const CheckedOperand right = checked_operand(check, "B", b, KAxis::kSecondLast, first);
   check_shapes(check, left, right, offsets);
   check.writable(output, first);
   check.type(is_epilogue_type(out.dtype), "out cannot be ", out.dtype);
-  const int64_t m = left.factor.rows;
-  const int64_t n = right.factor.rows;
+  const int64_t m = left.operand.rows;
+  const int64_t n = right.operand.rows;
   check.shape(output, !offsets ? with_width(left.shape, n) : out.shape.size() == 3 ? Dims{1, m, n} : Dims{m, n});
-  check_accumulator(check, accumulator, left.factor, right.factor);
+  check_accumulator(check, accumulator, left.operand, right.operand);
 
   GemmProblem problem{
-      .a = left.factor, .b = right.factor, .out = rows_of(out), .accumulator = accumulator, .precision = precision};
+      .a = left.operand, .b = right.operand, .out = rows_of(out), .accumulator = accumulator, .precision = precision};
   check_size(check, problem);
   Inputs inputs;
   inputs.add("A", a);

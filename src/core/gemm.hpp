@@ -13,8 +13,8 @@ namespace falchion::detail {
 /// For each batch, a @ b.T into `out` or through the epilogue. If grouped, `a` is one matrix and `b` has one for each
 /// group. A gated activation makes `out` half as wide as n().
 struct GemmProblem {
-  Factor a;
-  Factor b;
+  GemmOperand a;
+  GemmOperand b;
   Rows out;
   Rows bias;  ///< one row, or one for each group, or absent
   /// Sums are FP32 or int32. A 16-bit type here rounds them once they are complete.

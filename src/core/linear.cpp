@@ -9,7 +9,7 @@ namespace {
 
 /// Leading axes that all the tensors can merge become more rows of one matrix, which shares each tile of the weight.
 void merge_batches(GemmProblem& p) {
-  const Factor& a = p.a;
+  const GemmOperand& a = p.a;
   if (a.is_packed || a.swizzled || a.block.rows > 1) return;
   if (a.data.levels * a.scale.levels * a.global_scale.levels * p.out.levels > 1) return;
   p.a.rows *= p.a.matrices;
@@ -17,7 +17,7 @@ void merge_batches(GemmProblem& p) {
 }
 
 /// The stride from one group's row to the next is 0 where they share one.
-Rows bias_rows(const Check& check, const Projection& projection, const Factor& weight, Argument first) {
+Rows bias_rows(const Check& check, const Projection& projection, const GemmOperand& weight, Argument first) {
   if (!projection.bias) return {};
   const Argument bias{projection.bias_name, *projection.bias};
   const bool by_group = projection.grouped && bias.tensor.shape.size() != 1;
@@ -39,12 +39,12 @@ struct Layer {
   Layer(const Check& check, const AnyOperand& x, const AnyOperand& w, const LinearOptions& options, bool grouped)
       : first{"x", storage_of(x)} {
     if (std::holds_alternative<TensorSpan>(x)) check.floating(first);
-    const CheckedFactor input = checked_factor(check, "x", x, KAxis::kLast, first);
+    const CheckedOperand input = checked_operand(check, "x", x, KAxis::kLast, first);
     problem = checked_projection(check, {"w", w, "bias", options.bias, options.activation, grouped}, first);
     check.value(!grouped || input.shape.size() == 2, "x must have shape (M, K), but has ", input.shape);
     check.value(input.shape.back() == problem.b.columns, "x has K = ", input.shape.back(),
                 " but w has K = ", problem.b.columns);
-    problem.a = input.factor;
+    problem.a = input.operand;
     problem.precision = options.precision;
     problem.batch_invariant = options.batch_invariant;
     shape = with_width(input.shape, problem.out.width);
@@ -87,7 +87,7 @@ GemmProblem checked_projection(const Check& check, const Projection& projection,
     check.type(is_floating(dense->dtype), name, " must be a QuantizedTensor, or in the packed layout of pack(), or ",
                "float32, float16 or bfloat16, but is ", dense->dtype);
   }
-  const auto [weight, shape] = checked_factor(check, name, projection.weight, KAxis::kLast, first);
+  const auto [weight, shape] = checked_operand(check, name, projection.weight, KAxis::kLast, first);
   check.value(shape.size() == (projection.grouped ? 3 : 2), name, " must have shape ",
               projection.grouped ? "(G, N, K)" : "(N, K)", ", but has ", shape);
   check.value(size_t(activation) < std::size(kActivationNames), "activation number ", int(activation),

@@ -34,7 +34,7 @@ int paired_axis(const Check& check, Argument argument) {
              "are ", tensor.strides);
 }
 
-Factor::Block block_of(const Check& check, const Dims& block) {
+GemmOperand::Block block_of(const Check& check, const Dims& block) {
   check.value(block.size() >= 1 && block.size() <= 3 && std::ranges::min(block) >= 1,
               "a scale mode is one to three positive sizes, but this one is ", block);
   const auto from_last = [&](int i) {
@@ -44,44 +44,44 @@ Factor::Block block_of(const Check& check, const Dims& block) {
 }
 
 /// One entry for each block, with no padding.
-Dims scale_grid(Dims shape, const Factor::Block& block) {
+Dims scale_grid(Dims shape, const GemmOperand::Block& block) {
   const int64_t sizes[] = {block.columns, block.rows, block.matrices};
   for (int i = 0; i < shape.size(); ++i) shape[shape.size() - 1 - i] = ceil_div(shape[shape.size() - 1 - i], sizes[i]);
   return shape;
 }
 
-void set_shape(CheckedFactor& checked, const Dims& shape) {
+void set_shape(CheckedOperand& checked, const Dims& shape) {
   checked.shape = shape;
-  checked.factor.matrices = matrices_in(shape);
-  checked.factor.rows = matrix_rows_in(shape);
-  checked.factor.columns = shape.back();
+  checked.operand.matrices = matrices_in(shape);
+  checked.operand.rows = matrix_rows_in(shape);
+  checked.operand.columns = shape.back();
 }
 
-void set_format(Factor& factor, Format format) {
+void set_format(GemmOperand& operand, Format format) {
   const FormatInfo info = info_of(format);
-  factor.data.dtype = info.element;
-  if (!is_floating(info.scale)) factor.scale.dtype = info.scale;
+  operand.data.dtype = info.element;
+  if (!is_floating(info.scale)) operand.scale.dtype = info.scale;
   // A scale for a whole matrix is there for each of its rows.
-  factor.block = {.rows = greater(info.block_rows, 1),
-                  .columns = info.block == FormatInfo::kWhole ? kLargestBlock : info.block};
-  factor.scaled = factor.has_format = true;
-  factor.format = format;
+  operand.block = {.rows = greater(info.block_rows, 1),
+                   .columns = info.block == FormatInfo::kWhole ? kLargestBlock : info.block};
+  operand.scaled = operand.has_format = true;
+  operand.format = format;
 }
 
-bool is_of_format(const Factor& factor, Format format) {
+bool is_of_format(const GemmOperand& operand, Format format) {
   const FormatInfo info = info_of(format);
   const bool same_columns =
-      info.block == FormatInfo::kWhole ? factor.block.columns >= factor.columns : info.block == factor.block.columns;
-  return info.element == factor.data.dtype && info.scale == factor.scale.dtype && same_columns &&
-         info.block_rows == factor.block.rows && factor.block.matrices == 1 && !factor.pairs_down;
+      info.block == FormatInfo::kWhole ? operand.block.columns >= operand.columns : info.block == operand.block.columns;
+  return info.element == operand.data.dtype && info.scale == operand.scale.dtype && same_columns &&
+         info.block_rows == operand.block.rows && operand.block.matrices == 1 && !operand.pairs_down;
 }
 
-class FactorChecker {
+class OperandChecker {
  public:
-  FactorChecker(const Check& check, std::string_view name, KAxis k_axis, Argument first)
+  OperandChecker(const Check& check, std::string_view name, KAxis k_axis, Argument first)
       : check_(check), name_(name), k_last_(k_axis == KAxis::kLast), first_(first) {}
 
-  CheckedFactor operator()(const TensorSpan& given) const {
+  CheckedOperand operator()(const TensorSpan& given) const {
     const int rank = given.shape.size();
     const int fewest = k_last_ ? 1 : 2;
     check_.readable({name_, given}, first_);
@@ -91,58 +91,58 @@ class FactorChecker {
                 given.dtype);
     const TensorSpan tensor = k_last_ ? given : transposed(given);
 
-    CheckedFactor checked{{.data = rows_of(tensor)}, tensor.shape};
+    CheckedOperand checked{{.data = rows_of(tensor)}, tensor.shape};
     if (tensor.dtype == kFloat4E2M1FNx2) {
       const int axis = paired_axis(check_, {name_, tensor});
       check_.type(axis >= rank - 2, name_, " pairs its 4-bit codes across batches, but they must pair within a matrix");
       checked.shape[axis] *= 2;
-      checked.factor.pairs_down = axis == rank - 2;
+      checked.operand.pairs_down = axis == rank - 2;
     }
     set_shape(checked, checked.shape);
     return checked;
   }
 
-  CheckedFactor operator()(const ScaledSpan& operand) const {
-    CheckedFactor checked = (*this)(operand.data);
-    Factor& factor = checked.factor;
+  CheckedOperand operator()(const ScaledSpan& given) const {
+    CheckedOperand checked = (*this)(given.data);
+    GemmOperand& operand = checked.operand;
     const std::string scale_name = concat("the scale of ", name_);
-    const Argument scale{scale_name, operand.scale};
+    const Argument scale{scale_name, given.scale};
     check_.readable(scale, first_);
-    const DType type = operand.scale.dtype;
+    const DType type = given.scale.dtype;
     check_.type(is_floating(type) || type == kFloat8E8M0FNU || type == kFloat8E4M3FN, scale_name,
                 " must be float8_e8m0fnu, float8_e4m3fn, float32, float16 or bfloat16, but is ", type);
-    const int64_t count = scale_count(check_, checked.shape, operand.block, operand.swizzled);
-    check_.value(operand.scale.shape.product() == count, name_, " has ", factor.rows, " rows of K = ", factor.columns,
-                 ", which in blocks of ", operand.block, operand.swizzled ? ", swizzled," : "", " take ", count,
-                 " scales, but its scale has ", operand.scale.shape.product());
+    const int64_t count = scale_count(check_, checked.shape, given.block, given.swizzled);
+    check_.value(given.scale.shape.product() == count, name_, " has ", operand.rows, " rows of K = ", operand.columns,
+                 ", which in blocks of ", given.block, given.swizzled ? ", swizzled," : "", " take ", count,
+                 " scales, but its scale has ", given.scale.shape.product());
 
-    factor.block = block_of(check_, operand.block);
-    factor.scaled = true;
-    factor.swizzled = operand.swizzled;
-    factor.scale = rows_of(operand.swizzled ? as_contiguous(scale, {count})
-                                            : as_grid(scale, scale_grid(checked.shape, factor.block)));
-    const auto* const format = std::ranges::find_if(kFormats, [&](Format each) { return is_of_format(factor, each); });
-    if (format != std::end(kFormats)) set_format(factor, *format);
+    operand.block = block_of(check_, given.block);
+    operand.scaled = true;
+    operand.swizzled = given.swizzled;
+    operand.scale = rows_of(given.swizzled ? as_contiguous(scale, {count})
+                                           : as_grid(scale, scale_grid(checked.shape, operand.block)));
+    const auto* const format = std::ranges::find_if(kFormats, [&](Format each) { return is_of_format(operand, each); });
+    if (format != std::end(kFormats)) set_format(operand, *format);
     return checked;
   }
 
-  CheckedFactor operator()(const QuantizedTensor& q) const {
+  CheckedOperand operator()(const QuantizedTensor& q) const {
     check_.readable({name_, q.data}, first_);
     const QuantizedRows rows = checked_rows(check_, q, first_);
-    CheckedFactor checked{{.data = rows.data, .scale = rows.scale, .global_scale = rows.global_scale}, {}};
-    checked.factor.swizzled = q.swizzled;
+    CheckedOperand checked{{.data = rows.data, .scale = rows.scale, .global_scale = rows.global_scale}, {}};
+    checked.operand.swizzled = q.swizzled;
     set_shape(checked, q.shape());
-    set_format(checked.factor, q.format);
+    set_format(checked.operand, q.format);
     return checked;
   }
 
-  CheckedFactor operator()(const PackedWeight& w) const {
-    CheckedFactor checked{{.global_scale = check_packed(check_, w, first_)}, {}};
+  CheckedOperand operator()(const PackedWeight& w) const {
+    CheckedOperand checked{{.global_scale = check_packed(check_, w, first_)}, {}};
     if (!has_packed_layout(w.format)) return (*this)(stored_tensor(w));
-    checked.factor.data.data = static_cast<uint8_t*>(w.buffer.data);
-    checked.factor.is_packed = true;
+    checked.operand.data.data = static_cast<uint8_t*>(w.buffer.data);
+    checked.operand.is_packed = true;
     set_shape(checked, w.shape);
-    set_format(checked.factor, w.format);
+    set_format(checked.operand, w.format);
     return checked;
   }
 
@@ -173,43 +173,43 @@ class FactorChecker {
 
 }  // namespace
 
-const TensorSpan& storage_of(const AnyOperand& operand) {
-  if (const auto* dense = std::get_if<TensorSpan>(&operand)) return *dense;
-  if (const auto* packed = std::get_if<PackedWeight>(&operand)) return packed->buffer;
-  if (const auto* q = std::get_if<QuantizedTensor>(&operand)) return q->data;
-  return std::get<ScaledSpan>(operand).data;
+const TensorSpan& storage_of(const AnyOperand& given) {
+  if (const auto* dense = std::get_if<TensorSpan>(&given)) return *dense;
+  if (const auto* packed = std::get_if<PackedWeight>(&given)) return packed->buffer;
+  if (const auto* q = std::get_if<QuantizedTensor>(&given)) return q->data;
+  return std::get<ScaledSpan>(given).data;
 }
 
-CheckedFactor checked_factor(const Check& check, std::string_view name, const AnyOperand& operand, KAxis k_axis,
-                             Argument first) {
-  return std::visit(FactorChecker(check, name, k_axis, first), operand);
+CheckedOperand checked_operand(const Check& check, std::string_view name, const AnyOperand& given, KAxis k_axis,
+                               Argument first) {
+  return std::visit(OperandChecker(check, name, k_axis, first), given);
 }
 
-void check_disjoint(const Check& check, Argument written, std::string_view name, const AnyOperand& operand) {
-  if (const auto* packed = std::get_if<PackedWeight>(&operand)) return check_disjoint(check, written, *packed);
-  if (const auto* q = std::get_if<QuantizedTensor>(&operand)) return check_disjoint(check, written, *q);
-  check.disjoint(written, {name, storage_of(operand)});
-  if (const auto* scaled = std::get_if<ScaledSpan>(&operand)) check.disjoint(written, {"a scale", scaled->scale});
+void check_disjoint(const Check& check, Argument written, std::string_view name, const AnyOperand& given) {
+  if (const auto* packed = std::get_if<PackedWeight>(&given)) return check_disjoint(check, written, *packed);
+  if (const auto* q = std::get_if<QuantizedTensor>(&given)) return check_disjoint(check, written, *q);
+  check.disjoint(written, {name, storage_of(given)});
+  if (const auto* scaled = std::get_if<ScaledSpan>(&given)) check.disjoint(written, {"a scale", scaled->scale});
 }
 
-QuantizedTensor as_quantized(const Check& check, std::string_view name, const AnyOperand& operand) {
-  if (const auto* q = std::get_if<QuantizedTensor>(&operand)) return *q;
-  const auto* scaled = std::get_if<ScaledSpan>(&operand);
+QuantizedTensor as_quantized(const Check& check, std::string_view name, const AnyOperand& given) {
+  if (const auto* q = std::get_if<QuantizedTensor>(&given)) return *q;
+  const auto* scaled = std::get_if<ScaledSpan>(&given);
   check.type(scaled != nullptr, name, " must be a QuantizedTensor or a ScaledOperand");
-  const auto [factor, shape] = checked_factor(check, name, operand, KAxis::kLast, {name, scaled->data});
-  if (!factor.has_format && factor.data.dtype == kFloat8E4M3FN && scaled->scale.shape.product() == 1 &&
-      !factor.swizzled) {
+  const auto [operand, shape] = checked_operand(check, name, given, KAxis::kLast, {name, scaled->data});
+  if (!operand.has_format && operand.data.dtype == kFloat8E4M3FN && scaled->scale.shape.product() == 1 &&
+      !operand.swizzled) {
     return {scaled->data, scaled->scale, Format::kFp8Tensor};
   }
-  check.type(factor.has_format, "no format has ", factor.data.dtype, " elements along rows of ", factor.columns,
-             " with a ", factor.scale.dtype, " scale for each block of ", scaled->block, ", as ", name, " does");
-  const Dims grid = scale_grid(shape, factor.block);
+  check.type(operand.has_format, "no format has ", operand.data.dtype, " elements along rows of ", operand.columns,
+             " with a ", operand.scale.dtype, " scale for each block of ", scaled->block, ", as ", name, " does");
+  const Dims grid = scale_grid(shape, operand.block);
   const TensorSpan& scale = scaled->scale;
-  const bool as_given = factor.swizzled || scale.shape == grid;
+  const bool as_given = operand.swizzled || scale.shape == grid;
   return {.data = scaled->data,
           .scale = as_given ? scale : TensorSpan::contiguous(scale.data, scale.dtype, grid, scale.device),
-          .format = factor.format,
-          .swizzled = factor.swizzled};
+          .format = operand.format,
+          .swizzled = operand.swizzled};
 }
 
 int64_t scale_count(const Check& check, const Dims& shape, const Dims& block, bool swizzled) {

@@ -22,23 +22,23 @@ using AnyOperand = std::variant<TensorSpan, ScaledSpan, QuantizedTensor, PackedW
 /// Which axis of a dense or scaled operand is K. A quantized or packed one always has it last.
 enum class KAxis : uint8_t { kLast, kSecondLast };
 
-struct CheckedFactor {
-  Factor factor;
+struct CheckedOperand {
+  GemmOperand operand;
   Dims shape;  ///< logical, with K last
 };
 
 /// The tensor that holds the elements.
-const TensorSpan& storage_of(const AnyOperand& operand);
+const TensorSpan& storage_of(const AnyOperand& given);
 
 /// Checks an operand, which must be on the same device as `first`.
-CheckedFactor checked_factor(const Check& check, std::string_view name, const AnyOperand& operand, KAxis k_axis,
-                             Argument first);
+CheckedOperand checked_operand(const Check& check, std::string_view name, const AnyOperand& given, KAxis k_axis,
+                               Argument first);
 
 /// Checks that `written` overlaps no part of the operand.
-void check_disjoint(const Check& check, Argument written, std::string_view name, const AnyOperand& operand);
+void check_disjoint(const Check& check, Argument written, std::string_view name, const AnyOperand& given);
 
 /// The same bytes as a QuantizedTensor, if some format describes them.
-QuantizedTensor as_quantized(const Check& check, std::string_view name, const AnyOperand& operand);
+QuantizedTensor as_quantized(const Check& check, std::string_view name, const AnyOperand& given);
 
 /// How many scales an operand of shape (rows, K) or (L, rows, K) has, padding included.
 int64_t scale_count(const Check& check, const Dims& shape, const Dims& block, bool swizzled);

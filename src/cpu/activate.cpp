@@ -39,7 +39,7 @@ void activate_row(Activation activation, Word* row, int64_t width) {
 
 }  // namespace
 
-void activate(const GemmProblem& problem, const FactorMatrix& a, const FactorMatrix& b, const SumRows& sums) {
+void activate(const GemmProblem& problem, const OperandMatrix& a, const OperandMatrix& b, const SumRows& sums) {
   const bool has_scales = problem.a.global_scale.data || problem.b.global_scale.data;
   if (!has_scales && !problem.bias.data && problem.activation == Activation::kNone) return;
 

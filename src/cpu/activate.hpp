@@ -15,6 +15,6 @@ struct SumRows {
 };
 
 /// In place. A gated activation leaves its results in the first half of each row.
-void activate(const GemmProblem& problem, const FactorMatrix& a, const FactorMatrix& b, const SumRows& sums);
+void activate(const GemmProblem& problem, const OperandMatrix& a, const OperandMatrix& b, const SumRows& sums);
 
 }  // namespace falchion::detail::cpu

@@ -63,8 +63,8 @@ EpilogueInterpreter::EpilogueInterpreter(const GemmProblem& problem)
 }
 
 Coord<3> EpilogueInterpreter::kept(int operand) const {
-  const Fold fold = epilogue_.operands.fold[operand];
-  return {fold.batches ? 1 : extent_[0], fold.rows ? 1 : extent_[1], fold.columns ? 1 : extent_[2]};
+  const ReducedAxes reduced = epilogue_.operands.reduced[operand];
+  return {reduced.batches ? 1 : extent_[0], reduced.rows ? 1 : extent_[1], reduced.columns ? 1 : extent_[2]};
 }
 
 template <Op O, DType D>

@@ -59,9 +59,9 @@ void dot_products(Matrix<T>& slab, int i, Matrix<T>& panel, int j, int64_t depth
 
 /// For the slab's rows from `top` up to `bottom`.
 template <class T>
-void multiply_slab(Matrix<T>& slab, int top, int bottom, const FactorMatrix& b, Matrix<Word>& sums) {
-  const int64_t n = b.factor().rows;
-  const int64_t depth = b.factor().columns;
+void multiply_slab(Matrix<T>& slab, int top, int bottom, const OperandMatrix& b, Matrix<Word>& sums) {
+  const int64_t n = b.operand().rows;
+  const int64_t depth = b.operand().columns;
   parallel_for(ceil_div(n, kPanelRows), kPanelRows * depth, [&](int64_t begin, int64_t end) {
     Matrix<T> panel(kPanelRows, slab.width());
     for (int64_t first = begin * kPanelRows; first < end * kPanelRows; first += kPanelRows) {
@@ -91,7 +91,7 @@ void gemm_in(const GemmProblem& problem) {
   EpilogueInterpreter epilogue(problem);
   const int m = end_of_group(problem, problem.b.matrices - 1);
   for (int64_t batch = 0; batch < problem.batches(); ++batch) {
-    const FactorMatrix a(problem.a, batch);
+    const OperandMatrix a(problem.a, batch);
     int64_t group = 0;
     for (int first = 0; first < m; first += kSlabRows) {
       const int rows = lesser(m - first, kSlabRows);
@@ -101,7 +101,7 @@ void gemm_in(const GemmProblem& problem) {
       for (int top = 0; top < rows;) {
         while (end_of_group(problem, group) <= first + top) ++group;
         const int bottom = lesser(end_of_group(problem, group) - first, rows);
-        const FactorMatrix b(problem.b, problem.groups ? group : batch);
+        const OperandMatrix b(problem.b, problem.groups ? group : batch);
         multiply_slab(slab, top, bottom, b, sums);
         activate(problem, a, b, {sums[top], sums.width(), bottom - top, first + top, group});
         top = bottom;

@@ -13,11 +13,11 @@ using Vector [[gnu::vector_size(kLanes * sizeof(T))]] = T;
 
 /// Two rows that share lanes in the packed layout, from the even `row` on, padding included.
 template <Format F>
-void decode_packed_rows(const FactorMatrix& matrix, int row, float* first, float* second) {
+void decode_packed_rows(const OperandMatrix& matrix, int row, float* first, float* second) {
   using Traits = FormatTraits<F>;
   constexpr int kRegisterBytes = 2 / Traits::kPerByte;
   const int first_lane = row % kGroupRows / 2 * 4;
-  for (int64_t step = 0; step < matrix.factor().packed_layout().steps(); ++step) {
+  for (int64_t step = 0; step < matrix.operand().packed_layout().steps(); ++step) {
     const uint8_t* const unit = matrix.units(row) + step * PackedLayout::unit_bytes(F);
     uint32_t words[4 * kStepSlices * kRegisterBytes];
     for (int lane = 0; lane < 4; ++lane) {
@@ -51,10 +51,10 @@ void decode_packed_rows(const FactorMatrix& matrix, int row, float* first, float
 }
 
 template <DType D, class Value>
-void decode_elements(const FactorMatrix& matrix, int row, Value* values) {
+void decode_elements(const OperandMatrix& matrix, int row, Value* values) {
   using T = TypeOf<D>;
-  const Factor& factor = matrix.factor();
-  const Rows line{const_cast<uint8_t*>(matrix.data(row)), 1, factor.data.width, factor.data.column_stride};
+  const GemmOperand& operand = matrix.operand();
+  const Rows line{const_cast<uint8_t*>(matrix.data(row)), 1, operand.data.width, operand.data.column_stride};
   if constexpr (D != DType::kFloat4E2M1FNx2) {
     for_each_element<T>(line, 0, [values](int64_t i, const T& element) {
       if constexpr (kSame<Value, float>) {
@@ -63,7 +63,7 @@ void decode_elements(const FactorMatrix& matrix, int row, Value* values) {
         values[i] = widen_to_word(element);
       }
     });
-  } else if (factor.pairs_down) {
+  } else if (operand.pairs_down) {
     for_each_element<uint8_t>(line, 0, [=](int64_t i, uint8_t byte) { values[i] = kByteValues<T>[byte][row % 2]; });
   } else {
     decode_bytes<T>(line, 0, values);
@@ -71,12 +71,12 @@ void decode_elements(const FactorMatrix& matrix, int row, Value* values) {
 }
 
 template <DType D>
-void apply_scales(const FactorMatrix& matrix, int row, float* values) {
-  const Factor& factor = matrix.factor();
+void apply_scales(const OperandMatrix& matrix, int row, float* values) {
+  const GemmOperand& operand = matrix.operand();
   const uint8_t* const scales = matrix.scales(row);
-  for (int64_t first = 0; first < factor.columns; first += factor.block.columns) {
+  for (int64_t first = 0; first < operand.columns; first += operand.block.columns) {
     const auto scale = float(*reinterpret_cast<const TypeOf<D>*>(scales + matrix.scale_offset(int(first))));
-    const int64_t end = lesser(first + factor.block.columns, factor.columns);
+    const int64_t end = lesser(first + operand.block.columns, operand.columns);
     for (int64_t i = first; i < end; ++i) values[i] *= scale;
   }
 }
@@ -84,11 +84,11 @@ void apply_scales(const FactorMatrix& matrix, int row, float* values) {
 /// Decodes `count` rows, from an even one on, to places `pitch` apart. There must be room for an even number of rows
 /// of whole steps of the packed layout. `Value` is FP32, or unsigned for int32 sums, which wrap.
 template <class Value>
-void decode_rows(const FactorMatrix& matrix, int first, int count, Value* values, int64_t pitch) {
-  const Factor& factor = matrix.factor();
+void decode_rows(const OperandMatrix& matrix, int first, int count, Value* values, int64_t pitch) {
+  const GemmOperand& operand = matrix.operand();
   if constexpr (kSame<Value, float>) {
-    if (factor.is_packed) {
-      return with_packed_format(factor.format, [&]<Format F>() {
+    if (operand.is_packed) {
+      return with_packed_format(operand.format, [&]<Format F>() {
         for (int i = 0; i < count; i += 2) {
           decode_packed_rows<F>(matrix, first + i, values + i * pitch, values + (i + 1) * pitch);
         }
@@ -96,12 +96,12 @@ void decode_rows(const FactorMatrix& matrix, int first, int count, Value* values
     }
   }
   for (int i = 0; i < count; ++i) {
-    with_dtype(factor.data.dtype, [&]<DType D>() {
+    with_dtype(operand.data.dtype, [&]<DType D>() {
       if constexpr (kSame<Value, float> || is_integer(D)) decode_elements<D>(matrix, first + i, values + i * pitch);
     });
     if constexpr (kSame<Value, float>) {
-      if (!factor.scaled) continue;
-      with_dtype(factor.scale.dtype, [&]<DType D>() { apply_scales<D>(matrix, first + i, values + i * pitch); });
+      if (!operand.scaled) continue;
+      with_dtype(operand.scale.dtype, [&]<DType D>() { apply_scales<D>(matrix, first + i, values + i * pitch); });
     }
   }
 }

@@ -54,19 +54,19 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
       ASSERT_TRUE(planned || tile.tokens() != 64 || tile.weight_rows() != 64);
     }
     for (const GemmPlan& plan : plans) {
-      const auto [token_tiles, row_tiles] = tile_counts(shape, plan.config.tile, plan.pair);
+      const auto [token_tiles, row_tiles] = tile_counts(shape, plan.config.tile, plan.multicast);
       ASSERT_LE(plan.resident * (plan.config.shared_bytes(plan.stages) + 1024), kH100.shared_bytes_per_sm);
       ASSERT_TRUE(plan.split == 1 || plan.ctas == token_tiles * row_tiles * plan.split);
       ASSERT_TRUE(shape.groups > 0 || plan.config.stream_k ||
-                  plan.ctas <= token_tiles * row_tiles * plan.split * plan.pair);
-      ASSERT_TRUE(plan.ctas > 0 && plan.ctas % plan.pair == 0);
-      ASSERT_LE(plan.split, ceil_div(shape.k, kSpanColumns));
+                  plan.ctas <= token_tiles * row_tiles * plan.split * plan.multicast);
+      ASSERT_TRUE(plan.ctas > 0 && plan.ctas % plan.multicast == 0);
+      ASSERT_LE(plan.split, ceil_div(shape.k, kKBlockColumns));
       ASSERT_TRUE(plan.config.store != GemmStore::kStaged || shape.store == GemmStore::kStaged);
       ASSERT_TRUE(!shape.batch_invariant || (plan.split == 1 && !plan.config.tile.tokens_left));
       if (plan.config.stream_k) {
         // Every CTA has as many whole tiles as the others, and the shares cover the rest.
-        const int64_t units = plan.ctas / plan.pair;
-        const int64_t streamed = (token_tiles * row_tiles - plan.whole_tiles) * ceil_div(shape.k, kSpanColumns);
+        const int64_t units = plan.ctas / plan.multicast;
+        const int64_t streamed = (token_tiles * row_tiles - plan.whole_tiles) * ceil_div(shape.k, kKBlockColumns);
         ASSERT_TRUE(shape.may_stream && !shape.batch_invariant && shape.groups == 0);
         ASSERT_TRUE(plan.ctas <= kH100.multiprocessors && plan.whole_tiles % units == 0);
         ASSERT_TRUE(streamed > 0 && units * plan.share >= streamed && units * plan.share < int64_t{1} << 32);

@@ -10,7 +10,7 @@ namespace {
 using enum DType;
 
 // Tokens that must be widened and weights that must be packed do not fit in the workspace together.
-TEST(HopperRoute, EachTokenKeepsItsScalesInItsPass) {
+TEST(OperandPlan, EachTokenKeepsItsScalesInItsPass) {
   constexpr int kM = 1000;
   constexpr int kN = 64;
   constexpr int kK = 256;
@@ -26,13 +26,13 @@ TEST(HopperRoute, EachTokenKeepsItsScalesInItsPass) {
       const ScaledSpan x{tensor(kFloat8E4M3FN, {kM, kK}), tensor(kFloat32, {scales}), block, swizzled};
       const GemmProblem whole = gemm_problem(x, w, tensor(kBFloat16, {kM, kN}), {.accumulator = kFloat32});
       ASSERT_EQ(hopper_obstacle(whole), nullptr);
-      const auto tokens = int(HopperRoute(whole).tokens_per_pass);
+      const auto tokens = int(OperandPlan(whole).tokens_per_pass);
       ASSERT_TRUE(tokens < kM || (swizzled && block_rows > 1));
       for (int token = 0; token < kM; ++token) {
         const int first = token / tokens * tokens;
         const GemmProblem pass = some_tokens(whole, first, lesser(tokens, kM - first));
-        ASSERT_EQ(static_cast<const void*>(FactorMatrix(pass.a, 0).scales(token - first)),
-                  FactorMatrix(whole.a, 0).scales(token))
+        ASSERT_EQ(static_cast<const void*>(OperandMatrix(pass.a, 0).scales(token - first)),
+                  OperandMatrix(whole.a, 0).scales(token))
             << "token " << token << " in blocks of " << block_rows << (swizzled ? ", swizzled" : "");
       }
     }

@@ -122,11 +122,11 @@ std::pair<int, int> summary_with(Format format, uint8_t code, int row, int byte)
   w.byte_at(row, 0) = 1;
   w.byte_at(row, block_bytes(format) + byte) = code;
   const auto* const summaries = reinterpret_cast<const RowSummary*>(w.packed() + w.layout.summary_offset(0));
-  EXPECT_EQ(summaries[1 - row].top + summaries[1 - row].span, 0);
-  return {summaries[row].top, summaries[row].span};
+  EXPECT_EQ(summaries[1 - row].top + summaries[1 - row].exponent_range, 0);
+  return {summaries[row].top, summaries[row].exponent_range};
 }
 
-TEST(RowSummary, SpansTheNonZeroBlocksAndMarksNanAndInf) {
+TEST(RowSummary, CoversTheNonZeroBlocksAndMarksNanAndInf) {
   const struct {
     Format format;
     uint8_t code;

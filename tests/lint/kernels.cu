@@ -18,7 +18,7 @@ constexpr DType kBf16 = DType::kBFloat16;
 constexpr DType kFp16 = DType::kFloat16;
 constexpr DType kFp32 = DType::kFloat32;
 
-__device__ void hopper_family(const ProgramParams& product, const PrefoldParams& weights) {
+__device__ void hopper_family(const ProgramParams& product, const Fp8PrepassParams& weights) {
   using enum GemmStore;
   using enum Activation;
   constexpr DType kFp8 = DType::kFloat8E4M3FN;
@@ -40,7 +40,7 @@ __device__ void hopper_family(const ProgramParams& product, const PrefoldParams&
   gemm::hopper<GemmConfig{kBytes, kBytes, {64, 1, 2}, kReduce, DType::kInt32, kNone, false}>(product.gemm);
   gemm::hopper_with_program<GemmConfig{kDown, kDown, {128, 2, 1}, kProgram, kFp32, kNone, false},
                             Instruction{Op::kAccum, kFp32}, Instruction{Op::kStore, kFp32}>(product);
-  gemm::prefold<Format::kMxfp4>(weights);
+  gemm::fp8_prepass<Format::kMxfp4>(weights);
 }
 
 __device__ void movers(const PackParams& layouts, const CopyPlan& views) {
@@ -49,7 +49,7 @@ __device__ void movers(const PackParams& layouts, const CopyPlan& views) {
   copy<2>(views);
 }
 
-__device__ void preparing(const QuantizeParams& values, const AlignParams& blocks, const FactorScalesParams& scales,
+__device__ void preparing(const QuantizeParams& values, const AlignParams& blocks, const CopyScalesParams& scales,
                           const QuantizedCopy& both) {
   constexpr Walk kStrip{RowAccess::kRagged, 16, 4, 128, 8};
   quantize::widen<QuantizeConfig{Format::kMxfp8, kBf16, kStrip}>(values);
@@ -69,7 +69,7 @@ __device__ void row_families(const NormParams& rows, const NormBackwardParams& g
   norm::rms_norm<NormConfig{kPlain, false, false, {}, kLong}>(rows);
   norm::backward<NormBackwardConfig{kMixed, true, true, true, kShort}>(gradients);
   norm::backward<NormBackwardConfig{kPlain, false, false, false, kLong}>(gradients);
-  norm::fold_partials<kBf16>(gradients);
+  norm::reduce_partials<kBf16>(gradients);
 
   constexpr Walk kStrip{RowAccess::kStrided, 16, 2, 64, 4};
   quantize::find_peak<QuantizeConfig{Format::kNvfp4, kBf16, kStrip}>(values);
@@ -80,21 +80,21 @@ __device__ void row_families(const NormParams& rows, const NormBackwardParams& g
   quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, kStrip}>(values);
 }
 
-__device__ void portable_family(const PortableParams& product, const FoldParams& partials) {
-  constexpr FactorConfig kAsync{Access::kAsync, false, kBf16, false, {}, {}};
-  constexpr FactorConfig kVector{Access::kVector, true, DType::kFloat8E4M3FN, true, kFp32, {}};
-  constexpr FactorConfig kScalar{Access::kScalar, true, DType::kInt8, false, {}, {}};
-  constexpr FactorConfig kPacked{Access::kPacked, true, DType::kFloat4E2M1FNx2, true, {}, Format::kMxfp4};
+__device__ void portable_family(const PortableParams& product, const ReduceParams& partials) {
+  constexpr OperandConfig kAsync{Access::kAsync, false, kBf16, false, {}, {}};
+  constexpr OperandConfig kVector{Access::kVector, true, DType::kFloat8E4M3FN, true, kFp32, {}};
+  constexpr OperandConfig kScalar{Access::kScalar, true, DType::kInt8, false, {}, {}};
+  constexpr OperandConfig kPacked{Access::kPacked, true, DType::kFloat4E2M1FNx2, true, {}, Format::kMxfp4};
   constexpr Instruction kAccum{Op::kAccum, kFp32};
   constexpr Instruction kSum{Op::kSum, kFp32};
   constexpr PortableTile kTile{64, 64, 2, 2};
-  gemm::portable<PortableConfig{Route::kBFloat16, kAsync, kPacked, kTile}, kAccum, kSum>(product);
-  gemm::portable<PortableConfig{Route::kFloat32, kVector, kScalar, kTile}, kAccum, Instruction{Op::kLoad, kFp16},
+  gemm::portable<PortableConfig{ComputeType::kBFloat16, kAsync, kPacked, kTile}, kAccum, kSum>(product);
+  gemm::portable<PortableConfig{ComputeType::kFloat32, kVector, kScalar, kTile}, kAccum, Instruction{Op::kLoad, kFp16},
                  Instruction{Op::kGelu, kFp32}, Instruction{Op::kStore, kBf16}>(product);
-  gemm::portable<PortableConfig{Route::kInt8, kScalar, kScalar, kTile}, kAccum>(product);
-  gemm::portable<PortableConfig{Route::kTf32, kVector, kPacked, kTile, Activation::kSwiglu, true, true}, kAccum>(
+  gemm::portable<PortableConfig{ComputeType::kInt8, kScalar, kScalar, kTile}, kAccum>(product);
+  gemm::portable<PortableConfig{ComputeType::kTf32, kVector, kPacked, kTile, Activation::kSwiglu, true, true}, kAccum>(
       product);
-  gemm::fold<kSum>(partials);
+  gemm::reduce<kSum>(partials);
 }
 
 __device__ void moe_family(const MoeParams& layer) {

@@ -80,9 +80,9 @@ class MxScaling {
   static constexpr bool kE5M2 = kSame<Element, Float8E5M2>;
 
  public:
-  /// The widest RowSummary::span that decodes exactly. In FP16 the smallest weight is then 2^-24 or more. BF16 is cut
-  /// well short of its own limit, to leave the FP32 accumulators room.
-  static constexpr int kMaxSpan = !kHalf ? 64 : kE5M2 ? 8 : 22;
+  /// The widest RowSummary::exponent_range that decodes exactly. In FP16 the smallest weight is then 2^-24 or more.
+  /// BF16 is cut well short of its own limit, to leave the FP32 accumulators room.
+  static constexpr int kMaxExponentRange = !kHalf ? 64 : kE5M2 ? 8 : 22;
 
   FALCHION_DEVICE explicit MxScaling(RowSummary row) {
     // Decoded weights are the true ones times 2^lift. The row's top multiplier sets the ceiling, but E5M2 fills FP16's

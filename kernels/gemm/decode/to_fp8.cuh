@@ -14,7 +14,7 @@
 namespace falchion::detail::gemm {
 
 template <Format F, bool Blockwise>
-class FoldingSource {
+class ToFp8Source {
   using Traits = FormatTraits<F>;
   static constexpr bool kNibbles = Traits::kPerByte == 2;
   static constexpr int kWords = kStepSlices / Traits::kPerByte;  // in one half of a lane's registers
@@ -26,18 +26,20 @@ class FoldingSource {
   };
 
  public:
-  using Element = TypeOf<folded_type(F)>;
+  using Element = TypeOf<to_fp8_type(F)>;
 
-  struct Span {
+  struct KBlock {
     Half codes[2][2];  ///< by step and by lane
     LaneScales<F> scales[2];
   };
 
-  /// The widest RowSummary::span to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any shift may
-  /// round its smallest codes.
-  FALCHION_DEVICE static constexpr int max_span(bool may_round) { return kNibbles ? kTopField - 1 : may_round ? 6 : 0; }
+  /// The widest RowSummary::exponent_range to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any
+  /// shift may round its smallest codes.
+  FALCHION_DEVICE static constexpr int max_exponent_range(bool may_round) {
+    return kNibbles ? kTopField - 1 : may_round ? 6 : 0;
+  }
 
-  FALCHION_DEVICE explicit FoldingSource(SummaryPair summary)
+  FALCHION_DEVICE explicit ToFp8Source(SummaryPair summary)
       : to_field_{kTopField - summary.row[0].top, kTopField - summary.row[1].top} {}
 
   /// What a row's sums must be multiplied by.
@@ -45,33 +47,35 @@ class FoldingSource {
     return Blockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
   }
 
-  FALCHION_DEVICE static Span load(const auto& reader, int stage) { return load(reader.left(stage), reader.seat.lane); }
+  FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
+    return load(reader.left(stage), reader.thread.lane);
+  }
 
-  FALCHION_DEVICE static Span load(const uint8_t* units, int lane) {
-    Span span;
+  FALCHION_DEVICE static KBlock load(const uint8_t* units, int lane) {
+    KBlock k_block;
     FALCHION_UNROLL
     for (int step = 0; step < 2; ++step) {
       const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
       FALCHION_UNROLL
       for (int i = 0; i < 2; ++i) {
         const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
-        span.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
+        k_block.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
       }
-      span.scales[step] = LaneScales<F>::load(unit, lane);
+      k_block.scales[step] = LaneScales<F>::load(unit, lane);
     }
-    return span;
+    return k_block;
   }
 
-  FALCHION_DEVICE static float scale(const Span& span, int row, int slice) {
-    return float(Float8E8M0FNU::from_bits(span.scales[slice / 2].get(row, slice % 2)));
+  FALCHION_DEVICE static float scale(const KBlock& k_block, int row, int slice) {
+    return float(Float8E8M0FNU::from_bits(k_block.scales[slice / 2].get(row, slice % 2)));
   }
 
-  FALCHION_DEVICE void decode(const Span& span, int slice, ptx::Fragment& fragment) const {
-    const auto& [first, second] = span.codes[slice / 2];
+  FALCHION_DEVICE void decode(const KBlock& k_block, int slice, ptx::Fragment& fragment) const {
+    const auto& [first, second] = k_block.codes[slice / 2];
     const int block = slice % 2;
     FALCHION_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const int field = span.scales[slice / 2].get(row, block) + to_field_[row];
+      const int field = k_block.scales[slice / 2].get(row, block) + to_field_[row];
       if constexpr (kNibbles) {
         const uint32_t codes = ptx::pick_bytes(first.word[block], second.word[block], row == 0 ? 0x6420 : 0x7531);
         look_up(codes, Blockwise ? kUnitField : field, fragment[row], fragment[2 + row]);

@@ -107,7 +107,7 @@ class Patch {
 
   template <Instruction I>
   FALCHION_DEVICE void reduce(int row, Word value) {
-    if (operands_.fold[I.operand].rows) {
+    if (operands_.reduced[I.operand].rows) {
       total_[I.operand] = Reducer<I.op, I.type>::combine(total_[I.operand], value);
     } else if (row < rows_) {
       record<I>(int64_t{batch_} * m_ + first_row_ + row, value);
@@ -117,7 +117,7 @@ class Patch {
   template <Instruction I>
   FALCHION_DEVICE void finish() {
     if constexpr (I.reduces()) {
-      if (!operands_.fold[I.operand].rows) return;
+      if (!operands_.reduced[I.operand].rows) return;
       record<I>(int64_t{batch_} * ceil_div(m_, PatchRows) + first_row_ / PatchRows, total_[I.operand]);
     }
   }
@@ -127,7 +127,7 @@ class Patch {
   FALCHION_DEVICE void record(int64_t row, Word value) const {
     const Rows& tensor = operands_.tensor[I.operand];
     const TensorRef<Word, layout::RowMajor> partials(reinterpret_cast<Word*>(tensor.data), tensor.width);
-    if (operands_.fold[I.operand].columns) {
+    if (operands_.reduced[I.operand].columns) {
       value = combine_across_warp<I.op, I.type>(value);
       if (threadIdx.x % 32 == 0) partials.at({row, column_ / PortableTile::kPatchColumns}) = value;
     } else if (has_column_) {
@@ -149,17 +149,17 @@ class Patch {
 
 /// A warp for each element of a reduction's destination. No atomics, so the same call gives the same bits.
 template <Instruction I>
-FALCHION_DEVICE void fold(const FoldParams& params) {
+FALCHION_DEVICE void reduce(const ReduceParams& params) {
   const Coord<3>& extent = params.extent;
-  const Coord<3> folded = params.folded();
+  const Coord<3> reduced_extent = params.reduced_extent();
   const auto position = [](int64_t index, int64_t rows, int64_t columns) {
     return Coord<3>(index / columns / rows, index / columns % rows, index % columns);
   };
   for_each_cell(params.elements(), 32, [&](int64_t element, int64_t lane) {
-    const Coord<3> to = position(element, extent[1] / folded[1], extent[2] / folded[2]);
+    const Coord<3> to = position(element, extent[1] / reduced_extent[1], extent[2] / reduced_extent[2]);
     Word total = Reducer<I.op, I.type>::kIdentity;
-    for (int64_t part = lane; part < folded.product(); part += 32) {
-      const Coord<3> at = to + position(part, folded[1], folded[2]);
+    for (int64_t part = lane; part < reduced_extent.product(); part += 32) {
+      const Coord<3> at = to + position(part, reduced_extent[1], reduced_extent[2]);
       total = Reducer<I.op, I.type>::combine(total, params.partials[(at[0] * extent[1] + at[1]) * extent[2] + at[2]]);
     }
     total = combine_across_warp<I.op, I.type>(total);

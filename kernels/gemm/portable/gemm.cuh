@@ -44,11 +44,11 @@ FALCHION_DEVICE TilePlace place_of_tile(const PortableParams& params) {
 
 /// Applies the global scales and the bias to the FP32 sums of one column.
 template <PortableConfig C>
-class ColumnTerms {
+class ColumnScaleBias {
  public:
   /// A column past the end repeats the last one.
-  FALCHION_DEVICE ColumnTerms(const FactorMatrix& b, const Rows& bias, int group, int column) {
-    column = lesser(column, int(b.factor().rows) - 1);
+  FALCHION_DEVICE ColumnScaleBias(const OperandMatrix& b, const Rows& bias, int group, int column) {
+    column = lesser(column, int(b.operand().rows) - 1);
     if constexpr (C.b.scaled) scale_ = b.global_scale(column);
     if (bias.data)
       bias_ = load_float(bias.data + group * bias.level[0].stride + column * bias.column_stride, bias.dtype);
@@ -67,7 +67,7 @@ class ColumnTerms {
 };
 
 template <PortableConfig C>
-FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b, TilePlace place, uint8_t* shared,
+FALCHION_DEVICE void multiply_tile(const OperandMatrix& a, const OperandMatrix& b, TilePlace place, uint8_t* shared,
                                    WarpProduct<C>& product) {
   constexpr int kAhead = PortableConfig::kStages - 1;
   const Stages<C> a_stages{shared};
@@ -102,7 +102,7 @@ FALCHION_DEVICE void multiply_tile(const FactorMatrix& a, const FactorMatrix& b,
   if constexpr (C.a.access != Access::kScalar && C.b.access != Access::kScalar) {
     multiply_until.template operator()<true>(lesser(a_loader.inner_steps(), b_loader.inner_steps()) - kAhead);
   }
-  multiply_until.template operator()<false>(ceil_div(int(a.factor().columns), C.step_columns()));
+  multiply_until.template operator()<false>(ceil_div(int(a.operand().columns), C.step_columns()));
 }
 
 template <PortableConfig C, Instruction... Program>
@@ -110,8 +110,8 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   const TilePlace place = place_of_tile<C>(params);
   if (place.group < 0) return;
-  const FactorMatrix a(params.a, place.batch);
-  const FactorMatrix b(params.b, C.grouped ? place.group : place.batch);
+  const OperandMatrix a(params.a, place.batch);
+  const OperandMatrix b(params.b, C.grouped ? place.group : place.batch);
   if constexpr (!C.grouped) ptx::wait_for_previous_kernel();
 
   WarpProduct<C> product;
@@ -136,12 +136,12 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
   const MatrixCoord extent(place.end_row, params.b.rows / kSums);
   if (corner.row() >= extent.row() || corner.column() >= extent.column()) return;
 
-  const ColumnTerms<C> first(b, params.bias, place.group, place.column + kSums * column);
-  const ColumnTerms<C> last(b, params.bias, place.group, place.column + kSums * column + kSums - 1);
+  const ColumnScaleBias<C> first(b, params.bias, place.group, place.column + kSums * column);
+  const ColumnScaleBias<C> last(b, params.bias, place.group, place.column + kSums * column + kSums - 1);
   Patch<kPatchRows, Program...>(params.epilogue, place.batch, corner, extent).run([&](int row) {
     const Word* const sum = &sums.at({top + row, kSums * column});
     const float row_scale = C.a.scaled ? a.global_scale(place.row + top + row) : 1;
-    if constexpr (C.route == Route::kInt8) {
+    if constexpr (C.compute_type == ComputeType::kInt8) {
       return sum[0];
     } else if constexpr (is_gated(C.activation)) {
       return bits_of(activate<C.activation>(first(sum[0], row_scale), last(sum[1], row_scale)));

@@ -22,7 +22,7 @@ struct Stages {
 
 /// Copies lines of memory as they are. They are the factor's rows, or else its columns, which lie in panels of 64 rows
 /// for ldmatrix to transpose.
-template <PortableConfig C, FactorConfig F, int TileRows>
+template <PortableConfig C, OperandConfig F, int TileRows>
 class AsyncLoader {
   static constexpr int kPerChunk = 16 / C.element_bytes();
   static constexpr int kLines = F.along_k ? TileRows : C.step_columns();
@@ -31,10 +31,10 @@ class AsyncLoader {
   static constexpr int kLinesAtOnce = C.tile.threads() / kChunks;
 
  public:
-  FALCHION_DEVICE AsyncLoader(const FactorMatrix& matrix, int first_row)
-      : stride_(F.along_k ? matrix.factor().data.level[0].stride : matrix.factor().data.column_stride),
-        rows_left_(int(matrix.factor().rows) - first_row),
-        columns_(int(matrix.factor().columns)),
+  FALCHION_DEVICE AsyncLoader(const OperandMatrix& matrix, int first_row)
+      : stride_(F.along_k ? matrix.operand().data.level[0].stride : matrix.operand().data.column_stride),
+        rows_left_(int(matrix.operand().rows) - first_row),
+        columns_(int(matrix.operand().columns)),
         from_(matrix.data(first_row) + line() * stride_ + chunk() * 16) {}
 
   [[nodiscard]] FALCHION_DEVICE int inner_steps() const {
@@ -73,7 +73,7 @@ class AsyncLoader {
 };
 
 /// Takes runs of elements through registers, where they are widened and scaled. The tile always runs along K.
-template <PortableConfig C, FactorConfig F, int TileRows>
+template <PortableConfig C, OperandConfig F, int TileRows>
 class WideningLoader {
   static constexpr int kRunsInRow = C.step_columns() / kRun;
   static constexpr int kRunsInTile = TileRows * kRunsInRow;
@@ -81,19 +81,19 @@ class WideningLoader {
 
  public:
   /// Rows past the end repeat the last one. Their results are dropped.
-  FALCHION_DEVICE WideningLoader(const FactorMatrix& matrix, int first_row) : matrix_(matrix) {
+  FALCHION_DEVICE WideningLoader(const OperandMatrix& matrix, int first_row) : matrix_(matrix) {
     FALCHION_UNROLL
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i].aim(matrix, lesser(first_row + row(i), int(matrix.factor().rows) - 1));
+      runs_[i].aim(matrix, lesser(first_row + row(i), int(matrix.operand().rows) - 1));
     }
   }
 
-  [[nodiscard]] FALCHION_DEVICE int inner_steps() const { return int(matrix_.factor().columns) / C.step_columns(); }
+  [[nodiscard]] FALCHION_DEVICE int inner_steps() const { return int(matrix_.operand().columns) / C.step_columns(); }
 
   /// Registers hold a step from one call to the next, which is the time that memory has to answer.
   template <bool Inner>
   FALCHION_DEVICE void advance(int step, Stages<C> stages) {
-    const int steps = ceil_div(int(matrix_.factor().columns), C.step_columns());
+    const int steps = ceil_div(int(matrix_.operand().columns), C.step_columns());
     if (Inner || (step >= 1 && step <= steps)) store(step - 1, stages[step - 1]);
     if (!Inner && step >= steps) return;
     FALCHION_UNROLL
@@ -106,10 +106,11 @@ class WideningLoader {
     FALCHION_UNROLL
     for (int i = 0; i < kRuns; ++i) {
       const auto place = [&](int byte) { return tile + ptx::swizzled(row(i), column(i) * C.element_bytes() + byte); };
-      if constexpr (C.route == Route::kInt8) {
+      if constexpr (C.compute_type == ComputeType::kInt8) {
         *reinterpret_cast<uint64_t*>(place(0)) = runs_[i].bytes();
       } else {
-        using T = Either<C.element_bytes() == 4, float, Either<C.route == Route::kFloat16, Float16, BFloat16>>;
+        using T =
+            Either<C.element_bytes() == 4, float, Either<C.compute_type == ComputeType::kFloat16, Float16, BFloat16>>;
         using Piece = Chunk<T, 16 / sizeof(T)>;
         float values[kRun];
         runs_[i].widen(matrix_, step * C.step_columns() + column(i), values);
@@ -130,11 +131,11 @@ class WideningLoader {
            int(F.along_k ? threadIdx.x % kRunsInRow : threadIdx.x / TileRows + i * (C.tile.threads() / TileRows));
   }
 
-  const FactorMatrix& matrix_;
+  const OperandMatrix& matrix_;
   Either<F.access == Access::kPacked, PackedRun<F.format>, PlainRun<F>> runs_[kRuns];
 };
 
-template <PortableConfig C, FactorConfig F, int TileRows>
+template <PortableConfig C, OperandConfig F, int TileRows>
 using Loader = Either<F.access == Access::kAsync, AsyncLoader<C, F, TileRows>, WideningLoader<C, F, TileRows>>;
 
 }  // namespace falchion::detail::gemm

@@ -15,13 +15,13 @@ class WarpProduct {
   static constexpr int kRows = C.tile.rows / C.tile.warps_down;
   static constexpr int kColumns = C.tile.columns / C.tile.warps_across;
   static constexpr int kSliceBytes = 32;  // of K, for one mma
-  using Sum = Either<C.route == Route::kInt8, int32_t, float>;
+  using Accumulator = Either<C.compute_type == ComputeType::kInt8, int32_t, float>;
 
  public:
   static constexpr int kSlices = PortableConfig::kRowBytes / kSliceBytes;
 
   FALCHION_DEVICE void add(const uint8_t* a, const uint8_t* b, int slice) {
-    if constexpr (C.route == Route::kFloat32) {
+    if constexpr (C.compute_type == ComputeType::kFloat32) {
       FALCHION_ROLLED
       for (int byte = 0; byte < kSliceBytes; byte += 16) add_in_fp32(a, b, slice * kSliceBytes + byte);
     } else {
@@ -32,7 +32,7 @@ class WarpProduct {
   FALCHION_DEVICE void store(const TensorRef<Word, layout::RowMajor>& tile) const {
     for_each_pair([&](int i, int j, int r) {
       *reinterpret_cast<uint64_t*>(&tile.at({row(i, r), column(j)})) =
-          widen_to_word(sums_[i][j][2 * r]) | uint64_t{widen_to_word(sums_[i][j][2 * r + 1])} << 32;
+          widen_to_word(accumulators_[i][j][2 * r]) | uint64_t{widen_to_word(accumulators_[i][j][2 * r + 1])} << 32;
     });
   }
 
@@ -49,7 +49,7 @@ class WarpProduct {
   }
 
   /// 16 rows of a slice, as four 8 x 8 matrices. This lane points at the one that `lower` and `later` pick.
-  template <FactorConfig F>
+  template <OperandConfig F>
   FALCHION_DEVICE void load(uint32_t (&to)[4], const uint8_t* tile, int first_row, int slice, int lower,
                             int later) const {
     const int row = first_row + 8 * lower;
@@ -77,18 +77,20 @@ class WarpProduct {
       load<C.b>(b, b_tile, first_column_ + 8 * j, slice, lane_ / 16, lane_ / 8 % 2);
       FALCHION_UNROLL
       for (int i = 0; i < kRows / 16; ++i) {
-        multiply(sums_[i][j], a[i], b[0], b[1]);
-        multiply(sums_[i][j + 1], a[i], b[2], b[3]);
+        multiply(accumulators_[i][j], a[i], b[0], b[1]);
+        multiply(accumulators_[i][j + 1], a[i], b[2], b[3]);
       }
     }
   }
 
-  FALCHION_DEVICE static void multiply(Sum (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    if constexpr (C.route == Route::kInt8) ptx::mma<TypeOf<C.a.element>, TypeOf<C.b.element>>(sums, a, b0, b1);
-    if constexpr (C.route == Route::kBFloat16) ptx::mma<BFloat16, BFloat16>(sums, a, b0, b1);
-    if constexpr (C.route == Route::kFloat16) ptx::mma<Float16, Float16>(sums, a, b0, b1);
-    if constexpr (C.route == Route::kTf32) {
-      ptx::mma_tf32(sums, {float_of(a[0]), float_of(a[1]), float_of(a[2]), float_of(a[3])},
+  FALCHION_DEVICE static void multiply(Accumulator (&accumulators)[4], const uint32_t (&a)[4], uint32_t b0,
+                                       uint32_t b1) {
+    if constexpr (C.compute_type == ComputeType::kInt8)
+      ptx::mma<TypeOf<C.a.element>, TypeOf<C.b.element>>(accumulators, a, b0, b1);
+    if constexpr (C.compute_type == ComputeType::kBFloat16) ptx::mma<BFloat16, BFloat16>(accumulators, a, b0, b1);
+    if constexpr (C.compute_type == ComputeType::kFloat16) ptx::mma<Float16, Float16>(accumulators, a, b0, b1);
+    if constexpr (C.compute_type == ComputeType::kTf32) {
+      ptx::mma_tf32(accumulators, {float_of(a[0]), float_of(a[1]), float_of(a[2]), float_of(a[3])},
                     {float_of(b0), float_of(b1)});
     }
   }
@@ -103,7 +105,7 @@ class WarpProduct {
       for (int c = 0; c < 2; ++c) {
         const float4 a = four(a_tile, row(i, r));
         const float4 b = four(b_tile, column(j) + c);
-        float& sum = sums_[i][j][2 * r + c];
+        float& sum = accumulators_[i][j][2 * r + c];
         sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
       }
     });
@@ -112,7 +114,7 @@ class WarpProduct {
   int lane_ = int(threadIdx.x % 32);
   int first_row_ = int(threadIdx.x / 32 % C.tile.warps_down) * kRows;
   int first_column_ = int(threadIdx.x / 32 / C.tile.warps_down) * kColumns;
-  Sum sums_[kRows / 16][kColumns / 8][4] = {};
+  Accumulator accumulators_[kRows / 16][kColumns / 8][4] = {};
 };
 
 }  // namespace falchion::detail::gemm

@@ -15,7 +15,7 @@ FALCHION_DEVICE uint32_t bits_at(const uint8_t* address) {
   return *reinterpret_cast<const Unsigned<sizeof(T)>*>(address);
 }
 
-template <FactorConfig F>
+template <OperandConfig F>
 class PlainRun {
   using Element = TypeOf<F.element>;
   static constexpr bool kNibbles = F.element == DType::kFloat4E2M1FNx2;
@@ -24,33 +24,33 @@ class PlainRun {
   using Words = Chunk<uint32_t, kRun / kPerWord>;
 
  public:
-  FALCHION_DEVICE void aim(const FactorMatrix& matrix, int row) {
+  FALCHION_DEVICE void aim(const OperandMatrix& matrix, int row) {
     data_ = matrix.data(row);
     odd_row_ = row % 2;
     if constexpr (F.scaled) scales_ = matrix.scales(row);
   }
 
-  FALCHION_DEVICE void load(const FactorMatrix& matrix, int column) {
-    const Factor& factor = matrix.factor();
-    const int left = int(factor.columns) - column;
+  FALCHION_DEVICE void load(const OperandMatrix& matrix, int column) {
+    const GemmOperand& operand = matrix.operand();
+    const int left = int(operand.columns) - column;
     if constexpr (F.scaled) scale_ = left > 0 ? bits_at<TypeOf<F.scale>>(scales_ + matrix.scale_offset(column)) : 0;
     if constexpr (F.access == Access::kVector) {
       words_ = left > 0 ? reinterpret_cast<const Words*>(data_)[column / kRun] : Words{};
     } else {
-      const int halve = kNibbles && !factor.pairs_down ? 1 : 0;
-      const uint8_t* const first = data_ + (column >> halve) * factor.data.column_stride;
+      const int halve = kNibbles && !operand.pairs_down ? 1 : 0;
+      const uint8_t* const first = data_ + (column >> halve) * operand.data.column_stride;
       FALCHION_UNROLL
       for (int i = 0; i < kRun; ++i) {
-        words_.word[i] = i < left ? bits_at<Element>(first + (i >> halve) * factor.data.column_stride) : 0;
+        words_.word[i] = i < left ? bits_at<Element>(first + (i >> halve) * operand.data.column_stride) : 0;
       }
     }
   }
 
-  FALCHION_DEVICE void widen(const FactorMatrix& matrix, int /*column*/, float (&values)[kRun]) const {
+  FALCHION_DEVICE void widen(const OperandMatrix& matrix, int /*column*/, float (&values)[kRun]) const {
     FALCHION_UNROLL
     for (int i = 0; i < kRun; ++i) {
       const bool whole_byte = kNibbles && F.access == Access::kScalar;
-      const int half = !whole_byte ? 0 : matrix.factor().pairs_down ? odd_row_ : i % 2;
+      const int half = !whole_byte ? 0 : matrix.operand().pairs_down ? odd_row_ : i % 2;
       values[i] = value_of<Element>(code(i) >> 4 * half);
       if constexpr (F.scaled) values[i] *= value_of<TypeOf<F.scale>>(scale_);
     }
@@ -82,12 +82,12 @@ class PackedRun {
   static constexpr bool kNibbles = Traits::kPerByte == 2;
 
  public:
-  FALCHION_DEVICE void aim(const FactorMatrix& matrix, int row) {
+  FALCHION_DEVICE void aim(const OperandMatrix& matrix, int row) {
     units_ = matrix.units(row);
     row_ = row % kGroupRows;
   }
 
-  FALCHION_DEVICE void load(const FactorMatrix& /*matrix*/, int column) {
+  FALCHION_DEVICE void load(const OperandMatrix& /*matrix*/, int column) {
     const uint8_t* const unit = units_ + int64_t{column / kStepColumns} * PackedLayout::unit_bytes(F);
     const int lane = row_ / 2 * 4;
     const int word = LaneCodes<F>::word_of(slice_of(column), register_of(column));
@@ -96,7 +96,7 @@ class PackedRun {
     scales_ = bits_at<uint32_t>(unit + Scales::offset(lane) + 4 * Scales::word_of(row_ % 2, block_of(column)));
   }
 
-  FALCHION_DEVICE void widen(const FactorMatrix& /*matrix*/, int column, float (&values)[kRun]) const {
+  FALCHION_DEVICE void widen(const OperandMatrix& /*matrix*/, int column, float (&values)[kRun]) const {
     const uint32_t code = rotate_right(scales_, Scales::turn_of(row_ % 2, block_of(column)));
     const float scale = value_of<typename Traits::Scale>(code & Scales::kMagnitude);
     const int place = LaneCodes<F>::place_of(slice_of(column), register_of(column));

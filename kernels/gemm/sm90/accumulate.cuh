@@ -9,20 +9,20 @@
 namespace falchion::detail::gemm {
 
 /// Both operands come straight from shared memory.
-template <int Width, GemmConfig C, class Sum>
-FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int spans, Sum (&sums)[C.tile.width / 2]) {
+template <int Width, GemmConfig C, class Accumulator>
+FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int k_blocks, Accumulator (&accumulators)[C.tile.width / 2]) {
   using Product = ptx::Wgmma<Width, TypeOf<C.left.element>, typename Reader<C>::Right>;
   int in_flight = -1;  // the stage that the last group of wgmmas reads
-  ptx::pin(sums);
+  ptx::pin(accumulators);
   FALCHION_ROLLED
-  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+  for (int i = 0; i < k_blocks * Reader<C>::kStagesPerKBlock; ++i) {
     const int stage = reader.ring.next_to_read();
     const auto left = reader.left_tile(stage);
     const auto right = reader.right(stage);
     ptx::wgmma_fence();
     FALCHION_UNROLL
     for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
-      Product::start(sums, left.slice(slice), right.slice(slice), true);
+      Product::start(accumulators, left.slice(slice), right.slice(slice), true);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
@@ -30,13 +30,14 @@ FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int spans, Sum (&sums)[
     in_flight = stage;
   }
   ptx::wgmma_wait<0>();
-  ptx::pin(sums);
+  ptx::pin(accumulators);
   reader.ring.release(in_flight);
 }
 
 /// Decodes one step of packed weights to 16 bits while the tensor cores work on the one before.
 template <int Width, GemmConfig C, Format F, class T>
-FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& decode, int spans, Sums<C>& sums) {
+FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& decode, int k_blocks,
+                                        Accumulators<C>& accumulators) {
   constexpr int kStageSteps = C.stage_columns() / kStepColumns;
   Fragment fragments[2][kStepSlices];
   const auto start_step = [&](const PackedStep<F>& packed, Fragment(&mine)[kStepSlices], auto right, int first_slice) {
@@ -47,22 +48,22 @@ FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& 
     ptx::wgmma_fence();
     FALCHION_UNROLL
     for (int slice = 0; slice < kStepSlices; ++slice) {
-      ptx::Wgmma<Width, T, T>::start(sums, mine[slice], right.slice(first_slice + slice), true);
+      ptx::Wgmma<Width, T, T>::start(accumulators, mine[slice], right.slice(first_slice + slice), true);
     }
     ptx::wgmma_commit();
   };
 
   int in_flight = -1;
-  ptx::pin(sums);
+  ptx::pin(accumulators);
   ptx::wgmma_fence();
-  for (int span = 0; span < spans; ++span) {
+  for (int k_block = 0; k_block < k_blocks; ++k_block) {
     FALCHION_UNROLL
     for (int first = 0; first < 2; first += kStageSteps) {
       const int stage = reader.ring.next_to_read();
       const auto right = reader.right(stage);
       PackedStep<F> packed[kStageSteps];
       FALCHION_UNROLL
-      for (int i = 0; i < kStageSteps; ++i) packed[i] = PackedStep<F>::load(reader.left(stage), i, reader.seat.lane);
+      for (int i = 0; i < kStageSteps; ++i) packed[i] = PackedStep<F>::load(reader.left(stage), i, reader.thread.lane);
       FALCHION_UNROLL
       for (int i = 0; i < kStageSteps; ++i) {
         start_step(packed[i], fragments[first + i], right, i * kStepSlices);
@@ -73,17 +74,17 @@ FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& 
     }
   }
   ptx::wgmma_wait<0>();
-  ptx::pin(sums);
+  ptx::pin(accumulators);
   reader.ring.release(in_flight);
 }
 
 /// For MX rows whose scales span more than a 16-bit type can. TF32 holds MX values and 16-bit tokens as they are, and
 /// mma.sync lays out its sums as wgmma does, so nothing around this loop changes. It is several times slower.
 template <GemmConfig C>
-FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums) {
+FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int k_blocks, Accumulators<C>& accumulators) {
   constexpr Format kFormat = C.left.format;
   using Traits = FormatTraits<kFormat>;
-  const int lane = reader.seat.lane;
+  const int lane = reader.thread.lane;
   const auto step = [&](const PackedStep<kFormat>& packed, const uint8_t* tokens) {
     FALCHION_ROLLED
     for (int octet = 0; octet < kStepColumns / 8; ++octet) {
@@ -103,13 +104,13 @@ FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int spans, Sums<C>& sums
       FALCHION_UNROLL
       for (int j = 0; j < C.tile.width / 8; ++j) {
         const auto pair = *reinterpret_cast<const volatile uint32_t*>(mine + 8 * j * kLineBytes);
-        ptx::mma_tf32(&sums[4 * j], {weights[0].x, weights[1].x, weights[0].y, weights[1].y},
+        ptx::mma_tf32(&accumulators[4 * j], {weights[0].x, weights[1].x, weights[0].y, weights[1].y},
                       ptx::widen<typename Reader<C>::Right>(pair));
       }
     }
   };
 
-  for (int i = 0; i < spans * Reader<C>::kStagesPerSpan; ++i) {
+  for (int i = 0; i < k_blocks * Reader<C>::kStagesPerKBlock; ++i) {
     const int stage = reader.ring.next_to_read();
     FALCHION_ROLLED
     for (int line = 0; line < C.stage_columns() / kStepColumns; ++line) {

@@ -20,8 +20,8 @@ struct Cells {
 
   float2 cell[2];
 
-  FALCHION_DEVICE static float4 octet(const Sums<C>& sums, int j) {
-    return {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+  FALCHION_DEVICE static float4 octet(const Accumulators<C>& accumulators, int j) {
+    return {accumulators[4 * j], accumulators[4 * j + 1], accumulators[4 * j + 2], accumulators[4 * j + 3]};
   }
 
   /// By a whole warp.
@@ -38,8 +38,8 @@ struct Cells {
 
   // A cell lies at corner() + along(8 j) + within().
 
-  FALCHION_DEVICE static Position corner(const Work<C>& work, Seat<C> seat) {
-    const int rows = seat.warpgroup * kGroupRows;
+  FALCHION_DEVICE static Position corner(const Work<C>& work, ConsumerThread<C> thread) {
+    const int rows = thread.warpgroup * kGroupRows;
     return Position{work.tokens.row, work.weights.row} + (C.tile.tokens_left ? Position{rows, 0} : Position{0, rows});
   }
 
@@ -47,11 +47,11 @@ struct Cells {
     return C.tile.tokens_left ? Position{0, right_rows} : Position{right_rows, 0};
   }
 
-  FALCHION_DEVICE static Position within(Seat<C> seat, int i) {
-    const int right = seat.lane % 4 * 2;
-    if constexpr (C.tile.tokens_left) return {seat.left_row(i), right};
-    if constexpr (C.packed()) return {right + i, seat.left_row(0)};
-    return {right + seat.left_row(0) % 2, seat.left_row(i) & ~1};
+  FALCHION_DEVICE static Position within(ConsumerThread<C> thread, int i) {
+    const int right = thread.lane % 4 * 2;
+    if constexpr (C.tile.tokens_left) return {thread.left_row(i), right};
+    if constexpr (C.packed()) return {right + i, thread.left_row(0)};
+    return {right + thread.left_row(0) % 2, thread.left_row(i) & ~1};
   }
 };
 

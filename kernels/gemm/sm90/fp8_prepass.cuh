@@ -28,7 +28,7 @@ FALCHION_DEVICE void transpose_in_quads(Words4& words) {
 
 /// By one CTA.
 template <class Source>
-FALCHION_DEVICE void judge_rows(const PrefoldParams& params) {
+FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
   struct alignas(16) Eight {
     RowSummary row[8];
   };
@@ -37,41 +37,41 @@ FALCHION_DEVICE void judge_rows(const PrefoldParams& params) {
   for (int64_t i = threadIdx.x; i < ceil_div(params.layout.rows, 8); i += kGroupLanes) {
     const Eight eight = summaries[i];
     FALCHION_UNROLL
-    for (const RowSummary summary : eight.row) widest = greater(widest, summary.span);
+    for (const RowSummary summary : eight.row) widest = greater(widest, summary.exponent_range);
   }
-  const bool any_too_wide = ptx::any_thread(1, kGroupLanes, widest > Source::max_span(true));
-  if (threadIdx.x == 0) *params.all_fold = any_too_wide ? 0 : 1;
+  const bool any_too_wide = ptx::any_thread(1, kGroupLanes, widest > Source::max_exponent_range(true));
+  if (threadIdx.x == 0) *params.all_fit = any_too_wide ? 0 : 1;
 }
 
 /// A CTA is one warpgroup, and takes a few spans of one group of rows.
 template <Format F>
-FALCHION_DEVICE void prefold(const PrefoldParams& params) {
-  using Source = FoldingSource<F, false>;
+FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
+  using Source = ToFp8Source<F, false>;
   const PackedLayout& layout = params.layout;
   const int lane = int(threadIdx.x);
-  const auto spans = uint32_t(layout.steps() / 2);
-  const uint32_t across = ceil_div(spans, PrefoldParams::kSpans);
+  const auto k_blocks = uint32_t(layout.steps() / 2);
+  const uint32_t across = ceil_div(k_blocks, Fp8PrepassParams::kKBlocks);
   const uint32_t group = blockIdx.x / across;
-  const uint32_t first_span = blockIdx.x % across * PrefoldParams::kSpans;
+  const uint32_t first_k_block = blockIdx.x % across * Fp8PrepassParams::kKBlocks;
   const int64_t first_row = int64_t{group} * kGroupRows + lane / 4 * 2;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  typename Source::Span packed[PrefoldParams::kSpans];
+  typename Source::KBlock packed[Fp8PrepassParams::kKBlocks];
   FALCHION_UNROLL
-  for (int i = 0; i < PrefoldParams::kSpans; ++i) {
-    packed[i] =
-        Source::load(params.packed + layout.unit_offset(group, 2 * int64_t{lesser(first_span + i, spans - 1)}), lane);
+  for (int i = 0; i < Fp8PrepassParams::kKBlocks; ++i) {
+    packed[i] = Source::load(
+        params.packed + layout.unit_offset(group, 2 * int64_t{lesser(first_k_block + i, k_blocks - 1)}), lane);
   }
   const SummaryPair summary = *reinterpret_cast<const SummaryPair*>(params.packed + layout.summary_offset(first_row));
   const Source source(summary);
 
   FALCHION_UNROLL
-  for (int step = 0; step < 2 * PrefoldParams::kSpans; ++step) {
+  for (int step = 0; step < 2 * Fp8PrepassParams::kKBlocks; ++step) {
     ptx::Fragment blocks[2];
     FALCHION_UNROLL
     for (int i = 0; i < 2; ++i) source.decode(packed[step / 2], step % 2 * 2 + i, blocks[i]);
-    const int64_t column = (2 * int64_t{first_span} + step) * kStepColumns + lane % 4 * int{sizeof(Words4)};
+    const int64_t column = (2 * int64_t{first_k_block} + step) * kStepColumns + lane % 4 * int{sizeof(Words4)};
     FALCHION_UNROLL
     for (int h = 0; h < 2; ++h) {
       Words4 codes{{blocks[0][h], blocks[0][2 + h], blocks[1][h], blocks[1][2 + h]}};
@@ -82,7 +82,7 @@ FALCHION_DEVICE void prefold(const PrefoldParams& params) {
   }
   FALCHION_UNROLL
   for (int h = 0; h < 2; ++h) {
-    if (first_span == 0 && lane % 4 == 0 && first_row + h < layout.rows) {
+    if (first_k_block == 0 && lane % 4 == 0 && first_row + h < layout.rows) {
       params.scales[first_row + h] = summary.unless_nan(h, source.correction(h));
     }
   }

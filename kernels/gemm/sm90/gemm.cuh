@@ -17,18 +17,18 @@ FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_
   Store<C>::begin();
   Schedule<C>(params).for_each([&](const Work<C>& work) {
     ptx::wait_for_previous_kernel();
-    Terms<C> terms(params, work, reader.seat);
-    const bool relays = C.stream_k && work.first_span + work.spans < params.spans;
-    if (relays) Relay<C>(params, reader.seat).prepare();
-    Sums<C> sums;
-    const Correction correction = multiply(params, reader, work, sums);
+    ScaleBias<C> scale_bias(params, work, reader.thread);
+    const bool sends_partials = C.stream_k && work.first_k_block + work.k_blocks < params.k_blocks;
+    if (sends_partials) StreamKFixup<C>(params, reader.thread).prepare();
+    Accumulators<C> accumulators;
+    const Correction correction = multiply(params, reader, work, accumulators);
     if constexpr (C.stream_k) {
-      const Relay<C> relay(params, reader.seat.anew());
-      if (relays) return relay.send(sums);
-      relay.receive(work, sums);
+      const StreamKFixup<C> fixup(params, reader.thread.anew());
+      if (sends_partials) return fixup.send(accumulators);
+      fixup.receive(work, accumulators);
     }
-    if constexpr (!is_integer(C.right.element)) terms.apply(correction, sums);
-    Storer(store_params, reader.shared, reader.seat.anew())(work, sums);
+    if constexpr (!is_integer(C.right.element)) scale_bias.apply(correction, accumulators);
+    Storer(store_params, reader.shared, reader.thread.anew())(work, accumulators);
   });
   Store<C>::end();
 }
@@ -46,15 +46,15 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
     ptx::publish_barriers();
   }
   __syncthreads();
-  if (pair_size<C>(params) > 1) ptx::sync_cluster();
+  if (multicast_size<C>(params) > 1) ptx::sync_cluster();
 
   if (warp >= C.tile.consumers() / 32) {
     if constexpr (kRegisters.moved()) ptx::give_registers_down_to<kRegisters.producer>();
     if (warp == C.tile.consumers() / 32) Producer<C>(params, shared).run();
   } else {
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
-    const Seat<C> seat{warp / 4, int(threadIdx.x % kGroupLanes)};
-    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), seat});
+    const ConsumerThread<C> thread{warp / 4, int(threadIdx.x % kGroupLanes)};
+    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), thread});
   }
 }
 

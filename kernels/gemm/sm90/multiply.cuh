@@ -25,30 +25,31 @@ FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
 
 template <GemmConfig C>
 FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
-                                           SummaryPair summary, Sums<C>& sums) {
+                                           SummaryPair summary, Accumulators<C>& accumulators) {
   constexpr Format kFormat = C.left.format;
-  const int span = greater(summary.row[0].span, summary.row[1].span);
+  const int exponent_range = greater(summary.row[0].exponent_range, summary.row[1].exponent_range);
   if constexpr (C.in_fp8()) {
-    const FoldingSource<kFormat, false> source(summary);
-    if (reader.seat.any(span > source.max_span(params.may_round))) {
-      promote_blocks(reader, summary, work.spans, sums);
+    const ToFp8Source<kFormat, false> source(summary);
+    if (reader.thread.any(exponent_range > source.max_exponent_range(params.may_round))) {
+      promote_blocks(reader, summary, work.k_blocks, accumulators);
       return {};
     }
-    with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.spans, sums); });
+    with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.k_blocks, accumulators); });
     return {source.correction(0), source.correction(1)};
   } else {
     using T = Reader<C>::Right;
     const Decoder<kFormat, T> decoder(summary);
     if constexpr (FormatTraits<kFormat>::kMx) {
       static_assert(!C.promotes(), "tokens with stage scales are FP8, and multiply MX weights as such");
-      if (reader.seat.any(span > Decoder<kFormat, T>::Scaling::kMaxSpan)) {
-        accumulate_wide(reader, work.spans, sums);
+      if (reader.thread.any(exponent_range > Decoder<kFormat, T>::Scaling::kMaxExponentRange)) {
+        accumulate_wide(reader, work.k_blocks, accumulators);
         return {};
       }
     }
     with_width(work, [&]<int Width>() {
-      if constexpr (C.promotes()) promote<Width>(reader, DecodingSource<kFormat, T>{decoder}, work.spans, sums);
-      if constexpr (!C.promotes()) accumulate_decoded<Width>(reader, decoder, work.spans, sums);
+      if constexpr (C.promotes())
+        promote<Width>(reader, DecodingSource<kFormat, T>{decoder}, work.k_blocks, accumulators);
+      if constexpr (!C.promotes()) accumulate_decoded<Width>(reader, decoder, work.k_blocks, accumulators);
     });
     return {decoder.scaling[0].correction(), decoder.scaling[1].correction()};
   }
@@ -56,26 +57,27 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
 
 /// Integer sums are returned as the bits of `sums`.
 template <GemmConfig C>
-FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader, const Work<C>& work, Sums<C>& sums) {
-  ptx::clear(sums);
+FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
+                                    Accumulators<C>& accumulators) {
+  ptx::clear(accumulators);
   if constexpr (C.packed()) {
-    const int row = work.weights.row + reader.seat.warpgroup * kGroupRows + reader.seat.left_row(0);
+    const int row = work.weights.row + reader.thread.warpgroup * kGroupRows + reader.thread.left_row(0);
     const uint8_t* const matrix = params.packed + work.weights.matrix * params.packed_stride;
     const auto summary =
         reinterpret_cast<const SummaryPair*>(matrix + params.summaries_offset)[lesser(row, params.left.rows - 1) / 2];
-    const Correction correction = multiply_packed(params, reader, work, summary, sums);
+    const Correction correction = multiply_packed(params, reader, work, summary, accumulators);
     return {summary.unless_nan(0, correction.row[0]), summary.unless_nan(1, correction.row[1])};
   } else if constexpr (C.promotes()) {
     using Source = Either<C.left_in_registers(), WideningSource<C>, TileSource<C>>;
-    with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.spans, sums); });
+    with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.k_blocks, accumulators); });
   } else if constexpr (is_integer(C.right.element)) {
     uint32_t integers[C.tile.width / 2];
     ptx::clear(integers);
-    accumulate_tiles<C.tile.width>(reader, work.spans, integers);
+    accumulate_tiles<C.tile.width>(reader, work.k_blocks, integers);
     FALCHION_UNROLL
-    for (int i = 0; i < C.tile.width / 2; ++i) sums[i] = float_of(integers[i]);
+    for (int i = 0; i < C.tile.width / 2; ++i) accumulators[i] = float_of(integers[i]);
   } else {
-    with_width(work, [&]<int Width>() { accumulate_tiles<Width>(reader, work.spans, sums); });
+    with_width(work, [&]<int Width>() { accumulate_tiles<Width>(reader, work.k_blocks, accumulators); });
   }
   return {};
 }

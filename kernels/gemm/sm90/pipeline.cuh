@@ -39,8 +39,8 @@ struct SharedMemory {
 };
 
 template <GemmConfig C>
-FALCHION_DEVICE int pair_size(const GemmParams& params) {
-  return C.can_pair() ? params.pair : 1;
+FALCHION_DEVICE int multicast_size(const GemmParams& params) {
+  return C.can_multicast() ? params.multicast : 1;
 }
 
 /// compute-sanitizer's racecheck does not see that __syncwarp() puts every lane's reads before one lane's arrival, and
@@ -60,7 +60,9 @@ class Ring {
       : stages_(shared.stages), full_(ptx::uniform(int(shared.full(0).address))) {
     const int lane = int(threadIdx.x % 32);
     const uint32_t empty = shared.empty(0).address;
-    const uint32_t mine = lane >= pair_size<C>(params) ? 0 : C.can_pair() ? ptx::address_in_peer(empty, lane) : empty;
+    const uint32_t mine = lane >= multicast_size<C>(params) ? 0
+                          : C.can_multicast()               ? ptx::address_in_peer(empty, lane)
+                                                            : empty;
     to_release_ = __shfl_sync(ptx::kWholeWarp, mine, lane);
   }
 
@@ -68,7 +70,8 @@ class Ring {
   FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
     for (int stage = 0; stage < shared.stages; ++stage) {
       shared.full(stage).init(C.has_stage_scales() ? 33 : 1);
-      shared.empty(stage).init(pair_size<C>(params) * C.tile.consumers() / 32 + (kRacecheck ? C.tile.consumers() : 0));
+      shared.empty(stage).init(multicast_size<C>(params) * C.tile.consumers() / 32 +
+                               (kRacecheck ? C.tile.consumers() : 0));
     }
   }
 
@@ -90,7 +93,7 @@ class Ring {
     if constexpr (kRacecheck) full(kMaxStages + stage).arrive();
     if (to_release_ == 0) return;
     const ptx::Barrier empty{to_release_ + 8 * stage};
-    C.can_pair() ? ptx::arrive_in_cluster(empty) : empty.arrive();
+    C.can_multicast() ? ptx::arrive_in_cluster(empty) : empty.arrive();
   }
 
   /// For the producer of a pair, last of all: a CTA must outlive its peer's arrivals.

@@ -17,10 +17,12 @@ class ScaleFeed {
   static constexpr int kCopies = ceil_div(kSlots, 32);
 
  public:
-  FALCHION_DEVICE ScaleFeed(const SideParams& side, Origin at, int first_span) : span_stride_(side.span_stride) {
+  FALCHION_DEVICE ScaleFeed(const SideParams& side, Origin at, int first_k_block)
+      : k_block_stride_(side.k_block_stride) {
     const auto scale_row = [&](int row) { return lesser(at.row + row, side.rows - 1) >> side.scale_shift; };
     const PerRow& scales = side.first_scale;
-    next_ = scales.data + at.matrix * scales.matrix_stride + scale_row(0) * scales.stride + first_span * span_stride_;
+    next_ =
+        scales.data + at.matrix * scales.matrix_stride + scale_row(0) * scales.stride + first_k_block * k_block_stride_;
     const int lane = int(threadIdx.x % 32);
     const int row = kSide.scales == StageScales::kShared ? 64 * lane
                     : Left                               ? lane
@@ -35,18 +37,18 @@ class ScaleFeed {
     for (int i = 0; i < kCopies; ++i) {
       if (kSlots >= 32 || lane < kSlots) ptx::load_word(ptx::shared_address(to + 32 * i + lane), next_ + offsets_[i]);
     }
-    next_ += span_stride_;
+    next_ += k_block_stride_;
   }
 
  private:
   const uint8_t* next_;
-  int64_t span_stride_;
+  int64_t k_block_stride_;
   int offsets_[greater(kCopies, 1)];
 };
 
 template <GemmConfig C>
 class Producer {
-  static constexpr int kSpanBytes = C.left_bytes(kSpanColumns) / C.tile.warpgroups;
+  static constexpr int kKBlockBytes = C.left_bytes(kKBlockColumns) / C.tile.warpgroups;
   static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
   static constexpr int kBoxRows = 64;  // of a transposed operand
 
@@ -56,7 +58,7 @@ class Producer {
 
     FALCHION_DEVICE void advance(int columns) {
       FALCHION_UNROLL
-      for (const uint8_t*& units : next) units += kSpanBytes * columns / kSpanColumns;
+      for (const uint8_t*& units : next) units += kKBlockBytes * columns / kKBlockColumns;
     }
   };
 
@@ -75,16 +77,16 @@ class Producer {
     bool waited = C.grouped;
     schedule_.for_each([&](const Work<C>& work) {
       Units units = units_of(work);
-      ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_span);
-      ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_span);
+      ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_k_block);
+      ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_k_block);
       if (!waited) {
         if (!C.tile.tokens_left && ptx::elect_one()) prefetch(work, units);
         ptx::wait_for_previous_kernel();
         waited = true;
       }
-      const int end = (work.first_span + work.spans) * kSpanColumns;
+      const int end = (work.first_k_block + work.k_blocks) * kKBlockColumns;
       FALCHION_ROLLED
-      for (int column = work.first_span * kSpanColumns; column < end; column += C.stage_columns()) {
+      for (int column = work.first_k_block * kKBlockColumns; column < end; column += C.stage_columns()) {
         const int stage = ring.next_to_fill();
         if (ptx::elect_one()) {
           shared_.full(stage).arrive_and_expect(params_.stage_bytes);
@@ -101,7 +103,7 @@ class Producer {
     });
     // From here on this kernel leaves device memory idle, and the next one's prefetch can use it.
     ptx::let_next_kernel_start();
-    if (pair_size<C>(params_) > 1) ring.drain();
+    if (multicast_size<C>(params_) > 1) ring.drain();
   }
 
  private:
@@ -116,14 +118,14 @@ class Producer {
       }
     }
     FALCHION_ROLLED
-    for (int span = 0; span < lesser(work.spans, params_.prefetch_spans); ++span) {
+    for (int k_block = 0; k_block < lesser(work.k_blocks, params_.prefetch_k_blocks); ++k_block) {
       if constexpr (C.packed()) {
         FALCHION_UNROLL
-        for (const uint8_t* from : units.next) ptx::prefetch_to_l2(from, kSpanBytes, left_policy_);
-        units.advance(kSpanColumns);
+        for (const uint8_t* from : units.next) ptx::prefetch_to_l2(from, kKBlockBytes, left_policy_);
+        units.advance(kKBlockColumns);
       } else {
-        for_each_box<C.left, C.tile.height(), kSpanColumns>(
-            at, (work.first_span + span) * kSpanColumns, 0, C.tile.height(),
+        for_each_box<C.left, C.tile.height(), kKBlockColumns>(
+            at, (work.first_k_block + k_block) * kKBlockColumns, 0, C.tile.height(),
             [&](ptx::Corner corner, int) { ptx::prefetch_to_l2(params_.left_map, corner, left_policy_); });
       }
     }
@@ -142,8 +144,8 @@ class Producer {
     Units units;
     FALCHION_UNROLL
     for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-      const int64_t span = group(work.weights, warpgroup) * params_.spans + work.first_span;
-      units.next[warpgroup] = matrix(work.weights) + span * kSpanBytes;
+      const int64_t k_block = group(work.weights, warpgroup) * params_.k_blocks + work.first_k_block;
+      units.next[warpgroup] = matrix(work.weights) + k_block * kKBlockBytes;
     }
     return units;
   }
@@ -189,13 +191,13 @@ class Producer {
   }
 
   FALCHION_DEVICE void load_right(Origin at, int column, int stage) const {
-    const bool paired = pair_size<C>(params_) > 1;
-    const int rows = paired ? C.tile.width / 2 : C.tile.width;
-    const int first = paired ? schedule_.rank() * rows : 0;
+    const bool multicasts = multicast_size<C>(params_) > 1;
+    const int rows = multicasts ? C.tile.width / 2 : C.tile.width;
+    const int first = multicasts ? schedule_.rank() * rows : 0;
     const uint32_t to = ptx::shared_address(shared_.right(stage));
     for_each_box<C.right, C.tile.width, C.stage_columns()>(
         at, column, first, first + rows, [&](ptx::Corner corner, int offset) {
-          if (paired) return ptx::load_box_for_pair(to + offset, params_.right_map, corner, shared_.full(stage));
+          if (multicasts) return ptx::multicast_box(to + offset, params_.right_map, corner, shared_.full(stage));
           ptx::load_box(to + offset, params_.right_map, corner, shared_.full(stage));
         });
   }

@@ -12,36 +12,36 @@ class ProgramStore {
   static constexpr int kSide = GemmConfig::kChunkColumns;
 
  public:
-  FALCHION_DEVICE ProgramStore(const ProgramParams& params, SharedMemory<C> shared, Seat<C> seat)
+  FALCHION_DEVICE ProgramStore(const ProgramParams& params, SharedMemory<C> shared, ConsumerThread<C> thread)
       : params_(params),
-        chunk_(reinterpret_cast<float*>(shared.store_buffer() + seat.warpgroup * C.chunk_bytes())),
-        seat_(seat) {}
+        chunk_(reinterpret_cast<float*>(shared.store_buffer() + thread.warpgroup * C.chunk_bytes())),
+        thread_(thread) {}
 
-  FALCHION_DEVICE void operator()(const Work<C>& work, Sums<C>& sums) const {
+  FALCHION_DEVICE void operator()(const Work<C>& work, Accumulators<C>& accumulators) const {
     const MatrixCoord extent(work.end_token, columns_of<C>(params_.gemm));
     // The program may be long, so there is one copy of it for all the chunks.
     FALCHION_ROLLED
     for (int first = 0; first < C.tile.width; first += kSide) {
-      seat_.sync();
+      thread_.sync();
       // Or else every chunk's cells and addresses are made ahead of the loop, and spill.
-      ptx::pin(sums);
-      const Seat<C> seat = seat_.anew();
+      ptx::pin(accumulators);
+      const ConsumerThread<C> thread = thread_.anew();
       FALCHION_UNROLL
       for (int j = 0; j < Cells<C>::kOctets; ++j) {
         if (8 * j / kSide * kSide != first) continue;
-        const auto cells = Cells<C>::of(Cells<C>::octet(sums, j));
+        const auto cells = Cells<C>::of(Cells<C>::octet(accumulators, j));
         FALCHION_UNROLL
         for (int i = 0; i < 2; ++i) {
-          *reinterpret_cast<float2*>(at(Cells<C>::along(8 * j % kSide) + Cells<C>::within(seat, i))) = cells.cell[i];
+          *reinterpret_cast<float2*>(at(Cells<C>::along(8 * j % kSide) + Cells<C>::within(thread, i))) = cells.cell[i];
         }
       }
-      seat_.sync();
-      const Position patch{seat.lane / 64 * GemmConfig::kPatchRows, seat.lane & 32};
-      const Position corner = Cells<C>::corner(work, seat) + Cells<C>::along(first) + patch;
+      thread_.sync();
+      const Position patch{thread.lane / 64 * GemmConfig::kPatchRows, thread.lane & 32};
+      const Position corner = Cells<C>::corner(work, thread) + Cells<C>::along(first) + patch;
       if (corner.token >= extent.row() || corner.column >= extent.column()) continue;
       Patch<GemmConfig::kPatchRows, Program...>(params_.epilogue, work.tokens.matrix, {corner.token, corner.column},
                                                 extent)
-          .run([&](int row) { return bits_of(*at(patch + Position{row, seat.lane % 32})); });
+          .run([&](int row) { return bits_of(*at(patch + Position{row, thread.lane % 32})); });
     }
   }
 
@@ -53,7 +53,7 @@ class ProgramStore {
 
   const ProgramParams& params_;
   float* chunk_;
-  Seat<C> seat_;
+  ConsumerThread<C> thread_;
 };
 
 template <GemmConfig C, Instruction... Program>

@@ -16,9 +16,9 @@ namespace falchion::detail::gemm {
 template <GemmConfig C>
 struct TileSource {
   using Element = TypeOf<C.left.element>;
-  using Span = Reader<C>::LeftTile;
+  using KBlock = Reader<C>::LeftTile;
 
-  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
+  FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
 };
 
 /// A tile of FP8, for 16-bit tokens.
@@ -26,26 +26,26 @@ template <GemmConfig C>
 struct WideningSource {
   using Element = Reader<C>::Right;
 
-  struct Span {
+  struct KBlock {
     uint16_t pair[Reader<C>::kSlices][4];
   };
 
-  FALCHION_DEVICE static Span load(const Reader<C>& reader, int stage) {
+  FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) {
     const uint8_t* const tile = reader.left(stage);
-    const int mine = ptx::swizzled(reader.seat.left_row(0), reader.seat.lane % 4 * 2);
-    Span span;
+    const int mine = ptx::swizzled(reader.thread.left_row(0), reader.thread.lane % 4 * 2);
+    KBlock k_block;
     FALCHION_UNROLL
     for (int i = 0; i < 4 * Reader<C>::kSlices; ++i) {
       const uint8_t* const slice = tile + (mine ^ i / 4 * 16);
-      span.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
+      k_block.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
     }
-    return span;
+    return k_block;
   }
 
-  FALCHION_DEVICE static void decode(const Span& span, int slice, Fragment& fragment) {
+  FALCHION_DEVICE static void decode(const KBlock& k_block, int slice, Fragment& fragment) {
     FALCHION_UNROLL
     for (int r = 0; r < 4; ++r) {
-      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(span.pair[slice][r]);
+      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(k_block.pair[slice][r]);
       if constexpr (kSame<Element, BFloat16>) {
         const float2 values = ptx::widen<Float16>(fragment[r]);
         fragment[r] = ptx::narrow<BFloat16>(values.x, values.y);
@@ -59,19 +59,19 @@ template <Format F, class T>
 struct DecodingSource {
   using Element = T;
 
-  struct Span {
+  struct KBlock {
     PackedStep<F> step[2];
   };
 
   const Decoder<F, T>& decoder;
 
-  FALCHION_DEVICE static Span load(const auto& reader, int stage) {
+  FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
     const uint8_t* const units = reader.left(stage);
-    return {PackedStep<F>::load(units, 0, reader.seat.lane), PackedStep<F>::load(units, 1, reader.seat.lane)};
+    return {PackedStep<F>::load(units, 0, reader.thread.lane), PackedStep<F>::load(units, 1, reader.thread.lane)};
   }
 
-  FALCHION_DEVICE void decode(const Span& span, int slice, Fragment& fragment) const {
-    decoder(span.step[slice / kStepSlices], slice % kStepSlices, fragment);
+  FALCHION_DEVICE void decode(const KBlock& k_block, int slice, Fragment& fragment) const {
+    decoder(k_block.step[slice / kStepSlices], slice % kStepSlices, fragment);
   }
 };
 
@@ -80,18 +80,19 @@ template <GemmConfig C, class Source>
 struct OpenStage {
   int index;
   Reader<C>::RightTile right;
-  Source::Span left;
+  Source::KBlock left;
   float left_scales[2] = {1, 1};
   float right_scales[2] = {1, 1};  ///< of 128 rows each
 
   FALCHION_DEVICE explicit OpenStage(Reader<C>& reader)
       : index(reader.ring.next_to_read()), right(reader.right(index)), left(Source::load(reader, index)) {
-    const Seat<C> seat = reader.seat;
+    const ConsumerThread<C> thread = reader.thread;
     const float* const lefts = reader.shared.left_scales(index);
     FALCHION_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (C.left.scales == StageScales::kEach) left_scales[i] = lefts[seat.warpgroup * kGroupRows + seat.left_row(i)];
-      if (C.left.scales == StageScales::kShared) left_scales[i] = lefts[seat.warpgroup];
+      if (C.left.scales == StageScales::kEach)
+        left_scales[i] = lefts[thread.warpgroup * kGroupRows + thread.left_row(i)];
+      if (C.left.scales == StageScales::kShared) left_scales[i] = lefts[thread.warpgroup];
       if (C.right.scales == StageScales::kShared) right_scales[i] = reader.shared.right_scales(index)[2 * i];
     }
   }
@@ -105,17 +106,18 @@ class PartScales {
     const auto* const fours = reinterpret_cast<const float4*>(reader.shared.right_scales(stage) + first_row);
     FALCHION_UNROLL
     for (int i = 0; i < ceil_div(Part, 16); ++i) {
-      of_sixteen_[i] = C.right.scales == StageScales::kEach ? fours[4 * i + reader.seat.lane % 4] : float4{1, 1, 1, 1};
+      of_sixteen_[i] =
+          C.right.scales == StageScales::kEach ? fours[4 * i + reader.thread.lane % 4] : float4{1, 1, 1, 1};
     }
   }
 
   /// sums += part * the left rows' scales * these.
-  FALCHION_DEVICE void add(float* sums, const float (&part)[Part / 2], const float (&left)[2]) const {
+  FALCHION_DEVICE void add(float* accumulators, const float (&part)[Part / 2], const float (&left)[2]) const {
     FALCHION_UNROLL
     for (int i = 0; i < Part / 2; ++i) {
       const float4 four = of_sixteen_[i / 8];
       const float right = i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
-      sums[i] = fmaf(part[i], left[i / 2 % 2] * right, sums[i]);
+      accumulators[i] = fmaf(part[i], left[i / 2 % 2] * right, accumulators[i]);
     }
   }
 
@@ -152,7 +154,7 @@ FALCHION_DEVICE void start_part(const Source& source, const OpenStage<C, Source>
 ///
 /// Shared memory answers slowly while the tensor cores read it, so every load is made a step before its use.
 template <int Width, GemmConfig C, class Source>
-FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans, Sums<C>& sums) {
+FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_blocks, Accumulators<C>& accumulators) {
   constexpr int kPart = C.part_width(Width);
   // Opening the next stage under the last products takes it off the critical path, but keeps a stage longer.
   constexpr bool kOpensEarly = !C.left_in_registers() && Width >= 128;
@@ -160,7 +162,7 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans,
   OpenStage<C, Source> stage(reader);
   float part[kPart / 2];
   FALCHION_ROLLED
-  for (; spans > 0; --spans) {
+  for (; k_blocks > 0; --k_blocks) {
     const int index = stage.index;
     Fragment fragments[Reader<C>::kSlices];
     FALCHION_UNROLL
@@ -171,25 +173,26 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int spans,
                               stage.left_scales[1] * stage.right_scales[row / 128]};
 
       const bool last = row + kPart == Width;
-      if (last && kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
+      if (last && kOpensEarly && k_blocks > 1) stage = OpenStage<C, Source>(reader);
       ptx::wgmma_wait<0>();
       ptx::pin(part);
       if (last) reader.ring.release(index);
-      if (last && !kOpensEarly && spans > 1) stage = OpenStage<C, Source>(reader);
-      right_scales.add(sums + row / 2, part, scales);
+      if (last && !kOpensEarly && k_blocks > 1) stage = OpenStage<C, Source>(reader);
+      right_scales.add(accumulators + row / 2, part, scales);
     }
   }
 }
 
 /// For MX rows whose scales span too much to fold: each block is summed alone, and promoted under its own scale.
 template <GemmConfig C>
-FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int spans, Sums<C>& sums) {
-  using Source = FoldingSource<C.left.format, true>;
+FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,
+                                    Accumulators<C>& accumulators) {
+  using Source = ToFp8Source<C.left.format, true>;
   constexpr int kPart = C.tile.width > 64 ? 32 : C.tile.width;
   const Source source(summary);
   float part[kPart / 2];
   FALCHION_ROLLED
-  for (; spans > 0; --spans) {
+  for (; k_blocks > 0; --k_blocks) {
     const OpenStage<C, Source> stage(reader);
     FALCHION_ROLLED
     for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
@@ -211,7 +214,7 @@ FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int 
         ptx::wgmma_commit();
         ptx::wgmma_wait<0>();
         ptx::pin(part);
-        right_scales.add(sums + row / 2, part, scales);
+        right_scales.add(accumulators + row / 2, part, scales);
       }
     }
     reader.ring.release(stage.index);

@@ -11,11 +11,11 @@ namespace falchion::detail::gemm {
 using ptx::Fragment;
 
 template <GemmConfig C>
-using Sums = float[C.tile.width / 2];
+using Accumulators = float[C.tile.width / 2];
 
 /// A thread among the consumers.
 template <GemmConfig C>
-struct Seat {
+struct ConsumerThread {
   int warpgroup;
   int lane;  ///< of 128
 
@@ -25,9 +25,9 @@ struct Seat {
   }
 
   /// For after a main loop that has no registers to spare for addresses that are the same in every tile.
-  [[nodiscard]] FALCHION_DEVICE Seat anew() const {
+  [[nodiscard]] FALCHION_DEVICE ConsumerThread anew() const {
     return C.tile.width >= 64 && C.store != GemmStore::kReduce
-               ? Seat{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)}
+               ? ConsumerThread{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)}
                : *this;
   }
 
@@ -59,13 +59,13 @@ struct Reader {
   using RightTile = StageTile<C.right, C.tile.width>;
 
   static constexpr int kSlices = C.stage_columns() * sizeof(Right) / kSliceBytes;
-  static constexpr int kStagesPerSpan = kSpanColumns / C.stage_columns();
+  static constexpr int kStagesPerKBlock = kKBlockColumns / C.stage_columns();
 
   SharedMemory<C> shared;
   Ring<C> ring;
-  Seat<C> seat;
+  ConsumerThread<C> thread;
 
-  [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, seat.warpgroup); }
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, thread.warpgroup); }
   [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return {shared.right(0), stage * C.tile_bytes()}; }
   [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const { return {left(0), stage * C.tile_bytes()}; }
 };

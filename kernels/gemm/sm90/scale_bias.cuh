@@ -8,25 +8,25 @@ namespace falchion::detail::gemm {
 /// Values are asked for before the main loop and kept as raw bits, so nothing waits for them. A thread holds those of
 /// its two left rows, and a warp those of the right rows between its lanes.
 template <GemmConfig C>
-class Terms {
+class ScaleBias {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
   // The widest promoting loops have few registers to spare, or none.
   static constexpr bool kEarlyBias = C.accumulators() <= 144;
   static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
 
  public:
-  FALCHION_DEVICE Terms(const GemmParams& params, const Work<C>& work, Seat<C> seat)
-      : params_(params), work_(work), seat_(seat) {
+  FALCHION_DEVICE ScaleBias(const GemmParams& params, const Work<C>& work, ConsumerThread<C> thread)
+      : params_(params), work_(work), thread_(thread) {
     if constexpr (kEarlyScales) load_scales();
     if constexpr (kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
   }
 
-  FALCHION_DEVICE void apply(Correction correction, Sums<C>& sums) {
-    seat_ = seat_.anew();
+  FALCHION_DEVICE void apply(Correction correction, Accumulators<C>& accumulators) {
+    thread_ = thread_.anew();
     if constexpr (!kEarlyScales) load_scales();
     if constexpr (!kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
     if (params_.right.scale.data) [[unlikely]] {
-      for_each_sum(params_.right.scale, right_scales_, sums, [](float& sum, float scale) { sum *= scale; });
+      for_each_sum(params_.right.scale, right_scales_, accumulators, [](float& sum, float scale) { sum *= scale; });
     }
     if (C.packed() || has_left_scale() || (!C.tile.tokens_left && has_bias())) {
       FALCHION_UNROLL
@@ -35,20 +35,20 @@ class Terms {
         const float bias = !C.tile.tokens_left && has_bias() ? value(params_.bias, biases_[h]) : 0;
         FALCHION_UNROLL
         for (int i = 0; i < C.tile.width / 4; ++i) {
-          float& sum = sums[i / 2 * 4 + 2 * h + i % 2];
+          float& sum = accumulators[i / 2 * 4 + 2 * h + i % 2];
           sum = fmaf(sum, scale, bias);
         }
       }
     }
     if constexpr (C.tile.tokens_left) {
-      if (has_bias()) for_each_sum(params_.bias, biases_, sums, [](float& sum, float bias) { sum += bias; });
+      if (has_bias()) for_each_sum(params_.bias, biases_, accumulators, [](float& sum, float bias) { sum += bias; });
     }
   }
 
  private:
   /// Where a cluster has split K, the CTA with its first part adds it.
   [[nodiscard]] FALCHION_DEVICE bool has_bias() const {
-    return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_span == 0);
+    return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_k_block == 0);
   }
 
   /// Packed MX weights never have one, and need no registers for it.
@@ -69,7 +69,7 @@ class Terms {
     const uint8_t* const matrix = values.data + at.matrix * values.matrix_stride;
     FALCHION_UNROLL
     for (int i = 0; i < N; ++i) {
-      const int row = Left ? seat_.warpgroup * kGroupRows + seat_.left_row(i) : 32 * i + seat_.lane % 32;
+      const int row = Left ? thread_.warpgroup * kGroupRows + thread_.left_row(i) : 32 * i + thread_.lane % 32;
       const uint8_t* const from = matrix + lesser(at.row + row, last) * values.stride;
       bits[i] = values.dtype == DType::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
                                                 : *reinterpret_cast<const uint16_t*>(from);
@@ -83,24 +83,24 @@ class Terms {
 
   /// Calls visit(sum, the value of its right row).
   template <class Visit>
-  FALCHION_DEVICE void for_each_sum(const PerRow& values, const uint32_t (&bits)[kPerLane], Sums<C>& sums,
-                                    Visit visit) const {
+  FALCHION_DEVICE void for_each_sum(const PerRow& values, const uint32_t (&bits)[kPerLane],
+                                    Accumulators<C>& accumulators, Visit visit) const {
     float held[kPerLane];
     FALCHION_UNROLL
     for (int i = 0; i < kPerLane; ++i) held[i] = value(values, bits[i]);
     FALCHION_UNROLL
     for (int i = 0; i < C.tile.width / 4; ++i) {
       const int j = i / 2;
-      const int row = j % 4 * 8 + seat_.lane % 4 * 2 + i % 2;
+      const int row = j % 4 * 8 + thread_.lane % 4 * 2 + i % 2;
       const float mine = __shfl_sync(ptx::kWholeWarp, held[j / 4], row);
-      visit(sums[4 * j + i % 2], mine);
-      visit(sums[4 * j + 2 + i % 2], mine);
+      visit(accumulators[4 * j + i % 2], mine);
+      visit(accumulators[4 * j + 2 + i % 2], mine);
     }
   }
 
   const GemmParams& params_;
   const Work<C>& work_;
-  Seat<C> seat_;
+  ConsumerThread<C> thread_;
   uint32_t left_scales_[2];
   uint32_t right_scales_[kPerLane];
   uint32_t biases_[C.tile.tokens_left ? kPerLane : 2];

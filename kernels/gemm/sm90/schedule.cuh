@@ -18,8 +18,8 @@ struct Work {
   Origin tokens;
   Origin weights;
   int end_token;  ///< of the matrix or the group
-  int first_span;
-  int spans;
+  int first_k_block;
+  int k_blocks;
 
   [[nodiscard]] FALCHION_DEVICE Origin left() const { return C.tile.tokens_left ? tokens : weights; }
   [[nodiscard]] FALCHION_DEVICE Origin right() const { return C.tile.tokens_left ? weights : tokens; }
@@ -56,19 +56,22 @@ class Schedule {
     } else if constexpr (C.stream_k) {
       stream(visit);
     } else {
-      for (uint32_t index = in_pairs(blockIdx.x); index < tiles(); index += in_pairs(gridDim.x)) visit(of_batch(index));
+      for (uint32_t index = in_clusters(blockIdx.x); index < tiles(); index += in_clusters(gridDim.x))
+        visit(of_batch(index));
     }
   }
 
   /// This CTA's place in its cluster.
   [[nodiscard]] FALCHION_DEVICE int rank() const {
-    return int(kSplit ? blockIdx.x % params_.split : blockIdx.x & (pair_size<C>(params_) - 1));
+    return int(kSplit ? blockIdx.x % params_.split : blockIdx.x & (multicast_size<C>(params_) - 1));
   }
 
  private:
   static constexpr bool kSplit = C.store == GemmStore::kReduce;
 
-  [[nodiscard]] FALCHION_DEVICE uint32_t in_pairs(uint32_t ctas) const { return ctas >> (pair_size<C>(params_) - 1); }
+  [[nodiscard]] FALCHION_DEVICE uint32_t in_clusters(uint32_t ctas) const {
+    return ctas >> (multicast_size<C>(params_) - 1);
+  }
 
   [[nodiscard]] FALCHION_DEVICE uint32_t tiles() const {
     return params_.batches * params_.token_tiles * params_.row_tiles;
@@ -78,16 +81,17 @@ class Schedule {
   template <class Visit>
   FALCHION_DEVICE void stream(Visit visit) const {
     const uint32_t whole_tiles = params_.stream.whole_tiles;
-    const uint32_t spans = params_.spans;
-    const uint32_t begin = in_pairs(blockIdx.x) * params_.stream.share;
-    uint32_t end = lesser(begin + params_.stream.share, (tiles() - whole_tiles) * spans);
-    for (uint32_t index = in_pairs(blockIdx.x); index < whole_tiles || end > begin; index += in_pairs(gridDim.x)) {
-      const uint32_t streamed = (end - 1) / spans;
+    const uint32_t k_blocks = params_.k_blocks;
+    const uint32_t begin = in_clusters(blockIdx.x) * params_.stream.share;
+    uint32_t end = lesser(begin + params_.stream.share, (tiles() - whole_tiles) * k_blocks);
+    for (uint32_t index = in_clusters(blockIdx.x); index < whole_tiles || end > begin;
+         index += in_clusters(gridDim.x)) {
+      const uint32_t streamed = (end - 1) / k_blocks;
       Work<C> work = of_batch(index < whole_tiles ? index : whole_tiles + streamed);
       if (index >= whole_tiles) {
-        const uint32_t first = greater(streamed * spans, begin);
-        work.first_span = int(first - streamed * spans);
-        work.spans = int(end - first);
+        const uint32_t first = greater(streamed * k_blocks, begin);
+        work.first_k_block = int(first - streamed * k_blocks);
+        work.k_blocks = int(end - first);
         end = first;
       }
       visit(work);
@@ -96,8 +100,8 @@ class Schedule {
 
   [[nodiscard]] FALCHION_DEVICE Work<C> part() const {
     Work<C> work = of_batch(blockIdx.x / params_.split);
-    work.first_span = int(uint32_t(params_.spans) * rank() / params_.split);
-    work.spans = int(uint32_t(params_.spans) * (rank() + 1) / params_.split) - work.first_span;
+    work.first_k_block = int(uint32_t(params_.k_blocks) * rank() / params_.split);
+    work.k_blocks = int(uint32_t(params_.k_blocks) * (rank() + 1) / params_.split) - work.first_k_block;
     return work;
   }
 
@@ -121,15 +125,15 @@ class Schedule {
       token_tile = band_start + in_band % band_tiles;
       row_tile = in_band / band_tiles;
     }
-    if constexpr (C.can_pair()) {
+    if constexpr (C.can_multicast()) {
       uint32_t& left_tile = C.tile.tokens_left ? token_tile : row_tile;
-      left_tile = left_tile * params_.pair + rank();
+      left_tile = left_tile * params_.multicast + rank();
     }
     return {.tokens = {0, int(token_tile) * C.tile.tokens()},
             .weights = {0, int(row_tile) * C.tile.weight_rows()},
             .end_token = C.tile.tokens_left ? params_.left.rows : params_.right.rows,
-            .first_span = 0,
-            .spans = params_.spans};
+            .first_k_block = 0,
+            .k_blocks = params_.k_blocks};
   }
 
   const GemmParams& params_;

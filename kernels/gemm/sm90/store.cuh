@@ -19,8 +19,8 @@ class Store {
   using ChunkResults = uint32_t[C.chunk_width() / 4];
 
  public:
-  FALCHION_DEVICE Store(const GemmParams& params, SharedMemory<C> shared, Seat<C> seat)
-      : params_(params), shared_(shared), seat_(seat) {}
+  FALCHION_DEVICE Store(const GemmParams& params, SharedMemory<C> shared, ConsumerThread<C> thread)
+      : params_(params), shared_(shared), thread_(thread) {}
 
   /// By one thread, with the other barriers.
   FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
@@ -36,13 +36,13 @@ class Store {
     if constexpr (C.store == GemmStore::kReduce && !C.inbox_reuses_stages()) ptx::cluster_arrive();
   }
 
-  FALCHION_DEVICE void operator()(const Work<C>& work, const Sums<C>& sums) const {
+  FALCHION_DEVICE void operator()(const Work<C>& work, const Accumulators<C>& accumulators) const {
     if constexpr (C.store == GemmStore::kDirect) {
       FALCHION_UNROLL
-      for (int j = 0; j < kOctets; ++j) store_octet(work, j, Cells<C>::octet(sums, j));
+      for (int j = 0; j < kOctets; ++j) store_octet(work, j, Cells<C>::octet(accumulators, j));
     }
-    if constexpr (C.store == GemmStore::kStaged) store_staged(work, sums);
-    if constexpr (C.store == GemmStore::kReduce) reduce_and_store(work, sums);
+    if constexpr (C.store == GemmStore::kStaged) store_staged(work, accumulators);
+    if constexpr (C.store == GemmStore::kReduce) reduce_and_store(work, accumulators);
   }
 
   /// By every consumer, before it exits.
@@ -72,7 +72,7 @@ class Store {
     const auto cells = Cells<C>::of(octet);
     FALCHION_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const Position at = Cells<C>::corner(work, seat_) + Cells<C>::along(8 * j) + Cells<C>::within(seat_, i);
+      const Position at = Cells<C>::corner(work, thread_) + Cells<C>::along(8 * j) + Cells<C>::within(thread_, i);
       if (at.token >= work.end_token || at.column >= columns_of<C>(params_)) continue;
       uint8_t* const to = address(work, at);
       const Pair pair = results(cells.cell[i]);
@@ -89,12 +89,12 @@ class Store {
   }
 
   /// Each warpgroup has a buffer of its own, so that one can go on multiplying while another stores.
-  FALCHION_DEVICE void store_staged(const Work<C>& work, const Sums<C>& sums) const {
+  FALCHION_DEVICE void store_staged(const Work<C>& work, const Accumulators<C>& accumulators) const {
     constexpr int kChunks = C.tile.width / C.chunk_width();
     constexpr int kRound = C.buffered_chunks();
-    uint8_t* const buffer = shared_.store_buffer() + seat_.warpgroup * kRound * C.chunk_bytes();
+    uint8_t* const buffer = shared_.store_buffer() + thread_.warpgroup * kRound * C.chunk_bytes();
     const auto corner = [&](int chunk) {
-      return Cells<C>::corner(work, seat_) + Cells<C>::along(chunk * C.chunk_width());
+      return Cells<C>::corner(work, thread_) + Cells<C>::along(chunk * C.chunk_width());
     };
     FALCHION_UNROLL
     for (int first = 0; first < kChunks; first += kRound) {
@@ -102,16 +102,16 @@ class Store {
       ChunkResults chunks[kRound];
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
-        results_of(sums, chunk, chunks[chunk - first]);
+        results_of(accumulators, chunk, chunks[chunk - first]);
       }
-      if (seat_.lane == 0) ptx::wait_for_store_sources();
-      seat_.sync();
+      if (thread_.lane == 0) ptx::wait_for_store_sources();
+      thread_.sync();
       FALCHION_UNROLL
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
         fill(buffer + (chunk - first) * C.chunk_bytes(), chunks[chunk - first]);
       }
       ptx::publish_to_tma();
-      seat_.sync();
+      thread_.sync();
       FALCHION_ROLLED
       for (int chunk = first; chunk < lesser(first + kRound, kChunks); ++chunk) {
         send(work, corner(chunk), buffer + (chunk - first) * C.chunk_bytes());
@@ -119,10 +119,10 @@ class Store {
     }
   }
 
-  FALCHION_DEVICE static void results_of(const Sums<C>& sums, int chunk, ChunkResults& words) {
+  FALCHION_DEVICE static void results_of(const Accumulators<C>& accumulators, int chunk, ChunkResults& words) {
     FALCHION_UNROLL
     for (int j = 0; j < C.chunk_width() / 8; ++j) {
-      const auto cells = Cells<C>::of(Cells<C>::octet(sums, chunk * C.chunk_width() / 8 + j));
+      const auto cells = Cells<C>::of(Cells<C>::octet(accumulators, chunk * C.chunk_width() / 8 + j));
       FALCHION_UNROLL
       for (int i = 0; i < 2; ++i) words[2 * j + i] = results(cells.cell[i]).word[0];
     }
@@ -135,7 +135,7 @@ class Store {
     FALCHION_UNROLL
     for (int i = 0; i < C.chunk_width() / 4; ++i) {
       // The swizzle spreads a warp's cells over all the banks, and repeats every eight tokens.
-      const Position at = Cells<C>::within(seat_, i % 2);
+      const Position at = Cells<C>::within(thread_, i % 2);
       const Position step = Cells<C>::along(i / 2 * 8);
       const int mine = ptx::swizzled<kRowBytes>(at.token, at.column * kColumnBytes);
       uint8_t* const to = buffer + (mine ^ step.column * kColumnBytes) + step.token * kRowBytes;
@@ -148,14 +148,14 @@ class Store {
     const int tokens = work.end_token - corner.token;
     if (!C.grouped || tokens >= C.chunk_width()) {
       const ptx::Corner box{corner.column >> int{kGated}, corner.token, work.tokens.matrix};
-      if (seat_.lane == 0) ptx::store_box(params_.out_map, box, ptx::shared_address(chunk));
+      if (thread_.lane == 0) ptx::store_box(params_.out_map, box, ptx::shared_address(chunk));
       return;
     }
     constexpr int kPieces = C.chunk_row_bytes() / sizeof(Words4);
-    const int piece = seat_.lane % kPieces;
+    const int piece = thread_.lane % kPieces;
     const int column = corner.column + piece * (GemmConfig::kChunkColumns / kPieces);
     if (column >= columns_of<C>(params_)) return;
-    for (int token = seat_.lane / kPieces; token < tokens; token += kGroupLanes / kPieces) {
+    for (int token = thread_.lane / kPieces; token < tokens; token += kGroupLanes / kPieces) {
       *reinterpret_cast<Words4*>(address(work, {corner.token + token, column})) =
           *reinterpret_cast<const Words4*>(chunk + ptx::swizzled<C.chunk_row_bytes()>(token, piece * sizeof(Words4)));
     }
@@ -163,13 +163,13 @@ class Store {
 
   /// The tile's pieces are dealt out to the cluster's CTAs in turn. Each CTA sends its sums for a piece to the owner,
   /// which adds them in rank order, so the result does not depend on who finishes first.
-  FALCHION_DEVICE void reduce_and_store(const Work<C>& work, const Sums<C>& sums) const {
+  FALCHION_DEVICE void reduce_and_store(const Work<C>& work, const Accumulators<C>& accumulators) const {
     const int split = params_.split;
     const int rank = Schedule<C>(params_).rank();
-    const int first_piece = (seat_.warpgroup * 4 + seat_.lane / 32) * kOctets;
+    const int first_piece = (thread_.warpgroup * 4 + thread_.lane / 32) * kOctets;
     // A piece's `split` contributions lie side by side in the inbox.
     auto* const inbox =
-        reinterpret_cast<float4*>(C.inbox_reuses_stages() ? shared_.base : shared_.store_buffer()) + seat_.lane % 32;
+        reinterpret_cast<float4*>(C.inbox_reuses_stages() ? shared_.base : shared_.store_buffer()) + thread_.lane % 32;
 
     if constexpr (C.inbox_reuses_stages()) ptx::cluster_arrive();
     ptx::cluster_wait();
@@ -178,7 +178,7 @@ class Store {
     FALCHION_UNROLL
     for (int j = 0; j < kOctets; ++j) {
       const float4* const slot = inbox + (first_piece + j - owner + rank) * 32;
-      ptx::send(owner, ptx::shared_address(slot), shared_.inbox_full(), Cells<C>::octet(sums, j));
+      ptx::send(owner, ptx::shared_address(slot), shared_.inbox_full(), Cells<C>::octet(accumulators, j));
       if (++owner == split) owner = 0;
     }
 
@@ -201,7 +201,7 @@ class Store {
 
   const GemmParams& params_;
   SharedMemory<C> shared_;
-  Seat<C> seat_;
+  ConsumerThread<C> thread_;
 };
 
 }  // namespace falchion::detail::gemm

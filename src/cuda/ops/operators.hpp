@@ -42,16 +42,16 @@ KernelSource copy_kernel(const DType& dtype);
 // Passes before a GEMM. `from` is not packed. Rows that they write hold all of its matrices, on a 16-byte pitch.
 
 /// To BF16 or FP16: elements times their block's scale in NVFP4 and MX, and otherwise FP8 elements alone.
-void widen(const Queue& queue, const Factor& from, const Rows& to);
-KernelSource widen_kernel(const Factor& from, DType to);
+void widen(const Queue& queue, const GemmOperand& from, const Rows& to);
+KernelSource widen_kernel(const GemmOperand& from, DType to);
 
 /// From MX to FP8 codes, E5M2 if `from` is, and contiguous powers of two for each 128 columns. Needs sm_90.
-void align_blocks(const Queue& queue, const Factor& from, const Rows& codes, float* scales);
-KernelSource align_kernel(const Factor& from);
+void align_blocks(const Queue& queue, const GemmOperand& from, const Rows& codes, float* scales);
+KernelSource align_kernel(const GemmOperand& from);
 
 /// To contiguous FP32, with one for each block of each matrix.
-void copy_scales(const Queue& queue, const Factor& from, float* to);
-KernelSource copy_scales_kernel(const Factor& from);
+void copy_scales(const Queue& queue, const GemmOperand& from, float* to);
+KernelSource copy_scales_kernel(const GemmOperand& from);
 
 // For a problem that the Hopper family takes: what its plans depend on, and a run with one of them.
 GemmShape hopper_shape(const GemmProblem& problem);

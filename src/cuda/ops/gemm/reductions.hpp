@@ -15,11 +15,11 @@ class Reductions {
   void finish(const Queue& queue) const;
 
  private:
-  std::vector<std::pair<Instruction, FoldParams>> folds_;
+  std::vector<std::pair<Instruction, ReduceParams>> reductions_;
 };
 
 /// Only the instruction's operation and type count.
-KernelSource fold_source(const Instruction& reduction);
-void add_fold_kernels(const std::vector<Instruction>& program, std::vector<KernelSource>& sources);
+KernelSource reduce_source(const Instruction& reduction);
+void add_reduce_kernels(const std::vector<Instruction>& program, std::vector<KernelSource>& sources);
 
 }  // namespace falchion::detail::cuda

@@ -68,10 +68,10 @@ KernelSource backward_source(const NormBackwardConfig& c) {
           .threads = c.spread.threads * c.spread.rows};
 }
 
-KernelSource fold_source(const DType& dtype) {
-  return {.name = concat("falchion_rms_norm_fold_", dtype),
+KernelSource reduce_source(const DType& dtype) {
+  return {.name = concat("falchion_rms_norm_reduce_", dtype),
           .header = "norm/backward.cuh",
-          .function = concat("norm::fold_partials<", cuda::literal(dtype), ">"),
+          .function = concat("norm::reduce_partials<", cuda::literal(dtype), ">"),
           .params = "NormBackwardParams",
           .threads = kPlainThreads};
 }
@@ -120,7 +120,7 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace
     kernel.launch(queue, grid, p);
   }
   if (config.has_d_weight) {
-    kernel_for(queue, p.d_weight.dtype, fold_source).launch(queue, {ceil_div(p.total.width, kFoldColumns)}, p);
+    kernel_for(queue, p.d_weight.dtype, reduce_source).launch(queue, {ceil_div(p.total.width, kReduceColumns)}, p);
   }
 }
 
@@ -131,7 +131,7 @@ std::vector<KernelSource> rms_norm_catalog(int sm) {
   constexpr std::pair<NormTypes, RowAccess> kKinds[] = {{kUsual, kAligned},
                                                         {{kFloat16, kFloat16, kFloat32, true, kShifted}, kShifted},
                                                         {{kFloat32, kFloat32, kFloat32, false, kAligned}, kStrided}};
-  std::vector<KernelSource> sources = {fold_source(kBFloat16)};
+  std::vector<KernelSource> sources = {reduce_source(kBFloat16)};
   const auto add = [&](const NormTypes& types, bool adds, std::optional<Format> format, int64_t width,
                        RowAccess access) {
     const Spread spread = spread_of(width, types.total, access, sm);

@@ -22,20 +22,20 @@ KernelSource copy_source(const int& bytes) {
 
 CopyPlan plan_copy(const CopyParams& rows) {
   const auto& [from, to] = rows;
-  if (!has_aligned_rows(to, CopyPlan::kPieceBytes)) return {rows, CopyRoute::kElements, to.count, to.width};
+  if (!has_aligned_rows(to, CopyPlan::kPieceBytes)) return {rows, CopyMethod::kElements, to.count, to.width};
   const int64_t pieces = ceil_div(to.width * bytes_of(to.dtype), CopyPlan::kPieceBytes);
-  if (has_aligned_rows(from, CopyPlan::kPieceBytes)) return {rows, CopyRoute::kVectors, to.count, pieces};
+  if (has_aligned_rows(from, CopyPlan::kPieceBytes)) return {rows, CopyMethod::kVectors, to.count, pieces};
   if (std::abs(from.column_stride) <= std::abs(from.level[0].stride)) {
-    return {rows, CopyRoute::kGatherAlong, to.count, pieces};
+    return {rows, CopyMethod::kGatherAlong, to.count, pieces};
   }
-  return {rows, CopyRoute::kGatherDown, ceil_div(pieces, 2), 2 * to.count};
+  return {rows, CopyMethod::kGatherDown, ceil_div(pieces, 2), 2 * to.count};
 }
 
 KernelSource scales_source(const DType& dtype) {
   return {.name = concat("falchion_copy_scales_", dtype),
           .header = "copy.cuh",
           .function = concat("copy_scales<", literal(dtype), ">"),
-          .params = "FactorScalesParams",
+          .params = "CopyScalesParams",
           .threads = kPlainThreads};
 }
 
@@ -47,7 +47,7 @@ struct AlignConfig {
 };
 
 /// A strip is a warp's, unless a whole row needs fewer lanes.
-AlignConfig align_config(const Factor& from) {
+AlignConfig align_config(const GemmOperand& from) {
   constexpr int kLength = 16;
   constexpr int kChunks = 4;
   const auto wanted = std::bit_ceil(uint64_t(ceil_div(from.columns, kLength * kChunks)));
@@ -72,17 +72,17 @@ void copy(const Queue& queue, const CopyParams& params) {
   launch_items(queue, copy_source, bytes_of(params.to.dtype), plan.lines * plan.line_items, plan);
 }
 
-KernelSource copy_scales_kernel(const Factor& from) { return scales_source(from.scale.dtype); }
+KernelSource copy_scales_kernel(const GemmOperand& from) { return scales_source(from.scale.dtype); }
 
-void copy_scales(const Queue& queue, const Factor& from, float* to) {
-  const FactorScalesParams params{from, to, ceil_div(from.rows, from.block.rows),
-                                  ceil_div(from.columns, from.block.columns)};
+void copy_scales(const Queue& queue, const GemmOperand& from, float* to) {
+  const CopyScalesParams params{from, to, ceil_div(from.rows, from.block.rows),
+                                ceil_div(from.columns, from.block.columns)};
   launch_items(queue, scales_source, from.scale.dtype, from.matrices * params.rows * params.columns, params);
 }
 
-KernelSource align_kernel(const Factor& from) { return align_source(align_config(from)); }
+KernelSource align_kernel(const GemmOperand& from) { return align_source(align_config(from)); }
 
-void align_blocks(const Queue& queue, const Factor& from, const Rows& codes, float* scales) {
+void align_blocks(const Queue& queue, const GemmOperand& from, const Rows& codes, float* scales) {
   const AlignConfig config = align_config(from);
   const Grid grid{strip_ctas(config.walk, codes)};
   if (grid.ctas == 0) return;
@@ -101,7 +101,7 @@ std::vector<KernelSource> prepare_catalog(int sm) {
                         {.data = somewhere + 1, .width = 512, .column_stride = 1},
                         {.data = somewhere, .width = 64, .column_stride = 8}};
   for (const Rows& data : kinds) {
-    Factor from{.data = data, .columns = data.width};
+    GemmOperand from{.data = data, .columns = data.width};
     from.data.dtype = kFloat8E4M3FN;
     sources.push_back(widen_kernel(from, kBFloat16));
     from.data.dtype = kFloat8E5M2;

@@ -84,10 +84,12 @@ StripKernel dequantizing_kernel(const QuantizeParams& params) {
   return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
 }
 
-bool has_byte_scales(const Factor& factor) { return factor.has_format && !is_floating(info_of(factor.format).scale); }
+bool has_byte_scales(const GemmOperand& operand) {
+  return operand.has_format && !is_floating(info_of(operand.format).scale);
+}
 
 /// The rows of a factor as widen() reads them. Without byte scales the format names only the element.
-QuantizedRows rows_to_widen(const Factor& from) {
+QuantizedRows rows_to_widen(const GemmOperand& from) {
   QuantizedRows rows = from.quantized_rows();
   rows.global_scale = {};
   if (has_byte_scales(from)) return rows;
@@ -95,7 +97,7 @@ QuantizedRows rows_to_widen(const Factor& from) {
 }
 
 /// The result's rows are aligned, and ragged only where the factor's are, so they have no say.
-StripKernel widening_kernel(const Factor& from, DType to) {
+StripKernel widening_kernel(const GemmOperand& from, DType to) {
   StripKernel kernel = dequantizing_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
   if (!has_byte_scales(from)) kernel.function = "widen";
   return kernel;
@@ -164,9 +166,9 @@ void dequantize(const Queue& queue, const QuantizeParams& params) {
 
 KernelSource dequantize_kernel(const QuantizeParams& params) { return source_of(dequantizing_kernel(params)); }
 
-KernelSource widen_kernel(const Factor& from, DType to) { return source_of(widening_kernel(from, to)); }
+KernelSource widen_kernel(const GemmOperand& from, DType to) { return source_of(widening_kernel(from, to)); }
 
-void widen(const Queue& queue, const Factor& from, const Rows& to) {
+void widen(const Queue& queue, const GemmOperand& from, const Rows& to) {
   const StripKernel kernel = widening_kernel(from, to.dtype);
   launch(queue, kernel, {strip_ctas(kernel.config.walk, to)}, {to, rows_to_widen(from)});
 }

@@ -35,27 +35,27 @@ NumberSet numbers_of(DType dtype) {
   }
 }
 
-NumberSet numbers_of(const Factor& factor) {
-  const NumberSet elements = numbers_of(factor.data.dtype);
-  return factor.scaled ? elements * numbers_of(factor.scale.dtype) : elements;
+NumberSet numbers_of(const GemmOperand& operand) {
+  const NumberSet elements = numbers_of(operand.data.dtype);
+  return operand.scaled ? elements * numbers_of(operand.scale.dtype) : elements;
 }
 
 }  // namespace
 
-Route route_for(const GemmProblem& problem) {
+ComputeType compute_type_for(const GemmProblem& problem) {
   const auto holds_both = [&](const NumberSet& set) {
     return set.holds(numbers_of(problem.a)) && set.holds(numbers_of(problem.b));
   };
-  if (problem.accumulator == DType::kInt32) return Route::kInt8;
-  if (holds_both(numbers_of(DType::kBFloat16))) return Route::kBFloat16;
-  if (holds_both(numbers_of(DType::kFloat16))) return Route::kFloat16;
-  return holds_both(kTf32) ? Route::kTf32 : Route::kFloat32;
+  if (problem.accumulator == DType::kInt32) return ComputeType::kInt8;
+  if (holds_both(numbers_of(DType::kBFloat16))) return ComputeType::kBFloat16;
+  if (holds_both(numbers_of(DType::kFloat16))) return ComputeType::kFloat16;
+  return holds_both(kTf32) ? ComputeType::kTf32 : ComputeType::kFloat32;
 }
 
-bool is_stored_type(Route route, DType dtype) {
-  if (route == Route::kInt8) return is_integer(dtype);
-  if (route == Route::kBFloat16) return dtype == DType::kBFloat16;
-  return dtype == (route == Route::kFloat16 ? DType::kFloat16 : DType::kFloat32);
+bool is_stored_type(ComputeType compute_type, DType dtype) {
+  if (compute_type == ComputeType::kInt8) return is_integer(dtype);
+  if (compute_type == ComputeType::kBFloat16) return dtype == DType::kBFloat16;
+  return dtype == (compute_type == ComputeType::kFloat16 ? DType::kFloat16 : DType::kFloat32);
 }
 
 }  // namespace falchion::detail::cuda

@@ -8,9 +8,9 @@ namespace falchion::detail::cuda {
 
 /// The fastest route whose type holds every value that either factor can have. Nothing is rounded on the way to the
 /// tensor cores; on the FP32 route an element times its scale is rounded once, as on the CPU.
-Route route_for(const GemmProblem& problem);
+ComputeType compute_type_for(const GemmProblem& problem);
 
 /// Whether elements of this type need no conversion on the route.
-bool is_stored_type(Route route, DType dtype);
+bool is_stored_type(ComputeType compute_type, DType dtype);
 
 }  // namespace falchion::detail::cuda

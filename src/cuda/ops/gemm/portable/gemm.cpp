@@ -12,29 +12,30 @@ namespace falchion::detail::cuda {
 namespace {
 
 /// `starts_anywhere`: a tile's first row need not be a multiple of `tile_rows`.
-FactorConfig factor_config(const Factor& factor, const PortableConfig& config, int tile_rows, bool starts_anywhere) {
-  const Rows& data = factor.data;
-  FactorConfig result{Access::kScalar, true, data.dtype, factor.scaled, factor.scale.dtype, {}};
-  if (factor.is_packed) {
+OperandConfig operand_config(const GemmOperand& operand, const PortableConfig& config, int tile_rows,
+                             bool starts_anywhere) {
+  const Rows& data = operand.data;
+  OperandConfig result{Access::kScalar, true, data.dtype, operand.scaled, operand.scale.dtype, {}};
+  if (operand.is_packed) {
     result.access = Access::kPacked;
-    result.format = factor.format;
+    result.format = operand.format;
     return result;
   }
   const int64_t row_stride = data.level[0].stride;
-  result.along_k = factor.rows == 1 || row_stride == 0 || std::abs(data.column_stride) <= std::abs(row_stride);
+  result.along_k = operand.rows == 1 || row_stride == 0 || std::abs(data.column_stride) <= std::abs(row_stride);
 
-  const bool as_it_is = !factor.scaled && is_stored_type(config.route, data.dtype);
+  const bool as_it_is = !operand.scaled && is_stored_type(config.compute_type, data.dtype);
   if (result.along_k) {
     const int run_bytes =
         bytes_of(data.dtype) * PortableConfig::kRunElements / (data.dtype == DType::kFloat4E2M1FNx2 ? 2 : 1);
-    const bool whole_runs = factor.columns % PortableConfig::kRunElements == 0 && !factor.pairs_down;
+    const bool whole_runs = operand.columns % PortableConfig::kRunElements == 0 && !operand.pairs_down;
     if (whole_runs && has_aligned_rows(data, lesser(run_bytes, 16))) result.access = Access::kVector;
     if (as_it_is && has_aligned_rows(data, 16)) result.access = Access::kAsync;
   } else if (as_it_is && config.element_bytes() == 2 && tile_rows >= 64 && row_stride == 2 && !starts_anywhere) {
     // ldmatrix transposes only 16-bit elements. The columns are the lines that must be aligned.
     Rows columns = data;
     std::swap(columns.column_stride, columns.level[0].stride);
-    const bool matrices_aligned = data.level[0].size == factor.rows || factor.rows % 8 == 0;
+    const bool matrices_aligned = data.level[0].size == operand.rows || operand.rows % 8 == 0;
     if (matrices_aligned && has_aligned_rows(columns, 16)) result.access = Access::kAsync;
   }
   return result;
@@ -42,11 +43,11 @@ FactorConfig factor_config(const Factor& factor, const PortableConfig& config, i
 
 PortableConfig config_for(const GemmProblem& p, const PortableTile& tile) {
   PortableConfig config{
-      .route = route_for(p), .tile = tile, .activation = p.activation, .grouped = p.groups.has_value()};
-  config.rounds = config.route == Route::kFloat32 && p.precision == Precision::kFast;
-  if (config.rounds) config.route = Route::kTf32;
-  config.a = factor_config(p.a, config, tile.rows, config.grouped);
-  config.b = factor_config(p.b, config, tile.columns, false);
+      .compute_type = compute_type_for(p), .tile = tile, .activation = p.activation, .grouped = p.groups.has_value()};
+  config.rounds = config.compute_type == ComputeType::kFloat32 && p.precision == Precision::kFast;
+  if (config.rounds) config.compute_type = ComputeType::kTf32;
+  config.a = operand_config(p.a, config, tile.rows, config.grouped);
+  config.b = operand_config(p.b, config, tile.columns, false);
   return with_fewest_warps(config);
 }
 
@@ -80,9 +81,9 @@ class PortableGemm final : public Family<GemmProblem> {
   PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
 
   [[nodiscard]] const char* obstacle(const GemmProblem& p, int /*tile*/) const override {
-    for (const Factor* factor : {&p.a, &p.b}) {
-      if (factor->scaled && factor->block.columns < p.k() &&
-          factor->block.columns % PortableConfig::kRunElements != 0) {
+    for (const GemmOperand* operand : {&p.a, &p.b}) {
+      if (operand->scaled && operand->block.columns < p.k() &&
+          operand->block.columns % PortableConfig::kRunElements != 0) {
         return "on a GPU a scale must cover a multiple of 8 along K, or all of K";
       }
     }
@@ -112,7 +113,7 @@ class PortableGemm final : public Family<GemmProblem> {
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
     const std::vector<Instruction> program = p.epilogue().program;
     std::vector<KernelSource> sources = {portable_source({config_for(p, kPortableTiles[tile]), program})};
-    add_fold_kernels(program, sources);
+    add_reduce_kernels(program, sources);
     return sources;
   }
 

@@ -8,21 +8,21 @@
 namespace falchion::detail::cuda {
 namespace {
 
-std::string literal(const FactorConfig& f) {
+std::string literal(const OperandConfig& f) {
   return concat("{.access = Access(", int(f.access), "), .along_k = ", cuda::literal(f.along_k),
                 ", .element = ", cuda::literal(f.element), ", .scaled = ", cuda::literal(f.scaled),
                 ", .scale = ", cuda::literal(f.scale), ", .format = ", cuda::literal(f.format), "}");
 }
 
 std::string literal(const PortableConfig& c) {
-  return concat("PortableConfig{.route = Route(", int(c.route), "), .a = ", literal(c.a), ", .b = ", literal(c.b),
-                ", .tile = {.rows = ", c.tile.rows, ", .columns = ", c.tile.columns,
+  return concat("PortableConfig{.compute_type = ComputeType(", int(c.compute_type), "), .a = ", literal(c.a),
+                ", .b = ", literal(c.b), ", .tile = {.rows = ", c.tile.rows, ", .columns = ", c.tile.columns,
                 ", .warps_down = ", c.tile.warps_down, ", .warps_across = ", c.tile.warps_across,
                 "}, .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
                 ", .rounds = ", cuda::literal(c.rounds), "}");
 }
 
-std::string label(const FactorConfig& f) {
+std::string label(const OperandConfig& f) {
   constexpr const char* kAccesses[] = {"async", "vector", "scalar", "packed"};
   return concat(f.element, '_', kAccesses[int(f.access)], f.along_k ? "" : "_down");
 }
@@ -47,10 +47,10 @@ std::vector<Instruction> busy_program() {
 }  // namespace
 
 KernelSource portable_source(const PortableKernel& kernel) {
-  constexpr const char* kRoutes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
-  const auto& [route, a, b, tile, activation, grouped, rounds] = kernel.config;
+  constexpr const char* kComputeTypes[] = {"int8", "bfloat16", "float16", "tf32", "float32"};
+  const auto& [compute_type, a, b, tile, activation, grouped, rounds] = kernel.config;
   return {.name = concat("falchion_portable_gemm_", grouped ? "grouped_" : "", label(a), '_', label(b), "_in_",
-                         rounds ? "rounded_" : "", kRoutes[int(route)], '_', tile.rows, 'x', tile.columns,
+                         rounds ? "rounded_" : "", kComputeTypes[int(compute_type)], '_', tile.rows, 'x', tile.columns,
                          activation == Activation::kNone ? "" : concat('_', kActivationNames[int(activation)])),
           .header = "gemm/portable/gemm.cuh",
           .function = concat("gemm::portable<", literal(kernel.config), cuda::literal(kernel.program), ">"),
@@ -62,36 +62,37 @@ std::vector<KernelSource> portable_gemm_catalog() {
   using enum DType;
   using enum Access;
   const auto dense = [](DType element, Access access, bool along_k = true) {
-    return FactorConfig{access, along_k, element, false, {}, {}};
+    return OperandConfig{access, along_k, element, false, {}, {}};
   };
   const auto scaled = [](Format format, Access access) {
-    return FactorConfig{access, true, info_of(format).element, true, info_of(format).scale, format};
+    return OperandConfig{access, true, info_of(format).element, true, info_of(format).scale, format};
   };
   const PortableConfig configs[] = {
-      {Route::kInt8, dense(kInt8, kAsync), dense(kUint8, kScalar, false), {}},
-      {Route::kBFloat16, dense(kBFloat16, kAsync), dense(kBFloat16, kAsync, false), {}},
-      {Route::kBFloat16, dense(kFloat8E4M3FN, kVector), scaled(Format::kNvfp4, kPacked), {}},
-      {Route::kBFloat16, scaled(Format::kMxfp4, kVector), scaled(Format::kMxfp4, kScalar), {}},
-      {Route::kFloat16, dense(kFloat16, kScalar), dense(kFloat16, kScalar, false), {}},
-      {Route::kTf32, dense(kFloat16, kVector), scaled(Format::kMxfp8, kPacked), {}},
-      {Route::kFloat32, dense(kFloat32, kAsync), dense(kFloat32, kScalar, false), {}},
-      {Route::kTf32, dense(kFloat32, kAsync), dense(kFloat32, kAsync), {}, Activation::kGelu, false, true},
-      {Route::kBFloat16,
+      {ComputeType::kInt8, dense(kInt8, kAsync), dense(kUint8, kScalar, false), {}},
+      {ComputeType::kBFloat16, dense(kBFloat16, kAsync), dense(kBFloat16, kAsync, false), {}},
+      {ComputeType::kBFloat16, dense(kFloat8E4M3FN, kVector), scaled(Format::kNvfp4, kPacked), {}},
+      {ComputeType::kBFloat16, scaled(Format::kMxfp4, kVector), scaled(Format::kMxfp4, kScalar), {}},
+      {ComputeType::kFloat16, dense(kFloat16, kScalar), dense(kFloat16, kScalar, false), {}},
+      {ComputeType::kTf32, dense(kFloat16, kVector), scaled(Format::kMxfp8, kPacked), {}},
+      {ComputeType::kFloat32, dense(kFloat32, kAsync), dense(kFloat32, kScalar, false), {}},
+      {ComputeType::kTf32, dense(kFloat32, kAsync), dense(kFloat32, kAsync), {}, Activation::kGelu, false, true},
+      {ComputeType::kBFloat16,
        dense(kBFloat16, kAsync),
        scaled(Format::kMxfp4, kPacked),
        {},
        Activation::kGptOssSwiglu,
        true},
   };
-  std::vector<KernelSource> sources = {fold_source({Op::kSum, kBFloat16}), fold_source({Op::kMax, kInt32})};
+  std::vector<KernelSource> sources = {reduce_source({Op::kSum, kBFloat16}), reduce_source({Op::kMax, kInt32})};
   for (const PortableTile& tile : kPortableTiles) {
     for (PortableConfig config : configs) {
       config.tile = tile;
-      const DType sums = config.route == Route::kInt8 ? kInt32 : kFloat32;
+      const DType sums = config.compute_type == ComputeType::kInt8 ? kInt32 : kFloat32;
       sources.push_back(portable_source({with_fewest_warps(config), plain_epilogue(sums, {.dtype = sums}).program}));
     }
-    const FactorConfig plain = dense(kBFloat16, kAsync);
-    sources.push_back(portable_source({with_fewest_warps({Route::kBFloat16, plain, plain, tile}), busy_program()}));
+    const OperandConfig plain = dense(kBFloat16, kAsync);
+    sources.push_back(
+        portable_source({with_fewest_warps({ComputeType::kBFloat16, plain, plain, tile}), busy_program()}));
   }
   return sources;
 }

@@ -14,7 +14,8 @@ inline constexpr PortableTile kPortableTiles[] = {{128, 128, 2, 4}, {64, 64, 2, 
 /// Where cp.async brings both factors, the registers that would widen them can hold sums. Four warps then do the work
 /// of eight with a third less reading of shared memory, and two such CTAs share an SM.
 constexpr PortableConfig with_fewest_warps(PortableConfig config) {
-  if (config.a.access == Access::kAsync && config.b.access == Access::kAsync && config.route != Route::kFloat32) {
+  if (config.a.access == Access::kAsync && config.b.access == Access::kAsync &&
+      config.compute_type != ComputeType::kFloat32) {
     config.tile.warps_across = 4 / config.tile.warps_down;
   }
   return config;

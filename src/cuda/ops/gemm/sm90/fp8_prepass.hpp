@@ -8,22 +8,22 @@
 namespace falchion::detail::cuda {
 
 /// Only the GPU knows whether every row folds. So the product is launched on these weights and on the packed ones, and
-/// all_fold() stops one of the two at once.
-class PrefoldedWeights {
+/// all_fit() stops one of the two at once.
+class Fp8Prepass {
  public:
   /// For one matrix.
-  PrefoldedWeights(const Factor& packed, WorkspaceParts& workspace);
+  Fp8Prepass(const GemmOperand& packed, WorkspaceParts& workspace);
 
-  [[nodiscard]] const Factor& factor() const { return factor_; }
-  [[nodiscard]] const int* all_fold() const { return params_.all_fold; }
+  [[nodiscard]] const GemmOperand& operand() const { return operand_; }
+  [[nodiscard]] const int* all_fit() const { return params_.all_fit; }
 
   void prepare(const Queue& queue) const;
 
  private:
-  Factor factor_;
-  PrefoldParams params_{};
+  GemmOperand operand_;
+  Fp8PrepassParams params_{};
 };
 
-KernelSource prefold_source(const Format& format);
+KernelSource fp8_prepass_source(const Format& format);
 
 }  // namespace falchion::detail::cuda

@@ -11,13 +11,13 @@ namespace falchion::detail::cuda {
 namespace {
 
 /// The tile for prefolded weights.
-constexpr TileShape kPrefoldTile{128, 256};
+constexpr TileShape kFp8PrepassTile{128, 256};
 
 /// One call, with all that it keeps in the workspace. Over a null workspace it only counts.
 class Product {
  public:
-  Product(const GemmProblem& problem, void* workspace) : problem_(problem), route_(problem), parts_(workspace) {
-    if (route_.prefolds) prefolded_.emplace(problem.b, parts_);
+  Product(const GemmProblem& problem, void* workspace) : problem_(problem), operand_plan_(problem), parts_(workspace) {
+    if (operand_plan_.uses_fp8_prepass) fp8_prepass_.emplace(problem.b, parts_);
     if (!is_plain_store(problem)) {
       epilogue_ = std::make_unique<Epilogue>(problem.epilogue());
       reductions_.emplace(problem, *epilogue_, GemmConfig::kPatchRows, parts_);
@@ -28,7 +28,7 @@ class Product {
     int64_t bytes = 0;
     for_each_pass([&](const GemmProblem& pass, bool /*first*/) {
       WorkspaceParts parts = parts_;
-      const HopperOperands operands(pass, route_, parts);
+      const HopperOperands operands(pass, operand_plan_, parts);
       bytes = greater(bytes, parts.bytes_needed());
     });
     return bytes;
@@ -37,16 +37,16 @@ class Product {
   /// choose(shape) gives the plan.
   template <class Choose>
   void run(const Queue& queue, const Choose& choose) const {
-    if (prefolded_) prefolded_->prepare(queue);
+    if (fp8_prepass_) fp8_prepass_->prepare(queue);
     for_each_pass([&](const GemmProblem& pass, bool first) {
       WorkspaceParts parts = parts_;
-      HopperOperands operands(pass, route_, parts);
+      HopperOperands operands(pass, operand_plan_, parts);
       if (first) operands.w.prepare(queue);
       operands.x.prepare(queue);
       launch(queue, pass, operands, choose(operands.shape()), false);
-      if (prefolded_) {
-        operands.w = HopperOperand(prefolded_->factor(), Detour::kNone, prefolded_->factor().data.dtype, parts);
-        launch(queue, pass, operands, Planner::of(queue).best(operands.shape(), kPrefoldTile), true);
+      if (fp8_prepass_) {
+        operands.w = HopperOperand(fp8_prepass_->operand(), Prepass::kNone, fp8_prepass_->operand().data.dtype, parts);
+        launch(queue, pass, operands, Planner::of(queue).best(operands.shape(), kFp8PrepassTile), true);
       }
       operands.finish(queue);
     });
@@ -56,7 +56,7 @@ class Product {
  private:
   template <class Visit>
   void for_each_pass(const Visit& visit) const {
-    const int64_t tokens = route_.tokens_per_pass;
+    const int64_t tokens = operand_plan_.tokens_per_pass;
     if (tokens == problem_.m()) return visit(problem_, true);
     for (int64_t first = 0; first < problem_.m(); first += tokens) {
       visit(some_tokens(problem_, first, lesser(tokens, problem_.m() - first)), first == 0);
@@ -64,21 +64,21 @@ class Product {
   }
 
   void launch(const Queue& queue, const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& plan,
-              bool on_prefolded) const {
+              bool on_fp8_weights) const {
     GemmParams params = params_for(pass, operands, plan);
     WorkspaceParts parts = parts_;
     params.stream = stream_params(plan, parts);
-    if (prefolded_) params.gate = {prefolded_->all_fold(), int{on_prefolded}};
-    const Grid grid{plan.ctas, plan.split * plan.pair, plan.config.shared_bytes(plan.stages)};
+    if (fp8_prepass_) params.gate = {fp8_prepass_->all_fit(), int{on_fp8_weights}};
+    const Grid grid{plan.ctas, plan.split * plan.multicast, plan.config.shared_bytes(plan.stages)};
     if (!epilogue_) return kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
     kernel_for(queue, HopperKernel{plan.config, epilogue_->program}, hopper_source)
         .launch(queue, grid, ProgramParams{params, epilogue_->operands});
   }
 
   const GemmProblem& problem_;
-  HopperRoute route_;
+  OperandPlan operand_plan_;
   WorkspaceParts parts_;
-  std::optional<PrefoldedWeights> prefolded_;
+  std::optional<Fp8Prepass> fp8_prepass_;
   std::unique_ptr<Epilogue> epilogue_;
   std::optional<Reductions> reductions_;
 };
@@ -131,9 +131,9 @@ class HopperGemm final : public Family<GemmProblem> {
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
-    const HopperRoute route(p);
+    const OperandPlan operand_plan(p);
     WorkspaceParts none(nullptr);
-    const HopperOperands operands(p, route, none);
+    const HopperOperands operands(p, operand_plan, none);
     GemmShape shape = hopper_shape(p);
     const auto program = is_plain_store(p) ? std::vector<Instruction>() : p.epilogue().program;
     std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
@@ -141,14 +141,14 @@ class HopperGemm final : public Family<GemmProblem> {
       for (const GemmConfig& config : configs_for(shape, wanted)) sources.push_back(hopper_source({config, program}));
     };
     add(info().tiles[tile]);
-    if (route.may_prefold) {
-      shape.w = {Feed::kTile, folded_type(p.b.format), {}, StageScales::kNone};
+    if (operand_plan.may_use_fp8_prepass) {
+      shape.w = {Feed::kTile, to_fp8_type(p.b.format), {}, StageScales::kNone};
       shape.may_stream = false;
-      add(kPrefoldTile);
-      sources.push_back(prefold_source(p.b.format));
+      add(kFp8PrepassTile);
+      sources.push_back(fp8_prepass_source(p.b.format));
     }
     operands.add_kernels(sources);
-    add_fold_kernels(program, sources);
+    add_reduce_kernels(program, sources);
     return sources;
   }
 
@@ -167,11 +167,11 @@ const Family<GemmProblem>& hopper_gemm_family() {
 }
 
 GemmShape hopper_shape(const GemmProblem& problem) {
-  const HopperRoute route(problem);
+  const OperandPlan operand_plan(problem);
   WorkspaceParts none(nullptr);
-  GemmShape shape = HopperOperands(problem, route, none).shape();
+  GemmShape shape = HopperOperands(problem, operand_plan, none).shape();
   // A workspace holds either operands or partial sums.
-  shape.may_stream = none.bytes_needed() == 0 && !route.prefolds;
+  shape.may_stream = none.bytes_needed() == 0 && !operand_plan.uses_fp8_prepass;
   return shape;
 }
 
@@ -190,7 +190,7 @@ std::optional<GemmPlan> plan_given_workspace(int device_index, const GemmProblem
 }
 
 void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {
-  if (HopperRoute(problem).tokens_per_pass < problem.m()) {
+  if (OperandPlan(problem).tokens_per_pass < problem.m()) {
     fail_at_run_time("these tokens go in several passes, and each has plans of its own");
   }
   Product(problem, workspace).run(queue, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });

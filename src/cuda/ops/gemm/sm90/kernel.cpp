@@ -87,7 +87,7 @@ KernelSource probe_source(const int& threads) {
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
   for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2})
-    sources.push_back(prefold_source(format));
+    sources.push_back(fp8_prepass_source(format));
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;

@@ -9,20 +9,20 @@ namespace {
 using enum DType;
 
 /// From here on, folding the weights first takes less time than it saves.
-constexpr int64_t kPrefoldTokens = 1280;
+constexpr int64_t kFp8PrepassTokens = 1280;
 
-bool is_mx(const Factor& f) { return is_block_scaled(f) && f.scale.dtype == kFloat8E8M0FNU; }
-bool is_fp8(const Factor& f) {
+bool is_mx(const GemmOperand& f) { return is_block_scaled(f) && f.scale.dtype == kFloat8E8M0FNU; }
+bool is_fp8(const GemmOperand& f) {
   return !is_block_scaled(f) && (f.data.dtype == kFloat8E4M3FN || f.data.dtype == kFloat8E5M2);
 }
-bool is_narrow(const Factor& f) { return is_block_scaled(f) || is_fp8(f); }
+bool is_narrow(const GemmOperand& f) { return is_block_scaled(f) || is_fp8(f); }
 
-const char* obstacle_in(const Factor& f) {
+const char* obstacle_in(const GemmOperand& f) {
   if (f.global_scale.data && !stack_of(f.global_scale, f.rows)) return "global scales must be evenly spaced";
   if (is_block_scaled(f)) return nullptr;
   if (f.data.dtype == kFloat4E2M1FNx2) return "4-bit elements must be nvfp4 or mxfp4, paired along K";
   if (!f.scaled) return nullptr;
-  const bool along = f.block.columns == kSpanColumns || f.block.columns >= f.columns;
+  const bool along = f.block.columns == kKBlockColumns || f.block.columns >= f.columns;
   const bool down = f.block.rows == 1 || f.block.rows == 128 || covers_rows(f);
   const bool across = f.block.matrices == 1 || f.block.matrices >= f.matrices;
   if (is_fp8(f) && along && down && across) return nullptr;
@@ -30,22 +30,23 @@ const char* obstacle_in(const Factor& f) {
 }
 
 /// Lines may run along K, or for a 16-bit product down the rows.
-bool tma_can_feed(const Factor& f, bool may_transpose) {
+bool tma_can_feed(const GemmOperand& f, bool may_transpose) {
   const std::optional<Stack> stack = stack_of(f.data, f.rows);
   return stack && (tma_can_address(*stack) || (may_transpose && tma_can_address(stack->transposed())));
 }
 
 /// Weights that take room beside the tokens are of one matrix, and then the tokens can be cut into equal parts.
-int64_t tokens_per_pass_of(const GemmProblem& p, const HopperRoute& route) {
+int64_t tokens_per_pass_of(const GemmProblem& p, const OperandPlan& operand_plan) {
   constexpr int64_t kGrain = 128;  // of a tile of swizzled scales, and of the tallest block
-  const bool converts_tokens = route.x == Detour::kWiden || route.x == Detour::kAlign;
-  const bool both_take_room = converts_tokens && (route.w == Detour::kPack || route.prefolds);
+  const bool converts_tokens = operand_plan.x == Prepass::kWiden || operand_plan.x == Prepass::kAlign;
+  const bool both_take_room = converts_tokens && (operand_plan.w == Prepass::kPack || operand_plan.uses_fp8_prepass);
   if (!both_take_room || p.batches() > 1 || p.groups || p.user_epilogue) return p.m();
   // Swizzled scales can be cut only between their tiles.
   if (p.m() <= kGrain || (p.a.swizzled && p.a.block.rows > 1)) return p.m();
-  const int64_t scale_bytes = route.x == Detour::kAlign ? 4 * ceil_div(p.k(), kSpanColumns) : 0;
-  const int64_t token_bytes = padded_pitch(p.k(), route.x_element) + scale_bytes;
-  const int64_t weight_bytes = route.prefolds ? p.n() * (padded_pitch(p.k(), kUint8) + 4) : p.b.packed_layout().bytes();
+  const int64_t scale_bytes = operand_plan.x == Prepass::kAlign ? 4 * ceil_div(p.k(), kKBlockColumns) : 0;
+  const int64_t token_bytes = padded_pitch(p.k(), operand_plan.x_element) + scale_bytes;
+  const int64_t weight_bytes =
+      operand_plan.uses_fp8_prepass ? p.n() * (padded_pitch(p.k(), kUint8) + 4) : p.b.packed_layout().bytes();
   const int64_t room = 2 * greater(p.m(), p.n()) * p.k() - weight_bytes;
   if (p.m() * token_bytes <= room) return p.m();
   const int64_t passes = ceil_div(p.m(), greater(room / token_bytes / kGrain, 1) * kGrain);
@@ -67,8 +68,8 @@ const char* hopper_obstacle(const GemmProblem& p) {
   if (p.b.matrices == 0 && p.groups) return "there must be a group";
   if (p.a.is_packed) return "A must not be packed; give it as a QuantizedTensor";
   if (p.groups && (!is_plain_store(p) || is_integer(x))) return "groups need float32 sums and a floating-point out";
-  for (const Factor* factor : {&p.a, &p.b}) {
-    if (const char* obstacle = obstacle_in(*factor)) return obstacle;
+  for (const GemmOperand* operand : {&p.a, &p.b}) {
+    if (const char* obstacle = obstacle_in(*operand)) return obstacle;
   }
   if (is_integer(x) || is_integer(w)) return p.accumulator == kInt32 ? nullptr : "integers need int32 sums";
   if (x == kFloat32 || w == kFloat32) {
@@ -79,38 +80,38 @@ const char* hopper_obstacle(const GemmProblem& p) {
   return "A must be exact in the type of B, which here means B of bfloat16, or both of float16";
 }
 
-HopperRoute::HopperRoute(const GemmProblem& p) : x_element(p.a.data.dtype) {
+OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
   const DType w_element = p.b.data.dtype;
   const bool may_transpose = bytes_of(x_element) == 2 && x_element == w_element;
   const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b);
   const bool fast = p.precision == Precision::kFast;
   if (is_block_scaled(p.b)) {
-    if (!p.b.is_packed) w = Detour::kPack;
+    if (!p.b.is_packed) w = Prepass::kPack;
   } else if (!tma_can_feed(p.b, may_transpose)) {
-    w = Detour::kCopy;
+    w = Prepass::kCopy;
   }
 
   if (takes_fp8 && is_mx(p.a) && fast) {
-    x = Detour::kAlign;
+    x = Prepass::kAlign;
     if (x_element != kFloat8E5M2) x_element = kFloat8E4M3FN;
   } else if (is_narrow(p.a) && !(takes_fp8 && is_fp8(p.a))) {
-    x = Detour::kWiden;
+    x = Prepass::kWiden;
     x_element = w_element == kFloat16 ? kFloat16 : kBFloat16;
   } else {
     // Batches that share their weights are worth a copy that makes them one matrix. A group starts on any token, but a
     // line of TMA's only on a multiple of 16 bytes.
     const bool scattered = p.b.matrices == 1 && p.a.data.levels > 1;
-    if (scattered || !tma_can_feed(p.a, may_transpose && !p.groups)) x = Detour::kCopy;
+    if (scattered || !tma_can_feed(p.a, may_transpose && !p.groups)) x = Prepass::kCopy;
   }
 
-  may_prefold = p.b.is_packed && bytes_of(x_element) == 1 && (fast || p.b.format == Format::kMxfp4) &&
-                p.b.matrices == 1 && !p.groups && !p.batch_invariant;
-  prefolds = may_prefold && p.out.count >= kPrefoldTokens;
+  may_use_fp8_prepass = p.b.is_packed && bytes_of(x_element) == 1 && (fast || p.b.format == Format::kMxfp4) &&
+                        p.b.matrices == 1 && !p.groups && !p.batch_invariant;
+  uses_fp8_prepass = may_use_fp8_prepass && p.out.count >= kFp8PrepassTokens;
   tokens_per_pass = tokens_per_pass_of(p, *this);
 }
 
 GemmProblem some_tokens(GemmProblem p, int64_t first, int64_t count) {
-  Factor& a = p.a;
+  GemmOperand& a = p.a;
   const auto cut = [&](Rows& rows, int64_t tokens_per_row) {
     if (rows.data) rows.data = rows.row(first / tokens_per_row);
     rows.count = rows.level[0].size = ceil_div(count, tokens_per_row);

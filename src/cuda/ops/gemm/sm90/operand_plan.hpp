@@ -5,11 +5,11 @@
 
 namespace falchion::detail::cuda {
 
-/// Why no detour can bring the problem to the kernel, or null. It does not depend on the number of tokens.
+/// Why no prepass can bring the problem to the kernel, or null. It does not depend on the number of tokens.
 const char* hopper_obstacle(const GemmProblem& problem);
 
 /// What an operand goes through on its way into the workspace.
-enum class Detour : uint8_t {
+enum class Prepass : uint8_t {
   kNone,
   kCopy,   ///< for strides that TMA cannot follow
   kWiden,  ///< tokens, to 16 bits
@@ -18,15 +18,15 @@ enum class Detour : uint8_t {
 };
 
 /// The products are in FP8 if both sides can be. Otherwise tokens take the weights' type, or BF16.
-struct HopperRoute {
+struct OperandPlan {
   /// For a problem with no obstacle.
-  explicit HopperRoute(const GemmProblem& problem);
+  explicit OperandPlan(const GemmProblem& problem);
 
-  Detour x = Detour::kNone;
-  Detour w = Detour::kNone;
+  Prepass x = Prepass::kNone;
+  Prepass w = Prepass::kNone;
   DType x_element;
-  bool may_prefold = false;  ///< with enough tokens
-  bool prefolds = false;
+  bool may_use_fp8_prepass = false;  ///< with enough tokens
+  bool uses_fp8_prepass = false;
   /// So many at a time, so that they and the weights fit in the size of one widened operand.
   int64_t tokens_per_pass;
 };
@@ -34,10 +34,12 @@ struct HopperRoute {
 /// The product of one pass's tokens.
 GemmProblem some_tokens(GemmProblem problem, int64_t first, int64_t count);
 
-inline bool is_block_scaled(const Factor& f) { return f.has_format && has_packed_layout(f.format); }
+inline bool is_block_scaled(const GemmOperand& f) { return f.has_format && has_packed_layout(f.format); }
 
 /// One scale covers the rows of a matrix however many there are, as it does for a whole tensor.
-inline bool covers_rows(const Factor& f) { return f.block.rows != 1 && f.block.rows != 128 && f.block.rows >= f.rows; }
+inline bool covers_rows(const GemmOperand& f) {
+  return f.block.rows != 1 && f.block.rows != 128 && f.block.rows >= f.rows;
+}
 
 /// Whether the kernel's own stores can write the result, with no epilogue program.
 bool is_plain_store(const GemmProblem& problem);

@@ -8,7 +8,7 @@ namespace {
 
 using enum DType;
 
-int64_t scale_rows(const Factor& f) { return ceil_div(f.rows, f.block.rows); }
+int64_t scale_rows(const GemmOperand& f) { return ceil_div(f.rows, f.block.rows); }
 
 Stack padded_stack(WorkspaceParts& workspace, DType dtype, int64_t matrices, int64_t rows, int64_t columns) {
   const int64_t pitch = padded_pitch(columns, dtype);
@@ -26,50 +26,51 @@ PerRow per_row(const Stack& stack) { return {stack.data, stack.row_stride, stack
 
 }  // namespace
 
-HopperOperand::HopperOperand(const Factor& given, Detour detour, DType element, WorkspaceParts& workspace)
-    : side{Feed::kTile, element, {}, StageScales::kNone}, given_(&given), detour_(detour) {
+HopperOperand::HopperOperand(const GemmOperand& given, Prepass prepass, DType element, WorkspaceParts& workspace)
+    : side{Feed::kTile, element, {}, StageScales::kNone}, given_(&given), prepass_(prepass) {
   params.rows = int(given.rows);
-  if (given.is_packed || detour == Detour::kPack) {
+  if (given.is_packed || prepass == Prepass::kPack) {
     const int64_t bytes = given.packed_layout().bytes();
     side.feed = Feed::kPacked;
     side.format = given.format;
     data = {.data = given.is_packed ? given.data.data : workspace.take(given.matrices * bytes),
             .matrices = given.matrices,
             .matrix_stride = bytes};
-  } else if (detour == Detour::kNone) {
+  } else if (prepass == Prepass::kNone) {
     data = stack_of(given.data, given.rows).value_or(data);
     if (!tma_can_address(data)) side.feed = Feed::kTransposed;
   } else {
     data = padded_stack(workspace, element, given.matrices, given.rows, given.columns);
   }
   if (given.global_scale.data) params.scale = per_row(stack_of(given.global_scale, given.rows).value_or(Stack{}));
-  if (detour == Detour::kAlign || (given.scaled && !is_block_scaled(given))) place_scales(workspace);
+  if (prepass == Prepass::kAlign || (given.scaled && !is_block_scaled(given))) place_scales(workspace);
 }
 
 void HopperOperand::place_scales(WorkspaceParts& workspace) {
-  const Factor& f = *given_;
-  const bool aligned = detour_ == Detour::kAlign;
-  const bool by_span = aligned || f.block.columns < f.columns || f.block.rows == 128;
-  const int64_t spans = aligned || f.block.columns < f.columns ? ceil_div(f.columns, kSpanColumns) : 1;
-  const bool readable = !aligned && !f.swizzled && (by_span ? f.scale.dtype == kFloat32 : is_floating(f.scale.dtype));
+  const GemmOperand& f = *given_;
+  const bool aligned = prepass_ == Prepass::kAlign;
+  const bool by_k_block = aligned || f.block.columns < f.columns || f.block.rows == 128;
+  const int64_t k_blocks = aligned || f.block.columns < f.columns ? ceil_div(f.columns, kKBlockColumns) : 1;
+  const bool readable =
+      !aligned && !f.swizzled && (by_k_block ? f.scale.dtype == kFloat32 : is_floating(f.scale.dtype));
 
   std::optional<Stack> scales = readable ? stack_of(f.scale, scale_rows(f)) : std::nullopt;
   if (!scales || std::abs(scales->row_stride) >= 1 << 22) {
     const int64_t rows = scale_rows(f);
-    uint8_t* const copy = workspace.take(f.matrices * rows * spans * 4);
-    scales = {copy, kFloat32, f.matrices, rows, spans, rows * spans * 4, spans * 4, 4};
+    uint8_t* const copy = workspace.take(f.matrices * rows * k_blocks * 4);
+    scales = {copy, kFloat32, f.matrices, rows, k_blocks, rows * k_blocks * 4, k_blocks * 4, 4};
     scales_ = reinterpret_cast<float*>(copy);
     copies_scales_ = !aligned;
   }
   if (covers_rows(f)) scales->row_stride = 0;
-  if (!by_span) {
+  if (!by_k_block) {
     params.scale = per_row(*scales);
     return;
   }
   side.scales = f.block.rows == 1 ? StageScales::kEach : StageScales::kShared;
   params.scale_shift = f.block.rows == 1 ? 0 : 7;
   params.first_scale = per_row(*scales);
-  params.span_stride = spans > 1 ? scales->column_stride : 0;
+  params.k_block_stride = k_blocks > 1 ? scales->column_stride : 0;
 }
 
 void HopperOperand::flatten() {
@@ -81,25 +82,27 @@ void HopperOperand::flatten() {
 }
 
 void HopperOperand::prepare(const Queue& queue) const {
-  const Factor& f = *given_;
-  if (detour_ == Detour::kCopy) copy(queue, {f.data, rows_in(data)});
-  if (detour_ == Detour::kWiden) widen(queue, f, rows_in(data));
-  if (detour_ == Detour::kAlign) align_blocks(queue, f, rows_in(data), scales_);
-  if (detour_ == Detour::kPack) pack(queue, {f.quantized_rows(), data.data, f.packed_layout(), f.matrices});
+  const GemmOperand& f = *given_;
+  if (prepass_ == Prepass::kCopy) copy(queue, {f.data, rows_in(data)});
+  if (prepass_ == Prepass::kWiden) widen(queue, f, rows_in(data));
+  if (prepass_ == Prepass::kAlign) align_blocks(queue, f, rows_in(data), scales_);
+  if (prepass_ == Prepass::kPack) pack(queue, {f.quantized_rows(), data.data, f.packed_layout(), f.matrices});
   if (copies_scales_) copy_scales(queue, f, scales_);
 }
 
 void HopperOperand::add_kernels(std::vector<KernelSource>& sources) const {
-  const Factor& f = *given_;
-  if (detour_ == Detour::kCopy) sources.push_back(copy_kernel(f.data.dtype));
-  if (detour_ == Detour::kWiden) sources.push_back(widen_kernel(f, data.dtype));
-  if (detour_ == Detour::kAlign) sources.push_back(align_kernel(f));
-  if (detour_ == Detour::kPack) sources.push_back(pack_kernel(f.format));
+  const GemmOperand& f = *given_;
+  if (prepass_ == Prepass::kCopy) sources.push_back(copy_kernel(f.data.dtype));
+  if (prepass_ == Prepass::kWiden) sources.push_back(widen_kernel(f, data.dtype));
+  if (prepass_ == Prepass::kAlign) sources.push_back(align_kernel(f));
+  if (prepass_ == Prepass::kPack) sources.push_back(pack_kernel(f.format));
   if (copies_scales_) sources.push_back(copy_scales_kernel(f));
 }
 
-HopperOperands::HopperOperands(const GemmProblem& p, const HopperRoute& route, WorkspaceParts& workspace)
-    : w(p.b, route.w, p.b.data.dtype, workspace), x(p.a, route.x, route.x_element, workspace), problem_(p) {
+HopperOperands::HopperOperands(const GemmProblem& p, const OperandPlan& operand_plan, WorkspaceParts& workspace)
+    : w(p.b, operand_plan.w, p.b.data.dtype, workspace),
+      x(p.a, operand_plan.x, operand_plan.x_element, workspace),
+      problem_(p) {
   if (p.batches() > 1 && p.b.matrices == 1) x.flatten();
   const std::optional<Stack> given = stack_of(p.out, x.data.rows);
   copies_out_ = !given;

@@ -12,8 +12,8 @@ namespace falchion::detail::cuda {
 
 class HopperOperand {
  public:
-  /// `element` is the type that the detour writes.
-  HopperOperand(const Factor& given, Detour detour, DType element, WorkspaceParts& workspace);
+  /// `element` is the type that the prepass writes.
+  HopperOperand(const GemmOperand& given, Prepass prepass, DType element, WorkspaceParts& workspace);
 
   /// Makes the matrices one, if the elements and scales allow.
   void flatten();
@@ -28,8 +28,8 @@ class HopperOperand {
  private:
   void place_scales(WorkspaceParts& workspace);
 
-  const Factor* given_;
-  Detour detour_;
+  const GemmOperand* given_;
+  Prepass prepass_;
   bool copies_scales_ = false;
   float* scales_ = nullptr;  // in the workspace
 };
@@ -37,7 +37,7 @@ class HopperOperand {
 class HopperOperands {
  public:
   /// Over a null workspace it only counts.
-  HopperOperands(const GemmProblem& problem, const HopperRoute& route, WorkspaceParts& workspace);
+  HopperOperands(const GemmProblem& problem, const OperandPlan& operand_plan, WorkspaceParts& workspace);
 
   [[nodiscard]] GemmShape shape() const;
 

@@ -27,28 +27,28 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
   const HopperOperand& left = tile.tokens_left ? operands.x : operands.w;
   const HopperOperand& right = tile.tokens_left ? operands.w : operands.x;
   const Stack& out = operands.out;
-  const bool whole_right = plan.pair > 1 || right.side.feed == Feed::kTransposed;
+  const bool whole_right = plan.multicast > 1 || right.side.feed == Feed::kTransposed;
   const int right_rows = whole_right ? tile.width : lesser(tile.width, right.params.rows);
-  const TileCounts tiles = tile_counts(shape, tile, plan.pair);
+  const TileCounts tiles = tile_counts(shape, tile, plan.multicast);
   const int64_t pair_bytes = 2 * int64_t{bytes_of(out.dtype)};
   return {.left_map = map_of(left, tile.height()),
-          .right_map = map_of(right, right_rows / plan.pair),
+          .right_map = map_of(right, right_rows / plan.multicast),
           .out_map = config.store == GemmStore::kStaged
                          ? swizzled_tile_map(out, config.chunk_width(), config.chunk_row_bytes())
                          : TensorMap{},
-          .spans = int(ceil_div(shape.k, kSpanColumns)),
+          .k_blocks = int(ceil_div(shape.k, kKBlockColumns)),
           .stages = plan.stages,
           .stage_bytes = config.left_bytes() + config.right_bytes() / tile.width * right_rows,
           .split = plan.split,
-          .pair = plan.pair,
-          .prefetch_spans = plan.prefetch_spans,
+          .multicast = plan.multicast,
+          .prefetch_k_blocks = plan.prefetch_k_blocks,
           .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
                                shape.m <= tile.width * greater(shape.groups / 2, 1),
           .weight_for_each_batch = operands.w.data.matrices > 1,
           .may_round = p.precision == Precision::kFast,
           .token_tiles = uint32_t(tiles.tokens),
           .row_tiles = uint32_t(tiles.rows),
-          .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.pair : 1))),
+          .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.multicast : 1))),
           .batches = uint32_t(shape.batches),
           .groups = p.groups.value_or(GroupOffsets{}),
           .packed = left.data.data,
@@ -66,11 +66,12 @@ StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
   static const uint64_t password = uint64_t{std::random_device()()} << 32 | std::random_device()() | 1;
   if (!plan.config.stream_k) return {};
   const int64_t threads = int64_t{plan.ctas} * plan.config.tile.consumers();
-  return {.whole_tiles = uint32_t(plan.whole_tiles),
-          .share = uint32_t(plan.share),
-          .sums = reinterpret_cast<float*>(workspace.take(threads * plan.config.tile.width / 2 * int{sizeof(float)})),
-          .flags = reinterpret_cast<uint64_t*>(workspace.take(threads / 32 * int{sizeof(uint64_t)})),
-          .password = password};
+  return {
+      .whole_tiles = uint32_t(plan.whole_tiles),
+      .share = uint32_t(plan.share),
+      .partials = reinterpret_cast<float*>(workspace.take(threads * plan.config.tile.width / 2 * int{sizeof(float)})),
+      .flags = reinterpret_cast<uint64_t*>(workspace.take(threads / 32 * int{sizeof(uint64_t)})),
+      .password = password};
 }
 
 }  // namespace falchion::detail::cuda

@@ -24,42 +24,42 @@ constexpr int kFewestStages = 3;  // two are being read while a third loads
 
 /// As much as device memory delivers between one kernel's last load and the next one's first. More only gets in the
 /// way of the kernel that is still running.
-int prefetch_spans(const GemmConfig& config, int ctas) {
+int prefetch_k_blocks(const GemmConfig& config, int ctas) {
   constexpr int kBytes = 5'500'000;
-  return std::clamp(kBytes / (ctas * config.left_bytes(kSpanColumns)), config.packed() ? 2 : 1, 16);
+  return std::clamp(kBytes / (ctas * config.left_bytes(kKBlockColumns)), config.packed() ? 2 : 1, 16);
 }
 
 /// Streams the last round of tiles, which is not full, with the one before it. Few tiles then change hands twice.
 /// Returns whether that evens anything out.
-bool share_out(GemmPlan& plan, int64_t tiles, int capacity, int64_t spans) {
+bool share_out(GemmPlan& plan, int64_t tiles, int capacity, int64_t k_blocks) {
   constexpr int kMostSenders = 4;  // to one tile, whose last CTA reads them in turn
   const int64_t whole_tiles = greater(tiles / capacity - 1, 0) * capacity;
-  const int64_t streamed = (tiles - whole_tiles) * spans;
+  const int64_t streamed = (tiles - whole_tiles) * k_blocks;
   const int64_t share = ceil_div(streamed, capacity);
-  if (share % spans == 0 || spans > kMostSenders * share || tiles > std::numeric_limits<int>::max()) return false;
+  if (share % k_blocks == 0 || k_blocks > kMostSenders * share || tiles > std::numeric_limits<int>::max()) return false;
   plan.whole_tiles = int(whole_tiles);
   plan.share = int(share);
-  plan.ctas = (whole_tiles > 0 ? capacity : int(ceil_div(streamed, share))) * plan.pair;
+  plan.ctas = (whole_tiles > 0 ? capacity : int(ceil_div(streamed, share))) * plan.multicast;
   return true;
 }
 
 std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& machine, const GemmConfig& config,
-                                 int split, int pair, int resident) {
+                                 int split, int multicast, int resident) {
   const int room = machine.shared_bytes(resident) - config.shared_bytes(0);
   const int stages = lesser(room / config.stage_bytes(), kMaxStages);
   if (stages < kFewestStages) return std::nullopt;
 
-  const auto [token_tiles, row_tiles] = tile_counts(shape, config.tile, pair);
+  const auto [token_tiles, row_tiles] = tile_counts(shape, config.tile, multicast);
   // Each group may end in a tile that is not full.
   const int64_t clusters = shape.batches * lesser(token_tiles + shape.groups, shape.m) * row_tiles;
-  const int capacity = machine.clusters[resident - 1][split * pair - 1];
+  const int capacity = machine.clusters[resident - 1][split * multicast - 1];
   if (split > 1) {
     const bool inbox_fits = !config.inbox_reuses_stages() || config.inbox_bytes() <= stages * config.stage_bytes();
-    if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kSpanColumns)) return std::nullopt;
+    if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kKBlockColumns)) return std::nullopt;
   }
-  GemmPlan plan{config, split, pair, resident, stages, int(lesser(clusters, capacity)) * split * pair};
-  if (config.stream_k && !share_out(plan, clusters, capacity, ceil_div(shape.k, kSpanColumns))) return std::nullopt;
-  plan.prefetch_spans = prefetch_spans(config, plan.ctas);
+  GemmPlan plan{config, split, multicast, resident, stages, int(lesser(clusters, capacity)) * split * multicast};
+  if (config.stream_k && !share_out(plan, clusters, capacity, ceil_div(shape.k, kKBlockColumns))) return std::nullopt;
+  plan.prefetch_k_blocks = prefetch_k_blocks(config, plan.ctas);
   plan.microseconds = predict_nanoseconds(shape, machine, plan) / 1e3F;
   return plan;
 }
@@ -74,9 +74,9 @@ std::string label(const GemmSide& side) {
 
 std::span<const GemmTile> gemm_tiles() { return kTiles; }
 
-TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair) {
-  return {ceil_div(shape.m, tile.tokens() * (tile.tokens_left ? pair : 1)),
-          ceil_div(shape.n, tile.weight_rows() * (tile.tokens_left ? 1 : pair))};
+TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int multicast) {
+  return {ceil_div(shape.m, tile.tokens() * (tile.tokens_left ? multicast : 1)),
+          ceil_div(shape.n, tile.weight_rows() * (tile.tokens_left ? 1 : multicast))};
 }
 
 std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, KCut cut) {
@@ -124,7 +124,7 @@ std::string GemmShape::name() const {
 }
 
 std::string GemmPlan::name() const {
-  return concat(kernel_name(config), " split=", split, " pair=", pair, " resident=", resident, " stages=", stages);
+  return concat(kernel_name(config), " split=", split, " pair=", multicast, " resident=", resident, " stages=", stages);
 }
 
 std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine) {
@@ -135,16 +135,16 @@ std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& mach
     const std::optional<GemmConfig> cut = config_for(shape, tile, KCut::kCluster);
     const auto streamed =
         shape.batches * shape.m > kMostUnstreamedTokens ? config_for(shape, tile, KCut::kStream) : std::nullopt;
-    const auto add = [&](const GemmConfig& config, int split, int pair) {
+    const auto add = [&](const GemmConfig& config, int split, int multicast) {
       for (int resident = config.registers().resident; resident >= 1; --resident) {
-        if (const auto plan = plan_for(shape, machine, config, split, pair, resident)) plans.push_back(*plan);
+        if (const auto plan = plan_for(shape, machine, config, split, multicast, resident)) plans.push_back(*plan);
       }
     };
     // A pair loads whole boxes, and TMA is slow to fill those with zeros.
-    const bool fills_a_pair = shape.m > tile.tokens() && shape.n > tile.weight_rows();
-    for (int pair = 1; pair <= (whole->can_pair() && fills_a_pair ? 2 : 1); ++pair) {
-      add(*whole, 1, pair);
-      if (streamed) add(*streamed, 1, pair);
+    const bool fills_two_tiles = shape.m > tile.tokens() && shape.n > tile.weight_rows();
+    for (int multicast = 1; multicast <= (whole->can_multicast() && fills_two_tiles ? 2 : 1); ++multicast) {
+      add(*whole, 1, multicast);
+      if (streamed) add(*streamed, 1, multicast);
     }
     for (int split = 2; cut && split <= kMaxSplit; ++split) add(*cut, split, 1);
   }

@@ -57,11 +57,11 @@ inline constexpr GemmMachine kH100{132,
 struct GemmPlan {
   GemmConfig config;
   int split;
-  int pair;
+  int multicast;
   int resident;  ///< CTAs that share an SM, of this kernel or of the next
   int stages;
   int ctas;
-  int prefetch_spans;
+  int prefetch_k_blocks;
   int whole_tiles;  ///< under stream-K, as in StreamParams
   int share;
   float microseconds;  ///< predicted
@@ -77,7 +77,7 @@ struct TileCounts {
   int64_t rows;
 };
 
-TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int pair);
+TileCounts tile_counts(const GemmShape& shape, const GemmTile& tile, int multicast);
 
 /// So few wait for memory, and gain nothing from stream-K.
 inline constexpr int kMostUnstreamedTokens = 64;
