@@ -5,6 +5,7 @@ its own, because transformers spends about twice as many small kernels between t
 """
 
 import torch
+import transformers
 
 from falchion._ops.norm import add_rms_norm
 from falchion._ops.tensors import Tensor
@@ -28,13 +29,13 @@ class Decoder:
         self._model, self._steps_left = model, steps
         device, length = prompt.device, prompt.shape[1]
         capacity = (length + steps + 63) // 64 * 64  # cuBLAS is slow on rows of odd lengths
+        cache = transformers.DynamicCache(config=model.config)
         with torch.no_grad():
-            first = model(prompt, use_cache=True, logits_to_keep=1)
-        self.logits = first.logits
+            # By position, after the mask and the positions: the cache's keyword differs between releases.
+            self.logits = model(prompt, None, None, cache, use_cache=True, logits_to_keep=1).logits
         self.token = self.logits.argmax(-1)
         self._position = torch.tensor([length], device=device)
         self._places = torch.arange(capacity, device=device)
-        cache = first.cache if hasattr(first, "cache") else first.past_key_values  # transformers renamed it
         self._caches = [
             [torch.nn.functional.pad(part[0], (0, 0, 0, capacity - length)).contiguous() for part in (c.keys, c.values)]
             for c in cache.layers
