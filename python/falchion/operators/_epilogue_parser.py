@@ -1,9 +1,11 @@
 """Flattens an epilogue's syntax tree. The text is parsed and never run; C++ checks and types what comes out."""
 
 import ast
-import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import NamedTuple, NoReturn
+
+from falchion.operators._epilogue_source import compiles_to, is_shadowed, source_of
 
 _MOST_CHARACTERS = 16384
 _MOST_NESTING = 100
@@ -45,6 +47,18 @@ class ParsedEpilogue:
         for statement in assignments:
             self._assignment(statement)
         self._return(last)
+        self._check_meaning(fn, function)
+
+    def _check_meaning(self, fn: Callable[..., object] | str, function: ast.FunctionDef) -> None:
+        if isinstance(fn, FunctionType) and not compiles_to(function, fn.__code__):
+            refuse(
+                self.line, f"this is not the source of {fn.__name__}; reload its module, or pass the source as a str"
+            )
+        for name, line, *_ in self.nodes:
+            if name in self.inputs or name in self._assigned:
+                refuse(line, f"{name} is a value here, so it cannot be called")
+            if isinstance(fn, FunctionType) and is_shadowed(fn, name):
+                refuse(line, f"{name} is your own here, but an epilogue can call only its built-in functions")
 
     def _signature(self, function: ast.FunctionDef) -> None:
         given = function.args
@@ -145,7 +159,9 @@ def _axes(dim: ast.expr) -> tuple[int, ...]:
 
 
 def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:
-    text, first_line = (fn.removeprefix("\ufeff"), 1) if isinstance(fn, str) else _source_of(fn)
+    if isinstance(fn, FunctionType) and fn.__code__.co_name == "<lambda>":
+        refuse(fn.__code__.co_firstlineno, "a lambda cannot name its results; use def")
+    text, first_line = (fn.removeprefix("\ufeff"), 1) if isinstance(fn, str) else source_of(fn)
     if len(text) > _MOST_CHARACTERS:
         line = first_line + text.count("\n", 0, _MOST_CHARACTERS)
         refuse(line, f"the source may have {_MOST_CHARACTERS} characters, and this one has {len(text)}")
@@ -172,15 +188,3 @@ def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:
         case [ast.FunctionDef(), other, *_] | [other, *_]:
             first_line = other.lineno
     refuse(first_line, "the source must be one function, made with def, and nothing else")
-
-
-def _source_of(fn: Callable[..., object]) -> tuple[str, int]:
-    if not inspect.isfunction(fn):
-        raise TypeError(f"EpilogueArguments: fn must be a function or its source, but is {type(fn).__name__}")
-    if fn.__code__.co_name == "<lambda>":
-        refuse(fn.__code__.co_firstlineno, "a lambda cannot name its results; use def")
-    try:
-        lines, first_line = inspect.getsourcelines(fn)
-    except OSError:
-        raise ValueError(f"EpilogueArguments: Python has kept no source for {fn.__name__}; pass it as a str") from None
-    return "".join(lines), first_line

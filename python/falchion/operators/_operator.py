@@ -2,7 +2,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from falchion._ops.tensors import Tensor
 from falchion.operators._arch import TargetSm
@@ -11,9 +11,6 @@ from falchion.operators._epilogue import EpilogueArguments
 from falchion.operators._status import Status
 from falchion.operators.metadata import OperatorMetadata
 from falchion.operators.workspace import AllocationRequirement, Workspace
-
-if TYPE_CHECKING:
-    from falchion.operators._discovery import Provider
 
 MetadataFilter: TypeAlias = Callable[[OperatorMetadata], bool]
 
@@ -37,7 +34,7 @@ class Operator(ABC):
 
     supported_args_type: ClassVar[type[RuntimeArguments]]
     designed_for_min_cc: ClassVar[int] = 0
-    _provider: ClassVar["type[Provider] | None"] = None
+    _provider: ClassVar[type | None] = None
 
     def __init__(self, metadata: OperatorMetadata) -> None:
         self._metadata = metadata

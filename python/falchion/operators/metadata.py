@@ -3,7 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 from falchion._ops.native import native
 from falchion._ops.numeric import Numeric, numeric_of
@@ -12,10 +12,6 @@ from falchion.operators._arguments import RuntimeArguments
 from falchion.operators._epilogue import EpilogueArguments
 from falchion.operators._operands import AnyOperand, DenseTensor, ScaledOperand, full_mode
 from falchion.operators._status import Status
-
-if TYPE_CHECKING:
-    from falchion.operators._discovery import Provider
-    from falchion.operators._operator import Operator
 
 __all__ = [
     "DenseTensorConstraints",
@@ -156,7 +152,9 @@ class OperatorMetadata:
     operator_name: str
     """Unique, and free to change between releases."""
 
-    operator_class: "type[Operator]"
+    operator_class: type[Any]
+    """A subclass of Operator."""
+
     supported_targets: list[TargetSm]
     """Empty for an operator that runs on the CPU."""
 
@@ -165,7 +163,8 @@ class OperatorMetadata:
     epilogue: EpilogueMetadata | None = None
 
     @property
-    def provider(self) -> "type[Provider] | None":
+    def provider(self) -> Any:
+        """The Provider with which the operator's class is registered, or None."""
         return self.operator_class._provider
 
     def supports(self, args: RuntimeArguments | None, *, target_sm: TargetSm | str | None = None) -> Status:
