@@ -31,7 +31,7 @@ FALCHION_DEVICE void copy(const CopyPlan& plan) {
   });
 }
 
-/// A factor's scales of type D, as contiguous FP32.
+/// An operand's scales of type D, as contiguous FP32.
 template <DType D>
 FALCHION_DEVICE void copy_scales(const CopyScalesParams& params) {
   const GemmOperand& from = params.from;

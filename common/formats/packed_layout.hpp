@@ -32,7 +32,7 @@ inline constexpr int kStepSlices = 4;
 /// What the GEMM must know about a row's scales before it decodes any of them.
 struct RowSummary {
   static constexpr uint8_t kNan = 255;
-  static constexpr uint8_t kInfinite = 255;  ///< the span of a row that holds an Inf code
+  static constexpr uint8_t kInfinite = 255;  ///< the exponent_range of a row that holds an Inf code
 
   uint8_t top;             ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
   uint8_t exponent_range;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite

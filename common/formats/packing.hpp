@@ -48,7 +48,7 @@ inline constexpr int kPackThreads = 512;
 
 /// The range of a row's scales, gathered over its blocks in any order.
 struct ScaleRange {
-  /// A `bottom` from which every span is RowSummary::kInfinite.
+  /// A `bottom` from which every exponent range is RowSummary::kInfinite.
   static constexpr int kBottomless = -RowSummary::kInfinite;
 
   int top = 0;

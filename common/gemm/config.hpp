@@ -1,8 +1,8 @@
 // The constants that the Hopper GEMM is compiled for, and the sizes that follow from them.
 //
-// wgmma's left operand has 64 rows for each warpgroup, and may come from registers. Its right operand has 8 to 256
-// rows, and lies in shared memory in the type that is multiplied. So weights go left wherever they must be decoded, or
-// the tokens are few.
+// "Left" and "right" are wgmma's A and B operands. wgmma takes only A from registers, so quantized weights go left and
+// are decoded there. A has 64 rows for each warpgroup. B lies in shared memory, in the type that is multiplied, and its
+// tile can be 8 to 256 rows wide, so weights also go left when the tokens are few.
 #pragma once
 
 #include "common/formats/packed_layout.hpp"
@@ -20,15 +20,15 @@ enum class Feed : uint8_t {
 /// FP32 scales that change with every 128 columns, and so come with each stage.
 enum class StageScales : uint8_t {
   kNone,
-  kShared,  ///< by 128 rows
-  kEach,    ///< row has its own
+  kShared,  ///< one for each 128 rows
+  kEach,    ///< one for each row
 };
 
-/// How sums reach the result.
+/// How the accumulators reach the result.
 enum class GemmStore : uint8_t {
   kDirect,   ///< from registers; for any strides
   kStaged,   ///< through shared memory and TMA, behind the next tile's work; for aligned 16-bit results
-  kReduce,   ///< added up over a cluster that has split K
+  kReduce,   ///< split-K: added up over the CTAs of a cluster
   kProgram,  ///< through an epilogue's instructions
 };
 
@@ -36,9 +36,9 @@ inline constexpr int kMaxSplit = 8;  // the largest portable cluster
 inline constexpr int kMaxStages = 16;
 inline constexpr int kLineBytes = 128;      // of a tile in shared memory, along K
 inline constexpr int kSliceBytes = 32;      // of a line, that one wgmma takes
-inline constexpr int kKBlockColumns = 128;  // K is cut, scaled and promoted in spans of this many
+inline constexpr int kKBlockColumns = 128;  // a k-block: the unit in which K is split, scaled and promoted
 
-/// The FP8 type that an MX format's codes are folded into. E5M2 has the range for MXFP4's.
+/// The FP8 type that an MX format's weights are decoded to. E5M2 has the range for MXFP4's.
 FALCHION_HOST_DEVICE constexpr DType to_fp8_type(Format format) {
   return format == Format::kMxfp4 ? DType::kFloat8E5M2 : info_of(format).element;
 }
@@ -59,7 +59,7 @@ struct GemmSide {
 
 struct GemmTile {
   int width;       ///< rows of the right operand
-  int warpgroups;  ///< that consume
+  int warpgroups;  ///< of consumers
   int resident;    ///< the most CTAs that it pays to have on an SM
   bool tokens_left = false;
 
@@ -97,11 +97,11 @@ struct GemmConfig {
   DType out;
   Activation activation;
   bool grouped;
-  bool stream_k = false;  ///< the last tiles' spans are shared out evenly, and a tile may change hands
+  bool stream_k = false;  ///< the last tiles' k-blocks are shared evenly, so several CTAs may work on one tile
 
   bool operator==(const GemmConfig&) const = default;
 
-  static constexpr int kPieceBytes = 32 * 16;  // a warp's sums for eight rows of the right operand
+  static constexpr int kPieceBytes = 32 * 16;  // a warp's accumulators for eight rows of the right operand
   static constexpr int kBarrierBytes = (2 * kMaxStages + 1) * 8;
   static constexpr int kChunkColumns = 64;  // of the result, in the store's buffer
   static constexpr int kPatchRows = 32;     // of a chunk, that one warp runs a program over
@@ -118,7 +118,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool has_stage_scales() const {
     return left.scales != StageScales::kNone || right.scales != StageScales::kNone;
   }
-  /// Each span is summed apart, and then added in FP32.
+  /// The tensor cores sum each k-block from zero, and that sum is scaled and added to the accumulators in FP32.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
     return in_fp8() || has_stage_scales() || (left_in_registers() && !packed());
   }
@@ -130,7 +130,7 @@ struct GemmConfig {
            : width > 128                                             ? width / 2
                                                                      : lesser(width, 64);
   }
-  /// Two CTAs on neighbouring rows of the left operand can each load half of the right one for both.
+  /// Two CTAs on neighbouring rows of the left operand can each load half of the right one and multicast it.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool can_multicast() const {
     return store != GemmStore::kReduce && !grouped && tile.width >= 128 &&
            (right.feed == Feed::kTile || tile.width % 128 == 0);
@@ -168,7 +168,7 @@ struct GemmConfig {
   /// A large inbox would cost too many stages. It takes over their memory instead, at the price of a cluster barrier.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool inbox_reuses_stages() const { return pieces() > 32; }
 
-  /// A warpgroup's sums go through shared memory in chunks of this much of the width.
+  /// A warpgroup's accumulators go through shared memory in chunks of this much of the width.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_width() const { return lesser(tile.width & -tile.width, 64); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int chunk_row_bytes() const {
     return kChunkColumns * (store == GemmStore::kProgram ? 4 : is_gated(activation) ? 1 : 2);
@@ -194,7 +194,7 @@ struct GemmConfig {
 
   // Registers.
 
-  /// With the scales that they are promoted under.
+  /// The registers that hold accumulators, with those for one k-block's sums and scales if the loop promotes.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int accumulators() const {
     const int scales = right.scales == StageScales::kEach ? part_width(tile.width) / 4 : 0;
     return (tile.width + (promotes() ? part_width(tile.width) : 0)) / 2 + scales;

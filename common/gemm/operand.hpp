@@ -31,13 +31,13 @@ struct GemmOperand {
 
   [[nodiscard]] FALCHION_HOST_DEVICE PackedLayout packed_layout() const { return {format, rows, columns}; }
 
-  /// For a factor that has a format and is not packed.
+  /// For an operand that has a format and is not packed.
   [[nodiscard]] FALCHION_HOST_DEVICE QuantizedRows quantized_rows() const {
     return {data, scale, global_scale, rows, ceil_div(columns, block.columns), format, swizzled};
   }
 };
 
-/// Finds things in one of a factor's matrices, where every address is a row's part plus a column's part.
+/// Finds things in one of an operand's matrices, where every address is a row's part plus a column's part.
 class OperandMatrix {
  public:
   FALCHION_HOST_DEVICE OperandMatrix(const GemmOperand& operand, int64_t batch) : operand_(operand) {
@@ -60,7 +60,7 @@ class OperandMatrix {
     return data_ + (row >> int{operand_.pairs_down}) * operand_.data.level[0].stride;
   }
 
-  /// The first unit of the row's group, in a packed factor.
+  /// The first unit of the row's group, in a packed operand.
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* units(int row) const {
     return data_ + operand_.packed_layout().unit_offset(row / kGroupRows, 0);
   }

@@ -19,8 +19,8 @@ struct PerRow {
 struct SideParams {
   int rows;
   int scale_shift;     ///< a row's stage scales are those of row >> scale_shift
-  PerRow scale;        ///< applies to the finished sums
-  PerRow first_scale;  ///< the stage scale of the first span. Its stride is below 2^22 in magnitude
+  PerRow scale;        ///< applies to the finished accumulators
+  PerRow first_scale;  ///< the stage scale of the first k-block. Its stride is below 2^22 in magnitude
   int64_t k_block_stride;
 };
 
@@ -38,7 +38,7 @@ struct Gate {
   int value;
 };
 
-/// Stream-K. The spans of the tiles after the whole ones form one list, of which each CTA or pair takes a share.
+/// Stream-K. The k-blocks of the tiles after the whole ones form one list, of which each cluster takes a share.
 struct StreamParams {
   uint32_t whole_tiles;
   uint32_t share;
@@ -56,14 +56,14 @@ struct GemmParams {
   int k_blocks;
   int stages;
   int stage_bytes;  ///< that TMA brings. The right box stops at the last row: others feed only results that are dropped
-  int split;
-  int multicast;          ///< 2 if CTAs share the right operand, or else 1
+  int split;        ///< CTAs that share a tile under split-K, or else 1
+  int multicast;    ///< 2 if two CTAs share the loads of the right operand, or else 1
   int prefetch_k_blocks;  ///< of weights, fetched into the L2 while the previous kernel ends
   bool weights_read_once;
   bool weight_for_each_batch;
   bool may_round;  ///< MXFP8 weights, to multiply them under one exponent
 
-  // Of each matrix. With pairs, the left operand's tiles count two by two.
+  // Of each matrix. With multicast, two tiles of the left operand count as one.
   uint32_t token_tiles;
   uint32_t row_tiles;
   uint32_t band_tiles;
@@ -84,7 +84,7 @@ struct GemmParams {
 
 struct ProgramParams {
   GemmParams gemm;
-  /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
+  /// A reduction's tensor here holds its partial results, one for each patch along a reduced axis.
   EpilogueOperands epilogue;
 };
 
@@ -96,7 +96,7 @@ struct Fp8PrepassParams {
   uint8_t* codes;
   int64_t pitch;
   float* scales;
-  int* all_fit;
+  int* all_fit;  ///< set to 1 if every row's exponent range fits FP8, and to 0 if not
 };
 
 }  // namespace falchion::detail

@@ -8,12 +8,12 @@
 
 namespace falchion::detail {
 
-/// The type in which both factors lie in shared memory, block scales applied, and are multiplied.
+/// The type in which both operands lie in shared memory, block scales applied, and are multiplied.
 enum class ComputeType : uint8_t { kInt8, kBFloat16, kFloat16, kTf32, kFloat32 };
 
-/// How a factor gets there.
+/// How an operand gets there.
 enum class Access : uint8_t {
-  kAsync,   ///< it is aligned and already of the route's type: cp.async copies it
+  kAsync,   ///< it is aligned and already of the compute type: cp.async copies it
   kVector,  ///< one load brings eight elements into registers, to be widened and scaled
   kScalar,  ///< the same with a load for each, at any strides
   kPacked,  ///< the same out of the packed layout
@@ -58,7 +58,7 @@ struct PortableConfig {
   PortableTile tile;
   Activation activation = Activation::kNone;
   bool grouped = false;
-  bool rounds = false;  ///< the route is TF32, and the factors have more digits than it
+  bool rounds = false;  ///< the compute type is TF32, and the operands have more digits than it
 
   bool operator==(const PortableConfig&) const = default;
 
@@ -75,7 +75,7 @@ struct PortableConfig {
 struct PortableParams {
   GemmOperand a;
   GemmOperand b;
-  /// In place of each reduction's destination stand its partial results: one for each patch along an axis that folds.
+  /// A reduction's tensor here holds its partial results, one for each patch along a reduced axis.
   EpilogueOperands epilogue;
   Rows bias;
   GroupOffsets groups;

@@ -56,7 +56,7 @@ class HalfBlock {
     const auto pair_of = [](int exponent) {
       return ptx::narrow<Float16>(power_of_two(exponent), power_of_two(exponent));
     };
-    const int first = kInfinities ? shift / 2 : shift;  // E5M2 spans more than one FP16 factor can
+    const int first = kInfinities ? shift / 2 : shift;  // E5M2's range needs two multiplications in FP16
     const auto moved = [&](uint32_t codes) {
       uint32_t pair = ptx::multiply<Float16>(ptx::widen_fp8<Fp8>(uint16_t(codes)), pair_of(first));
       if constexpr (kInfinities) pair = ptx::multiply<Float16>(pair, pair_of(shift - first));

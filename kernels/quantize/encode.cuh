@@ -87,7 +87,7 @@ class QuantizedCursor {
     for (int i = 0; i < W.chunks; ++i) codes.store(i, codes_of(values[i], chosen));
   }
 
-  /// Quantizes blocks that lie within the walk's lanes. Where those are few, a block also spans several chunks.
+  /// Quantizes blocks that lie within the walk's lanes. Where those are few, a block also covers several chunks.
   template <class T>
   FALCHION_DEVICE void store(const Chunk<T, W.length> (&values)[W.chunks], Rounding rounding) const {
     constexpr int kLanes = lesser(Traits::kBlock / W.length, W.lanes);

@@ -83,7 +83,7 @@ TensorSpan broadcast(const At& at, Argument argument, const Dims& shape) {
   return result;
 }
 
-/// The destination of a reduction that names its axes, with a size of 1 on each of them. Batches may always fold.
+/// The destination of a reduction that names its axes, with a size of 1 on each of them. Batches are always reducible.
 TensorSpan with_reduced_axes(const At& at, Argument destination, const Dims& axes, const Dims& shape) {
   const int rank = shape.size();
   Dims kept = shape;

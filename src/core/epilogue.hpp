@@ -19,7 +19,7 @@ struct EpilogueSource {
     int line;
     std::vector<int> inputs;   ///< earlier nodes
     int operand;               ///< that is read or written
-    std::optional<Dims> axes;  ///< that a reduction says it folds
+    std::optional<Dims> axes;  ///< that a reduction names
   };
 
   struct Operand {

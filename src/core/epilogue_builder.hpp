@@ -21,7 +21,7 @@ class EpilogueBuilder {
   Value number(Word bits, DType type);
   /// An operation of one input takes it twice.
   Value apply(Op op, Value a, Value b);
-  /// `op` is kStore, or a reduction along `fold`.
+  /// `op` is kStore, or a reduction along `reduced`.
   void write(Op op, Value value, const Rows& tensor, ReducedAxes reduced = {});
 
   Epilogue finish() && { return std::move(epilogue_); }

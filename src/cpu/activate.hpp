@@ -5,7 +5,7 @@
 
 namespace falchion::detail::cpu {
 
-/// Rows of sums that belong to one matrix of each factor.
+/// Rows of sums that belong to one matrix of each operand.
 struct SumRows {
   Word* first;
   int64_t pitch;

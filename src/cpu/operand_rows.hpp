@@ -1,4 +1,4 @@
-// A factor's rows as the numbers that they stand for, short of the global scale.
+// An operand's rows as the numbers that they stand for, short of the global scale.
 #pragma once
 
 #include "common/gemm/operand.hpp"

@@ -113,8 +113,8 @@ TEST(PackedLayout, EveryRegisterIsWhereTheGemmLooks) {
   }
 }
 
-/// The top and span of `row`, whose scales are 120, 100, 90 and 130, with `code` in one byte of block 1 and a small
-/// number in block 0. The row beside it must stay empty.
+/// The top and exponent range of `row`, whose scales are 120, 100, 90 and 130, with `code` in one byte of block 1 and a
+/// small number in block 0. The row beside it must stay empty.
 std::pair<int, int> summary_with(Format format, uint8_t code, int row, int byte) {
   Weight w{format, 2, 4 * info_of(format).block};
   const uint8_t scales[] = {120, 100, 90, 130};

@@ -58,7 +58,7 @@ class Fp8Scaling {
   /// The multiplier of a slice, in both halves. Slices j and j + 2 share all but the last step.
   [[nodiscard]] FALCHION_DEVICE uint32_t multiplier(const LaneScales<F>& scales, int row, int slice) const {
     constexpr int kShift = T::kMantissaBits - Scale::kMantissaBits;
-    constexpr int kGap = T::kBias - Scale::kBias + kLift;  // may be more than one factor can span
+    constexpr int kGap = T::kBias - Scale::kBias + kLift;  // may be too large for one multiplication
     constexpr int kFirst = lesser(kGap, T::kBias);
     const uint32_t turned = rotate_right(scales.word[row], LaneScales<F>::kRotation + 8 * (slice % 2) - kShift);
     uint32_t pair = ptx::multiply<T>(turned & both_halves(0x7F << kShift), two_to_the(kFirst));
@@ -72,7 +72,7 @@ class Fp8Scaling {
   }
 };
 
-/// E8M0 scales. They span more than a 16-bit type can, so each row is first moved into its range.
+/// E8M0 scales. Their range is wider than a 16-bit type's, so each row is first shifted into that type's range.
 template <Format F, class T>
 class MxScaling {
   using Element = FormatTraits<F>::Element;

@@ -1,7 +1,7 @@
-// Turns packed MX weights into wgmma's 8-bit register operand, with each block's exponent folded into its codes.
+// Turns packed MX weights into wgmma's 8-bit register operand, by adding each block's exponent to its codes' own.
 //
-// Codes are taken relative to the row's top scale, which the epilogue puts back. A row whose scales span too much for
-// that keeps its codes as they are, and each of its blocks is promoted under its own scale.
+// Exponents are taken relative to the row's largest scale, which the epilogue multiplies back. A row whose exponent
+// range is too wide for FP8 is decoded `Blockwise`: its codes stay as they are, and each block is promoted on its own.
 //
 // A slice is one block. Lane t of a quad needs columns 4t to 4t + 3 of every 16, which in the packed layout are one
 // half of the registers of two neighbouring lanes.
@@ -33,7 +33,7 @@ class ToFp8Source {
     LaneScales<F> scales[2];
   };
 
-  /// The widest RowSummary::exponent_range to fold. MXFP4 then loses nothing. MXFP8 fills its type already, so any
+  /// The widest RowSummary::exponent_range that fits. MXFP4 then loses nothing. MXFP8 fills its type already, so any
   /// shift may round its smallest codes.
   FALCHION_DEVICE static constexpr int max_exponent_range(bool may_round) {
     return kNibbles ? kTopField - 1 : may_round ? 6 : 0;
@@ -42,7 +42,7 @@ class ToFp8Source {
   FALCHION_DEVICE explicit ToFp8Source(SummaryPair summary)
       : to_field_{kTopField - summary.row[0].top, kTopField - summary.row[1].top} {}
 
-  /// What a row's sums must be multiplied by.
+  /// What a row's accumulators must be multiplied by.
   [[nodiscard]] FALCHION_DEVICE float correction(int row) const {
     return Blockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
   }

@@ -1,6 +1,6 @@
 // a @ b.T through an epilogue, for any types, scales and strides, on sm_80 and later.
 //
-// Both factors reach shared memory in one type that holds their values exactly, block scales applied. From there on
+// Both operands reach shared memory in one type that holds their values exactly, block scales applied. From there on
 // it is a plain multistage GEMM: every warp loads, and every warp multiplies.
 #pragma once
 
@@ -20,7 +20,7 @@ struct TilePlace {
   int column;
 };
 
-/// CTAs go across the result in bands of eight tiles, so those that run together share their factors in the L2.
+/// CTAs go across the result in bands of eight tiles, so those that run together share their operands in the L2.
 template <PortableConfig C>
 FALCHION_DEVICE TilePlace place_of_tile(const PortableParams& params) {
   constexpr uint32_t kBand = 8;

@@ -1,4 +1,4 @@
-// Brings one factor's part of a tile into shared memory, a step of K at a time, with zeros past the end of K.
+// Brings one operand's part of a tile into shared memory, a step of K at a time, with zeros past the end of K.
 //
 // After advance(step) that step has been asked of global memory, and the one before it is in shared memory or on its
 // way there. advance<true>() has no branch, and serves steps from 1 up to inner_steps().
@@ -10,7 +10,7 @@
 
 namespace falchion::detail::gemm {
 
-/// Where one factor's tile lies at each step.
+/// Where one operand's tile lies at each step.
 template <PortableConfig C>
 struct Stages {
   uint8_t* first;
@@ -20,7 +20,7 @@ struct Stages {
   }
 };
 
-/// Copies lines of memory as they are. They are the factor's rows, or else its columns, which lie in panels of 64 rows
+/// Copies lines of memory as they are. They are the operand's rows, or else its columns, which lie in panels of 64 rows
 /// for ldmatrix to transpose.
 template <PortableConfig C, OperandConfig F, int TileRows>
 class AsyncLoader {

@@ -1,4 +1,4 @@
-// Runs: eight consecutive elements of a factor's row, with their scale.
+// Runs: eight consecutive elements of an operand's row, with their scale.
 //
 // load() keeps what it reads as raw bits, so that no instruction waits for memory until widen() is called.
 #pragma once

@@ -1,4 +1,4 @@
-// The main loops in which the tensor cores keep the sums to the end. They cover the first `Width` rows on the right.
+// The main loops in which the tensor cores accumulate over all of K. They cover the first `Width` rows on the right.
 #pragma once
 
 #include "gemm/decode/to_16bit.cuh"
@@ -78,8 +78,8 @@ FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& 
   reader.ring.release(in_flight);
 }
 
-/// For MX rows whose scales span more than a 16-bit type can. TF32 holds MX values and 16-bit tokens as they are, and
-/// mma.sync lays out its sums as wgmma does, so nothing around this loop changes. It is several times slower.
+/// For MX rows whose exponent range is too wide for 16 bits. TF32 holds MX values and 16-bit tokens as they are, and
+/// mma.sync lays out its accumulators as wgmma does, so nothing around this loop changes. It is several times slower.
 template <GemmConfig C>
 FALCHION_DEVICE void accumulate_wide(Reader<C>& reader, int k_blocks, Accumulators<C>& accumulators) {
   constexpr Format kFormat = C.left.format;

@@ -1,6 +1,6 @@
-// Folds packed MX weights into a plain FP8 matrix with a scale for each row, ahead of a product with many tokens.
+// Decodes packed MX weights to a plain FP8 matrix with a scale for each row, ahead of a product with many tokens.
 //
-// Those tokens can then be wgmma's left operand, where a thread needs two of their scales for each span and not 64.
+// Those tokens can then be wgmma's left operand, where a thread needs two of their scales for each k-block and not 64.
 #pragma once
 
 #include "common/params/gemm.hpp"
@@ -26,7 +26,7 @@ FALCHION_DEVICE void transpose_in_quads(Words4& words) {
   }
 }
 
-/// By one CTA.
+/// One CTA calls this, to find whether every row fits FP8.
 template <class Source>
 FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
   struct alignas(16) Eight {
@@ -43,7 +43,7 @@ FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
   if (threadIdx.x == 0) *params.all_fit = any_too_wide ? 0 : 1;
 }
 
-/// A CTA is one warpgroup, and takes a few spans of one group of rows.
+/// A CTA is one warpgroup, and takes a few k-blocks of one group of rows.
 template <Format F>
 FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
   using Source = ToFp8Source<F, false>;

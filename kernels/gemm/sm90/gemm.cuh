@@ -1,8 +1,8 @@
 // Every matrix product on Hopper: dense, block-scaled, batched and grouped.
 //
-// One warp produces: it copies both operands and their scales into a ring of shared-memory stages. Warpgroups consume:
-// each multiplies 64 rows of the left operand by the tile's right operand with wgmma, and stores its part of the
-// result, while the producer goes on into the next tile.
+// The kernel is warp-specialized. One producer warp copies both operands and their scales into a ring of shared-memory
+// stages. Each consumer warpgroup multiplies 64 rows of the left operand by the tile's right operand with wgmma, and
+// stores its part of the result while the producer is already loading the next tile.
 #pragma once
 
 #include "gemm/sm90/produce.cuh"

@@ -7,7 +7,7 @@
 
 namespace falchion::detail::gemm {
 
-/// What the sums of a thread's two left rows must be multiplied by.
+/// What the accumulators of a thread's two left rows must be multiplied by.
 struct Correction {
   float row[2] = {1, 1};
 };
@@ -55,7 +55,7 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
   }
 }
 
-/// Integer sums are returned as the bits of `sums`.
+/// Integer sums are returned as the bits of `accumulators`.
 template <GemmConfig C>
 FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
                                     Accumulators<C>& accumulators) {

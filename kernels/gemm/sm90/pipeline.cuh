@@ -75,7 +75,7 @@ class Ring {
     }
   }
 
-  /// For the producer: the next stage, once every consumer warp of the pair has released it.
+  /// For the producer: the next stage, once every consumer warp of the cluster has released it.
   FALCHION_DEVICE int next_to_fill() {
     full(kMaxStages + stage_).wait(parity_ ^ 1);
     return advance();
@@ -87,7 +87,7 @@ class Ring {
     return advance();
   }
 
-  /// By a whole consumer warp, when nothing of its own reads the stage any more. One lane speaks for them all.
+  /// By a whole consumer warp, when nothing of its own reads the stage any more. One lane arrives for the warp.
   FALCHION_DEVICE void release(int stage) const {
     __syncwarp();
     if constexpr (kRacecheck) full(kMaxStages + stage).arrive();
@@ -96,7 +96,7 @@ class Ring {
     C.can_multicast() ? ptx::arrive_in_cluster(empty) : empty.arrive();
   }
 
-  /// For the producer of a pair, last of all: a CTA must outlive its peer's arrivals.
+  /// The last thing that a multicasting producer does: its CTA must not exit while the peer may still arrive here.
   FALCHION_DEVICE void drain() {
     for (int i = 0; i < stages_; ++i) next_to_fill();
   }

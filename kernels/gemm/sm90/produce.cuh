@@ -6,8 +6,8 @@
 
 namespace falchion::detail::gemm {
 
-/// One side's stage scales over a tile. The producer shares its issue slots with a warp of each consumer, and holds
-/// them all up, so whatever can be is worked out once.
+/// One side's stage scales over a tile. The producer shares its issue slots with one warp of each consumer
+/// warpgroup, and every instruction of its own delays them, so addresses are computed once for each tile.
 ///
 /// A shared scale is kept once for each 64 rows. On the right, the four of every 16 that a consumer needs lie together.
 template <GemmConfig C, bool Left>
@@ -52,7 +52,7 @@ class Producer {
   static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
   static constexpr int kBoxRows = 64;  // of a transposed operand
 
-  /// Where each warpgroup's packed weights go on.
+  /// The address of each warpgroup's next packed weights.
   struct Units {
     const uint8_t* next[C.tile.warpgroups];
 
@@ -107,7 +107,7 @@ class Producer {
   }
 
  private:
-  /// The previous kernel may be writing the weights, so until it ends they can come no closer than the L2.
+  /// Under PDL the previous kernel may still be writing the weights, so they are fetched into the L2 and no further.
   FALCHION_DEVICE void prefetch(const Work<C>& work, Units units) const {
     const Origin at = work.weights;
     if constexpr (C.packed()) {

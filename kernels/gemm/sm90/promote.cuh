@@ -1,4 +1,4 @@
-// The main loop in which the tensor cores sum one span at most, and FP32 arithmetic scales and adds up those sums.
+// The main loop in which the tensor cores sum one k-block at most, and FP32 arithmetic scales and adds up those sums.
 // FP8 needs it even without scales: its sums keep about 14 bits, and drop the rest.
 //
 // A warpgroup waits for its own products, so it is the others on the SM that keep the tensor cores busy meanwhile.
@@ -111,7 +111,7 @@ class PartScales {
     }
   }
 
-  /// sums += part * the left rows' scales * these.
+  /// accumulators += part * the left rows' scales * these.
   FALCHION_DEVICE void add(float* accumulators, const float (&part)[Part / 2], const float (&left)[2]) const {
     FALCHION_UNROLL
     for (int i = 0; i < Part / 2; ++i) {
@@ -183,7 +183,7 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_bloc
   }
 }
 
-/// For MX rows whose scales span too much to fold: each block is summed alone, and promoted under its own scale.
+/// For MX rows whose exponent range is too wide for FP8: each block is summed alone, and promoted under its scale.
 template <GemmConfig C>
 FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,
                                     Accumulators<C>& accumulators) {

@@ -1,6 +1,6 @@
-// What every main loop has: a consumer's view of the ring, and its sums.
+// What every main loop has: a consumer's view of the ring, and its accumulators.
 //
-// Sum 4j + 2h + c of lane l belongs to the lane's left row h, and to right row 8j + 2(l%4) + c.
+// Accumulator 4j + 2h + c of lane l belongs to the lane's left row h, and to right row 8j + 2(l%4) + c.
 #pragma once
 
 #include "gemm/sm90/pipeline.cuh"
@@ -13,7 +13,7 @@ using ptx::Fragment;
 template <GemmConfig C>
 using Accumulators = float[C.tile.width / 2];
 
-/// A thread among the consumers.
+/// A consumer thread's place in the tile.
 template <GemmConfig C>
 struct ConsumerThread {
   int warpgroup;
@@ -24,7 +24,7 @@ struct ConsumerThread {
     return C.packed() ? lane / 4 * 2 + h : lane / 32 * 16 + lane % 32 / 4 + 8 * h;
   }
 
-  /// For after a main loop that has no registers to spare for addresses that are the same in every tile.
+  /// Reads the thread's index again, so that addresses made from it are not kept in registers through the main loop.
   [[nodiscard]] FALCHION_DEVICE ConsumerThread anew() const {
     return C.tile.width >= 64 && C.store != GemmStore::kReduce
                ? ConsumerThread{warpgroup, int(ptx::thread_index_anew() % kGroupLanes)}

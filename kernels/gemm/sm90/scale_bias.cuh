@@ -1,4 +1,4 @@
-// The scales that cover all of K, and the bias: values of a row of either operand, which apply to the finished sums.
+// The scales that cover all of K, and the bias: values of a row of either operand, which apply to the accumulators.
 #pragma once
 
 #include "gemm/sm90/multiply.cuh"
@@ -46,7 +46,7 @@ class ScaleBias {
   }
 
  private:
-  /// Where a cluster has split K, the CTA with its first part adds it.
+  /// Under split-K, only the CTA with the first k-block adds the bias.
   [[nodiscard]] FALCHION_DEVICE bool has_bias() const {
     return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_k_block == 0);
   }

@@ -1,4 +1,4 @@
-// Which work a CTA does. The producer and the consumers each walk the same list, so they need not talk about it.
+// Which work a CTA does. The producer and the consumers each walk the same list, so they exchange no messages.
 #pragma once
 
 #include "gemm/sm90/groups.cuh"
@@ -12,7 +12,7 @@ struct Origin {
   int row;
 };
 
-/// One tile of the result, over one span of K or more.
+/// One tile of the result, over one k-block or more.
 template <GemmConfig C>
 struct Work {
   Origin tokens;
@@ -30,7 +30,7 @@ class Schedule {
  public:
   FALCHION_DEVICE explicit Schedule(const GemmParams& params) : params_(params) {}
 
-  /// By whole warps. With K split, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
+  /// By whole warps. Under split-K, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
   /// Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
   template <class Visit>
   FALCHION_DEVICE void for_each(Visit visit) const {
@@ -77,7 +77,8 @@ class Schedule {
     return params_.batches * params_.token_tiles * params_.row_tiles;
   }
 
-  /// Whole tiles in turn, and then this CTA's share from its end, so that a later CTA gets what it waits for early.
+  /// Stream-K: whole tiles first, then this CTA's share of the rest. The share is taken from its end, so that the
+  /// partial sums that a later CTA waits for are sent early.
   template <class Visit>
   FALCHION_DEVICE void stream(Visit visit) const {
     const uint32_t whole_tiles = params_.stream.whole_tiles;

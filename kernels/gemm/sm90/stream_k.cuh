@@ -1,7 +1,7 @@
-// Under stream-K a tile's spans may lie with several CTAs. The one that has the last span finishes the tile, and the
-// others relay their sums to it through the workspace.
+// The stream-K fixup. Several CTAs may each have some of a tile's k-blocks. The one that has the last finishes the
+// tile, and the others send it their accumulators through the workspace.
 //
-// A CTA waits only for those before it, which started no later, and which relay before they wait for anyone.
+// This cannot deadlock: a CTA waits only for CTAs of lower index, which started no later, and send before they wait.
 #pragma once
 
 #include "gemm/sm90/cells.cuh"
@@ -9,7 +9,7 @@
 
 namespace falchion::detail::gemm {
 
-/// One warp's end of it. A warp deals only with the warp that has its place in the other CTA.
+/// Each warp sends to, or receives from, the warp of the same index in the other CTA.
 template <GemmConfig C>
 class StreamKFixup {
   static constexpr int kOctets = Cells<C>::kOctets;
@@ -27,7 +27,7 @@ class StreamKFixup {
     flag(blockIdx.x).raise(params_.stream.password);
   }
 
-  /// Adds the sums of the tile's earlier spans, in a fixed order.
+  /// Adds the partial sums of the tile's earlier k-blocks, in a fixed order.
   FALCHION_DEVICE void receive(const Work<C>& work, Accumulators<C>& accumulators) const {
     uint32_t sender = blockIdx.x;
     FALCHION_ROLLED

@@ -88,7 +88,7 @@ bool has_byte_scales(const GemmOperand& operand) {
   return operand.has_format && !is_floating(info_of(operand.format).scale);
 }
 
-/// The rows of a factor as widen() reads them. Without byte scales the format names only the element.
+/// The rows of an operand as widen() reads them. Without byte scales the format names only the element.
 QuantizedRows rows_to_widen(const GemmOperand& from) {
   QuantizedRows rows = from.quantized_rows();
   rows.global_scale = {};
@@ -96,7 +96,7 @@ QuantizedRows rows_to_widen(const GemmOperand& from) {
   return {.data = rows.data, .format = from.data.dtype == DType::kFloat8E5M2 ? Format::kMxfp8E5M2 : Format::kMxfp8};
 }
 
-/// The result's rows are aligned, and ragged only where the factor's are, so they have no say.
+/// The result's rows are aligned, and ragged only where the operand's are, so they have no say.
 StripKernel widening_kernel(const GemmOperand& from, DType to) {
   StripKernel kernel = dequantizing_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
   if (!has_byte_scales(from)) kernel.function = "widen";

@@ -13,7 +13,7 @@ struct NumberSet {
     return other.digits <= digits && other.finest >= finest && other.ceiling <= ceiling;
   }
 
-  /// What overflows FP32 does so on every route.
+  /// What overflows FP32 does so in every compute type.
   NumberSet operator*(const NumberSet& other) const {
     return {digits + other.digits, finest + other.finest, lesser(ceiling + other.ceiling, 128)};
   }

@@ -6,11 +6,11 @@
 
 namespace falchion::detail::cuda {
 
-/// The fastest route whose type holds every value that either factor can have. Nothing is rounded on the way to the
-/// tensor cores; on the FP32 route an element times its scale is rounded once, as on the CPU.
+/// The fastest type that holds every value that either operand can have. Nothing is rounded on the way to the
+/// tensor cores; in FP32 an element times its scale is rounded once, as on the CPU.
 ComputeType compute_type_for(const GemmProblem& problem);
 
-/// Whether elements of this type need no conversion on the route.
+/// Whether elements of this type need no conversion to the compute type.
 bool is_stored_type(ComputeType compute_type, DType dtype);
 
 }  // namespace falchion::detail::cuda

@@ -6,7 +6,7 @@
 namespace falchion::detail::cuda {
 namespace {
 
-/// One warpgroup's span of K, in nanoseconds: a fixed part, and a part for each row of the right operand.
+/// One warpgroup's k-block, in nanoseconds: a fixed part, and a part for each row of the right operand.
 struct LoopCost {
   float alone;  ///< when nothing competes with it
   float alone_per_row;
