@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
-file(STRINGS pyproject.toml version REGEX "^version = ")
-string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pyproject.toml)
+file(STRINGS include/falchion/version.hpp version REGEX "^#define FALCHION_VERSION_[A-Z]+ [0-9]+$")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version . version)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/falchion/version.hpp)
 project(falchion VERSION ${version} LANGUAGES CXX)
 include(GNUInstallDirs)
 
@@ -52,8 +53,16 @@ if(FALCHION_PYTHON)
   file(GLOB ffi_sources CONFIGURE_DEPENDS src/ffi/*.cpp)
   add_library(falchion_ffi MODULE ${ffi_sources})
   target_include_directories(falchion_ffi PRIVATE . src)
-  target_link_libraries(falchion_ffi PRIVATE falchion tvm_ffi::shared)
+  # `import tvm_ffi` makes its library's symbols global, as Python does its own, so the wheel names no outside library.
+  target_link_libraries(falchion_ffi PRIVATE falchion tvm_ffi::header)
   install(TARGETS falchion_ffi LIBRARY DESTINATION falchion)
+  if(OpenMP_gomp_LIBRARY)
+    # The copy keeps its name, where auditwheel would give it a new one. So a process has one libgomp, PyTorch's if that
+    # is installed, and torch.set_num_threads applies to Falchion too.
+    file(REAL_PATH "${OpenMP_gomp_LIBRARY}" libgomp)
+    install(FILES "${libgomp}" DESTINATION falchion/libs RENAME libgomp.so.1)
+    set_target_properties(falchion_ffi PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib;$ORIGIN/libs")
+  endif()
 endif()
 
 if(FALCHION_TESTS)

@@ -8,8 +8,11 @@ SANITIZED := build/sanitize
 BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src -not -name '__pycache__' -not -name '*.pyc')
 CXX_FILES := $(shell find common examples include kernels src tests -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
+# The oldest that is supported. Every install names it, so that no other package's needs replace it.
+TVM_FFI := apache-tvm-ffi==0.1.11
+BUILD_FLAGS := --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION_TESTS=OFF
 
-.PHONY: demo test sanitize compute-sanitizer lint format wheel clean
+.PHONY: demo test sanitize compute-sanitizer lint format wheel test-wheel clean
 
 # Only GPU tensors need PyTorch, which is a large download.
 demo: $(VENV)/.installed
@@ -50,20 +53,33 @@ format: $(VENV)/.dev
 	$(VENV)/bin/ruff check --fix
 
 wheel: $(VENV)/.tools
-	$(VENV)/bin/pip wheel --no-deps --wheel-dir dist .
+	$(INSTALL) 'auditwheel>=6.4' patchelf
+	rm -rf build/wheel
+	$(VENV)/bin/pip wheel --quiet --no-deps $(BUILD_FLAGS) --wheel-dir build/wheel/plain .
+	$(VENV)/bin/auditwheel repair --wheel-dir build/wheel build/wheel/plain/*.whl
+	mkdir -p dist && cp build/wheel/*.whl dist
+
+# The one wheel, on the oldest tvm-ffi and the latest. -S hides .venv's packages, PyTorch among them.
+test-wheel: wheel $(VENV)/.dev
+	$(VENV)/bin/auditwheel show build/wheel/*.whl
+	for ffi in $(TVM_FFI) apache-tvm-ffi; do \
+	  rm -rf build/wheel/site && $(INSTALL) --no-compile --target build/wheel/site build/wheel/*.whl $$ffi && \
+	  PYTHONPATH=build/wheel/site $(VENV)/bin/python -S tests/wheel/check.py alone && \
+	  PYTHONPATH=build/wheel/site $(VENV)/bin/python tests/wheel/check.py torch || exit; \
+	done
 
 clean:
 	rm -rf $(VENV) build dist
 
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' 'apache-tvm-ffi==0.1.11'
+	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' $(TVM_FFI)
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.tools
-	$(INSTALL) --no-compile -r requirements-dev.txt
+	$(INSTALL) --no-compile $(TVM_FFI) -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.installed: $(BUILT_FROM) $(VENV)/.tools
-	$(INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION_TESTS=OFF '.[models]'
+	$(INSTALL) $(BUILD_FLAGS) $(TVM_FFI) '.[models]'
 	touch $@

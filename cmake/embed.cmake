@@ -10,6 +10,8 @@ endmacro()
 embed(include "falchion/common/*.hpp")
 embed("" "common/*.hpp")
 embed(kernels "*.cuh")
+string(SHA256 digest "${entries}")
+string(SUBSTRING "${digest}" 0 32 digest)
 
 file(WRITE "${OUTPUT}" "#include \"cuda/runtime/embedded.hpp\"
 
@@ -19,6 +21,8 @@ static constexpr EmbeddedFile kFiles[] = {
 ${entries}};
 
 std::span<const EmbeddedFile> embedded_files() { return kFiles; }
+
+const char* embedded_digest() { return \"${digest}\"; }
 
 }
 ")

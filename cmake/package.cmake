@@ -12,6 +12,6 @@ install(TARGETS falchion EXPORT falchion-targets ARCHIVE ${component} INCLUDES D
 install(DIRECTORY include/falchion TYPE INCLUDE ${component})
 install(EXPORT falchion-targets NAMESPACE falchion:: DESTINATION "${package_dir}" ${component})
 
-write_basic_package_version_file(falchion-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(falchion-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES cmake/falchion-config.cmake "${PROJECT_BINARY_DIR}/falchion-config-version.cmake"
         DESTINATION "${package_dir}" ${component})

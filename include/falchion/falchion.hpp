@@ -11,3 +11,4 @@
 #include "falchion/operations.hpp"
 #include "falchion/quantized.hpp"
 #include "falchion/tensor.hpp"
+#include "falchion/version.hpp"

@@ -2,6 +2,7 @@
 
 from falchion._ops.linear import grouped_linear, linear
 from falchion._ops.moe import moe
+from falchion._ops.native import native as _native
 from falchion._ops.norm import add_rms_norm, rms_norm
 from falchion._ops.numeric import (
     BFloat16,
@@ -25,6 +26,8 @@ from falchion._ops.numeric import (
 )
 from falchion._ops.packed import PackedWeight, pack, unpack
 from falchion._ops.quantized import QuantizedTensor, Recipe, dequantize, quantize
+
+__version__: str = _native.version()
 
 __all__ = [
     "BFloat16",

@@ -3,6 +3,7 @@
 
 #include "api/layers.hpp"
 #include "api/registry.hpp"
+#include "core/process.hpp"
 #include "core/quantized.hpp"
 #include "core/strides.hpp"
 #include "cpu/operators.hpp"
@@ -56,20 +57,24 @@ void run_backward(const detail::Check& check, detail::Argument input, const Tens
 }  // namespace
 
 void rms_norm(const TensorSpan& x, const TensorSpan& out, const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_norm({x, &out, nullptr}, options, stream);
 }
 
 void rms_norm(const TensorSpan& x, const QuantizedTensor& out, const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_norm({x, nullptr, &out}, options, stream);
 }
 
 void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const TensorSpan& out, const TensorSpan& total,
                   const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_norm({x, &out, nullptr, &residual, &total}, options, stream);
 }
 
 void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const QuantizedTensor& out, const TensorSpan& total,
                   const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_norm({x, nullptr, &out, &residual, &total}, options, stream);
 }
 
@@ -81,59 +86,71 @@ int64_t rms_norm_backward_workspace_bytes(const TensorSpan& input) {
 
 void rms_norm_backward(const TensorSpan& x, const TensorSpan& d_out, const NormGradients& gradients,
                        const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_backward(detail::Check("rms_norm_backward"), {"x", x}, d_out, std::nullopt, gradients, options, stream);
 }
 
 void add_rms_norm_backward(const TensorSpan& total, const TensorSpan& d_out, const std::optional<TensorSpan>& d_total,
                            const NormGradients& gradients, const RmsNormOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_backward(detail::Check("add_rms_norm_backward"), {"total", total}, d_out, d_total, gradients, options, stream);
 }
 
 void quantize(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run_best(detail::Check("quantize"), detail::quantize_problem(x, out, options), x.device, stream);
 }
 
 void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run(detail::dequantize_problem(q, out), out.device, stream, detail::cpu::dequantize, detail::cuda::dequantize);
 }
 
 PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream stream) {
+  const detail::DefaultFloatMode mode;
   const PackedWeight packed{buffer, q.shape(), q.format, q.global_scale, detail::kPackedLayoutVersion};
   run(detail::pack_problem(q, packed), buffer.device, stream, detail::cpu::pack, detail::cuda::pack);
   return packed;
 }
 
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream) {
+  const detail::DefaultFloatMode mode;
   run(detail::unpack_problem(w, out), w.buffer.device, stream, detail::cpu::unpack, detail::cuda::unpack);
 }
 
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options) {
+  const detail::DefaultFloatMode mode;
   return layer("linear", out.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
 }
 
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,
                                const LinearOptions& options) {
+  const detail::DefaultFloatMode mode;
   return layer("linear", out.data.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
 }
 
 void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   layer("linear", out.device).run(detail::linear_problem(any(x), any(w), out, options), options.workspace, stream);
 }
 
 void linear(const Operand& x, const Operand& w, const QuantizedTensor& out, const LinearOptions& options,
             Stream stream) {
+  const detail::DefaultFloatMode mode;
   layer("linear", out.data.device).run(detail::linear_problem(any(x), any(w), out, options), options.workspace, stream);
 }
 
 int64_t grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
                                        const TensorSpan& out, const LinearOptions& options) {
+  const detail::DefaultFloatMode mode;
   const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
   return layer("grouped_linear", out.device).workspace_bytes(problem);
 }
 
 void grouped_linear(const Operand& x, const Operand& w, const TensorSpan& offsets, const TensorSpan& out,
                     const LinearOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
   layer("grouped_linear", out.device).run(problem, options.workspace, stream);
 }
@@ -141,12 +158,14 @@ void grouped_linear(const Operand& x, const Operand& w, const TensorSpan& offset
 int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
                             const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
                             const MoeOptions& options) {
+  const detail::DefaultFloatMode mode;
   const auto problem = detail::moe_problem({x, any(gate_up), any(down), expert_ids, expert_weights, out}, options);
   return layer("moe", x.device).workspace_bytes(problem);
 }
 
 void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,
          const TensorSpan& expert_weights, const TensorSpan& out, const MoeOptions& options, Stream stream) {
+  const detail::DefaultFloatMode mode;
   const auto problem = detail::moe_problem({x, any(gate_up), any(down), expert_ids, expert_weights, out}, options);
   layer("moe", x.device).run(problem, options.workspace, stream);
 }

@@ -1,8 +1,12 @@
 // Threads and vector instructions for plain loops.
 #pragma once
 
+#include <omp.h>
+
+#include <atomic>
 #include <exception>
 
+#include "core/process.hpp"
 #include "falchion/common/base.hpp"
 
 namespace falchion::detail::cpu {
@@ -28,15 +32,26 @@ template <class Body>
 void parallel_for(int64_t count, int64_t item_size, const Body& body) {
   constexpr int64_t kTaskSize = 1 << 15;  // enough to pay for waking a thread
   const int64_t grain = ceil_div(kTaskSize, greater(item_size, 1));
+  std::atomic_flag failed;
   std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) if (count > grain)
-  for (int64_t begin = 0; begin < count; begin += grain) {
-    try {
-      run_vectorised(body, begin, lesser(begin + grain, count));
-    } catch (...) {  // an exception may not leave an OpenMP region
-#pragma omp critical(falchion_failure)
-      failure = std::current_exception();
+  const auto run_on = [&](int threads) {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t begin = 0; begin < count; begin += grain) {
+      try {
+        const DefaultFloatMode mode;
+        run_vectorised(body, begin, lesser(begin + grain, count));
+      } catch (...) {  // an exception may not leave an OpenMP region
+        if (!failed.test_and_set()) failure = std::current_exception();
+      }
     }
+  };
+  const int threads = count > grain ? omp_get_max_threads() : 1;
+  if (threads > 1 && is_forked()) {
+    // libgomp would wait for its pool, whose threads stayed in the parent. A nested region starts threads of its own.
+#pragma omp parallel num_threads(1)
+    run_on(int(lesser(threads, ceil_div(count, grain))));
+  } else {
+    run_on(threads);
   }
   if (failure) std::rethrow_exception(failure);
 }

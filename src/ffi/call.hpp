@@ -10,6 +10,7 @@
 
 #include "core/check.hpp"
 #include "core/operand.hpp"
+#include "core/process.hpp"
 #include "falchion/operations.hpp"
 
 namespace falchion::detail::ffi {
@@ -89,6 +90,7 @@ Shape to_python(const Dims& dims);
 
 template <class Function>
 Any answer(const char* operation, const Function& function, tvm::ffi::PackedArgs arguments) {
+  const DefaultFloatMode mode;
   try {
     Call call(operation, arguments);
     return function(call);

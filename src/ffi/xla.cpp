@@ -2,7 +2,6 @@
 // other arguments here while it traces, under a key. No Python runs when the compiled program does.
 #include <tvm/ffi/container/tensor.h>
 
-#include <cfenv>
 #include <map>
 #include <mutex>
 
@@ -47,21 +46,6 @@ class PreparedCalls {
   std::map<int64_t, Prepared> calls_;
 };
 
-/// XLA's threads flush subnormal numbers to zero, which would change the CPU's bytes: E8M0's least scale is one.
-class DefaultFloats {
- public:
-  DefaultFloats() {
-    std::fegetenv(&theirs_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloats() { std::fesetenv(&theirs_); }
-  DefaultFloats(const DefaultFloats&) = delete;
-  DefaultFloats& operator=(const DefaultFloats&) = delete;
-
- private:
-  std::fenv_t theirs_{};
-};
-
 }  // namespace
 
 FALCHION_FFI(prepare_for_xla, "jax") {
@@ -79,7 +63,6 @@ FALCHION_FFI(run_for_xla, "jax") {
   arguments.reserve(prepared.arguments.size());
   for (const Any& argument : *prepared.arguments.GetArrayObj()) arguments.emplace_back(argument);
   for (const int64_t place : prepared.places) arguments.at(place) = call.value<DLTensor*>("a buffer", "a tensor");
-  const DefaultFloats floats;
   Any result;
   prepared.function.CallPacked(arguments.data(), int(arguments.size()), &result);
   if (const int64_t returned = result.as<int64_t>().value_or(prepared.success); returned != prepared.success)

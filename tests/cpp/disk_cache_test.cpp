@@ -105,9 +105,10 @@ TEST_F(Compilers, WithNoneAMissSaysWhy) {
   says(13, "is not in the cache folder");
 }
 
-TEST(Digest, TellsApartHowBytesWereCut) {
-  EXPECT_NE(Digest().add("ab").add("c").hex(), Digest().add("a").add("bc").hex());
-  EXPECT_EQ(Digest().add("ab").hex(), Digest().add("ab").hex());
+TEST(Digest, ReadsEveryByte) {
+  using namespace std::string_literals;
+  EXPECT_NE(digest("a\0b"s), digest("a\0c"s));
+  EXPECT_NE(digest("a"), digest("a\0"s));
 }
 
 }  // namespace

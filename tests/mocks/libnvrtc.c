@@ -1,4 +1,6 @@
 // An NVRTC of version MAJOR.MINOR that knows sm_80 and sm_90, and compiles everything to nothing.
+#include <locale.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <unistd.h>
 
@@ -22,6 +24,15 @@ int nvrtcGetSupportedArchs(int* targets) {
 const char* nvrtcGetErrorString() { return "NVRTC's words"; }
 
 int nvrtcCompileProgram() {
+  uselocale(newlocale(LC_ALL_MASK, "C", NULL));  // as release 12.4 does, and never undoes
+#ifdef LOCKS
+  static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&mutex);
+  puts("compiling");
+  fflush(stdout);
+  usleep(300000);
+  pthread_mutex_unlock(&mutex);
+#endif
 #ifdef NEVER_ENDS
   puts("compiling");
   fflush(stdout);

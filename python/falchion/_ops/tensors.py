@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 
+from falchion._ops.native import native
 from falchion._ops.numeric import spelling_of
 from falchion._ops.tracing import is_torch
 
@@ -54,7 +55,7 @@ class _NumPy:
         return np.empty(like.shape, like.dtype)
 
     def scalar(self, like: Tensor, value: float) -> Tensor:
-        return np.array(value, np.float32)
+        return np.array(native.float32_bits(float(value)), np.int32).view(np.float32)
 
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
@@ -85,7 +86,9 @@ class _Torch:
         return self._torch.empty_like(like) if like.is_contiguous() else like.new_empty(like.shape)
 
     def scalar(self, like: Tensor, value: float) -> Tensor:
-        return self.empty(like, (), "float32").fill_(value)
+        scalar = self.empty(like, (), "float32")
+        scalar.view(self._torch.int32).fill_(native.float32_bits(float(value)))
+        return scalar
 
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.detach().clone()

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "core/check.hpp"
+#include "core/process.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
@@ -18,7 +19,7 @@ constexpr std::string_view kCompilerPrefix = "nvrtc-";
 
 /// The checksum covers the key, so an entry under another's name is damaged too.
 std::string header_of(const std::string& key, const Cubin& cubin) {
-  return concat(cubin.image.size(), ' ', Digest().add(key).add(cubin.image).add(cubin.log).hex());
+  return concat(cubin.image.size(), ' ', digest(key), digest(cubin.image), digest(cubin.log));
 }
 
 /// The compilers' folders by major and minor version, the newest first.
@@ -38,27 +39,15 @@ auto compiler_folders(const fs::path& root) {
 
 }  // namespace
 
-Digest& Digest::add(std::string_view bytes) {
-  constexpr Word kPrime = Word{1} << 88 | 0x13B;
-  for (const char byte : bytes) state_ = (state_ ^ uint8_t(byte)) * kPrime;
-  state_ = (state_ ^ bytes.size()) * kPrime;
-  return *this;
-}
-
-std::string Digest::hex() const {
-  return concat(std::hex, std::setfill('0'), std::setw(16), uint64_t(state_ >> 64), std::setw(16), uint64_t(state_));
+std::string digest(std::string_view bytes) {
+  return concat(std::hex, std::setfill('0'), std::setw(16), std::hash<std::string_view>()(bytes));
 }
 
 fs::path DiskCache::default_folder() {
-  const auto under = [](const char* variable, const char* rest) {
-    const char* const value = std::getenv(variable);
-    return value && *value ? fs::path(concat(value, rest)) : fs::path();
-  };
-  for (const fs::path& folder :
-       {under("FALCHION_CACHE_DIR", ""), under("XDG_CACHE_HOME", "/falchion"), under("HOME", "/.cache/falchion")}) {
-    if (!folder.empty()) return folder;
-  }
-  return {};
+  if (fs::path folder = path_setting("FALCHION_CACHE_DIR"); !folder.empty()) return folder;
+  if (const fs::path caches = path_setting("XDG_CACHE_HOME"); !caches.empty()) return caches / "falchion";
+  const fs::path home = path_setting("HOME");
+  return home.empty() ? home : home / ".cache/falchion";
 }
 
 DiskCache DiskCache::of(const fs::path& root, const Compiler& compiler) {

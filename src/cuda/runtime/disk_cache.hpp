@@ -15,18 +15,9 @@
 
 namespace falchion::detail::cuda {
 
-/// 128-bit FNV-1a. It guards against accidents, not against someone who can write to the cache.
-class Digest {
- public:
-  /// The length goes in too, so that ("ab", "c") and ("a", "bc") differ.
-  Digest& add(std::string_view bytes);
-  [[nodiscard]] std::string hex() const;
-
- private:
-  __extension__ using Word = unsigned __int128;
-
-  Word state_ = Word{0x6C62272E07BB0142} << 64 | 0x62B821756295C58D;
-};
+/// The standard library's 64-bit hash, in hex. It guards against accidents, not against someone who can write to the
+/// cache. Another standard library's may differ, and then finds no entry.
+std::string digest(std::string_view bytes);
 
 /// Whole or not at all. Returns which.
 bool replace_file(const std::filesystem::path& path, std::string_view bytes);
@@ -36,7 +27,7 @@ class DiskCache {
   /// With an empty path nothing is kept.
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  /// FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder.
+  /// FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder. It is absolute, or empty if there is none.
   static std::filesystem::path default_folder();
 
   /// One compiler's part of such a folder.

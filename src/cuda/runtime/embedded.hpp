@@ -12,4 +12,7 @@ struct EmbeddedFile {
 
 std::span<const EmbeddedFile> embedded_files();
 
+/// Half of the SHA-256 of their names and texts, in hex.
+const char* embedded_digest();
+
 }  // namespace falchion::detail::cuda

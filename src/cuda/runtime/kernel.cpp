@@ -6,20 +6,12 @@
 #include <map>
 
 #include "core/check.hpp"
+#include "core/process.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "cuda/runtime/embedded.hpp"
 
 namespace falchion::detail::cuda {
 namespace {
-
-const Digest& embedded_digest() {
-  static const Digest digest = [] {
-    Digest all;
-    for (const EmbeddedFile& file : embedded_files()) all.add(file.name).add(file.text);
-    return all;
-  }();
-  return digest;
-}
 
 /// Lets this thread load a module while a stream is being captured, so a graph needs no warm-up call.
 class RelaxedCapture {
@@ -70,10 +62,9 @@ struct Job {
         // Hopper's tensor-core instructions need the "a".
         options{concat("-arch=sm_", real_sm, real_sm == 90 ? "a" : ""), "-std=c++20", "-default-device",
                 "--ptxas-options=-v"} {
-    Digest digest = embedded_digest();
-    digest.add(text);
-    for (const std::string& option : options) digest.add(option);
-    key = concat(source.name, ".sm_", real_sm, '.', digest.hex());
+    std::string given = text;
+    for (const std::string& option : options) given += concat('\n', option);
+    key = concat(source.name, ".sm_", real_sm, '.', embedded_digest(), digest(given));
   }
 };
 
@@ -93,6 +84,7 @@ void compile_for_racecheck() { for_racecheck = true; }
 
 void precompile(const KernelSource& source, int sm) {
   Cubin cubin = compile(source, sm);
+  const auto no_forks = delay_forks();
   const std::scoped_lock lock(precompiled().mutex);
   precompiled().cubins.try_emplace({sm, text_of(source)}, std::move(cubin));
 }
@@ -100,6 +92,7 @@ void precompile(const KernelSource& source, int sm) {
 Cubin compile(const KernelSource& source, int sm, int real_sm) {
   const Job job(source, sm, real_sm);
   {
+    const auto no_forks = delay_forks();
     const std::scoped_lock lock(precompiled().mutex);
     if (const auto found = precompiled().cubins.find({sm, job.text}); found != precompiled().cubins.end())
       return found->second;

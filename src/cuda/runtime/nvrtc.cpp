@@ -1,13 +1,16 @@
 #include "cuda/runtime/nvrtc.hpp"
 
 #include <algorithm>
+#include <clocale>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <limits>
 #include <memory>
 #include <mutex>
 #include <tuple>
 
+#include "core/process.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/embedded.hpp"
 #include "cuda/runtime/library.hpp"
@@ -19,6 +22,21 @@ using Program = struct OpaqueProgram*;
 
 /// 12.3 has no wgmma of signed by unsigned bytes, and earlier ones no __builtin_bit_cast either.
 constexpr std::pair kOldestVersion = {12, 4};
+
+/// Held around every use of NVRTC, which has locks of its own, folds constants in the thread's floating-point mode,
+/// and in release 12.4 leaves the thread in the C locale.
+class Isolation {
+ public:
+  Isolation() = default;
+  ~Isolation() { uselocale(locale_); }
+  Isolation(const Isolation&) = delete;
+  Isolation& operator=(const Isolation&) = delete;
+
+ private:
+  std::shared_lock<std::shared_timed_mutex> no_forks_ = delay_forks();
+  DefaultFloatMode mode_;
+  locale_t locale_ = uselocale(nullptr);
+};
 
 std::pair<int, int> version_of(const Library& library) {
   int (*get)(int*, int*) = nullptr;
@@ -86,7 +104,7 @@ std::vector<std::string> candidates() {
   std::vector<std::string> paths = suggestions().paths;
   for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12"}) {
     for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
-      if (const char* root = std::getenv(variable)) paths.push_back(concat(root, "/lib64/", name));
+      if (const auto root = path_setting(variable); !root.empty()) paths.push_back(root / "lib64" / name);
     }
     paths.emplace_back(name);
     paths.push_back(concat("/usr/local/cuda/lib64/", name));
@@ -113,11 +131,14 @@ std::optional<std::string> obstacle(const Library& library) {
 }
 
 Nvrtc load() {
-  if (const char* path = std::getenv("FALCHION_NVRTC"); path && *path) {
+  if (std::filesystem::path path = path_setting("FALCHION_NVRTC"); !path.empty()) {
+    // A bare name that is no file here is the loader's to find.
+    const char* const given = std::getenv("FALCHION_NVRTC");
+    if (std::error_code error; !std::strchr(given, '/') && !std::filesystem::exists(path, error)) path = given;
     const auto library = Library::open(path);
     const auto reason = library ? obstacle(*library) : concat(" does not load (", dlerror(), ')');
     if (!reason) return Nvrtc(*library);
-    fail_at_run_time("FALCHION_NVRTC is '", path, "', which", *reason,
+    fail_at_run_time("FALCHION_NVRTC is '", path.string(), "', which", *reason,
                      ": unset it, or point it at a suitable libnvrtc.so");
   }
   std::string passed_over;
@@ -153,6 +174,7 @@ const Nvrtc& nvrtc() {
 }  // namespace
 
 void suggest_compilers(std::vector<std::string> paths) {
+  const auto no_forks = delay_forks();
   const std::scoped_lock lock(suggestions().mutex);
   suggestions().paths = std::move(paths);
 }
@@ -172,9 +194,13 @@ int newest_loadable_major() {
   }
 }
 
-const Compiler& compiler() { return nvrtc().compiler; }
+const Compiler& compiler() {
+  const Isolation isolation;
+  return nvrtc().compiler;
+}
 
 Cubin run_compiler(const std::string& source, std::span<const std::string> options) {
+  const Isolation isolation;
   const Nvrtc& api = nvrtc();
   std::vector<const char*> names;
   std::vector<const char*> texts;

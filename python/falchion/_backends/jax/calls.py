@@ -34,7 +34,7 @@ class Jax:
         return self.empty(like, like.shape)
 
     def scalar(self, like: Tensor, value: float) -> Tensor:
-        return jnp.asarray(value, jnp.float32)
+        return jnp.asarray(np.array(native.float32_bits(float(value)), np.int32).view(np.float32))
 
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -5,11 +5,13 @@ torch.compile reads this file's code, so nothing in it may call the native libra
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from falchion._backends.torch.autograd import call
 from falchion._backends.torch.operators import LAYOUT_VERSION, flatten
 from falchion._ops.linear import Operand
+from falchion._ops.native import native
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
 from falchion._ops.tensors import DType, Tensor, float_type_name, is_number
@@ -88,6 +90,8 @@ def moe(x: Tensor, gate_up: Operand, down: Operand, *rest: Any) -> Tensor:
 
 
 def scalar(like: Tensor, value: float) -> Tensor:
+    if not torch.compiler.is_compiling():
+        value = np.int32(native.float32_bits(float(value))).view(np.float32).item()
     return like.new_full((), value, dtype=torch.float32)
 
 

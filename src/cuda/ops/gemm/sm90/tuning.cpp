@@ -1,10 +1,10 @@
 #include "cuda/ops/gemm/sm90/tuning.hpp"
 
-#include <cstdlib>
 #include <fstream>
 #include <iomanip>
 
 #include "core/check.hpp"
+#include "core/process.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 
 namespace falchion::detail::cuda {
@@ -27,7 +27,7 @@ bool parse(const std::string& text, Fields&&... fields) {
 }  // namespace
 
 fs::path Tuning::default_file() {
-  if (const char* const given = std::getenv("FALCHION_TUNING_FILE"); given && *given) return given;
+  if (fs::path given = path_setting("FALCHION_TUNING_FILE"); !given.empty()) return given;
   const fs::path folder = DiskCache::default_folder();
   return folder.empty() ? folder : folder / "tuning.txt";
 }
