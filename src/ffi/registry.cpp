@@ -115,6 +115,12 @@ FALCHION_FFI(scale_count, "numel_scale") {
   return scale_count(call.check(), shape, block, call.flag("swizzled"));
 }
 
+// tvm-ffi 0.1.11 does not show a tensor's address to Python.
+FALCHION_FFI(address_of, "TensorWrapper") {
+  const DLTensor& tensor = *call.value<DLTensor*>("the tensor", "a tensor");
+  return reinterpret_cast<int64_t>(static_cast<char*>(tensor.data) + tensor.byte_offset);
+}
+
 // The shape and strides of a tensor of packed 4-bit codes, counted in codes.
 FALCHION_FFI(in_elements, "TensorWrapper") {
   const TensorSpan tensor = in_elements(call.check(), {"the tensor", call.tensor("the tensor")});

@@ -69,7 +69,7 @@ class TensorWrapper:
             self.stride = tuple(stride // (tensor.itemsize or 1) for stride in tensor.strides)
         elif hasattr(tensor, "__dlpack__"):
             view = tvm_ffi.from_dlpack(tensor)
-            self._address, self.stride = view.data_ptr(), tuple(view.strides)
+            self._address, self.stride = native.address_of(view), tuple(view.strides)
             kind, index = view.__dlpack_device__()
             self._gpu = index if kind == _DLPACK_CUDA else None
         else:
