@@ -10,6 +10,9 @@
 #ifndef SM
 #define SM 90
 #endif
+#ifndef NAME
+#define NAME "Mock GPU"
+#endif
 #ifndef INIT_RESULT
 #define INIT_RESULT 0
 #endif
@@ -27,23 +30,31 @@ static int answer(int* place, int value) {
 
 int cuInit() { return INIT_RESULT; }
 int cuModuleLoadData() { return LOAD_RESULT; }
-int cuLaunchKernelEx() { return LAUNCH_RESULT; }
+
+// A launch's configuration begins with its grid.
+int cuLaunchKernelEx(const unsigned* sizes) {
+#ifdef PRINTS_LAUNCHES
+  printf("%u CTAs\n", sizes[0] * sizes[1] * sizes[2]);
+#endif
+  return LAUNCH_RESULT;
+}
 
 int cuDriverGetVersion(int* version) { return answer(version, VERSION); }
 int cuDeviceGetCount(int* count) { return answer(count, GPUS); }
 int cuDeviceGet(int* device, int index) { return answer(device, index); }
 
 int cuDeviceGetName(char* name, int size) {
-  snprintf(name, size, "Mock GPU");
+  snprintf(name, size, NAME);
   return 0;
 }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
-  enum { kMultiprocessors = 16, kMajor = 75, kMinor = 76 };
+  enum { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedBytesPerSm = 81 };
   switch (attribute) {
     case kMultiprocessors: return answer(value, 132);
     case kMajor: return answer(value, SM / 10);
     case kMinor: return answer(value, SM % 10);
+    case kSharedBytesPerSm: return answer(value, 228 * 1024);
     default: return answer(value, 227 * 1024);  // the others are sizes of shared memory
   }
 }

@@ -12,7 +12,7 @@ from falchion._ops.tracing import is_torch, is_traced, on_torch
 
 
 class PackedWeight:
-    """What `pack` returns. Its bytes are private and may change between releases, so it pickles in unpacked form."""
+    """What `pack` returns. It pickles in unpacked form; exported programs hold its bytes, with the layout's version."""
 
     _KIND = OperandKind.PACKED
 

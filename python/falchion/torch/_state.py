@@ -1,6 +1,6 @@
 """How a module moves, saves and loads the packed weights among its attributes.
 
-They are no buffers: PyTorch would cast their FP32 scales with the model, and put the private layout in checkpoints.
+They are no buffers: PyTorch would cast their FP32 scales with the model, and put the packed layout in checkpoints.
 """
 
 from collections.abc import Callable, Mapping
