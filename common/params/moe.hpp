@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/formats/rows.hpp"
+#include "common/gemm/groups.hpp"
 
 namespace falchion::detail {
 
@@ -11,7 +12,7 @@ struct MoeParams {
   static constexpr int kThreads = 256;
   /// Up to this many slots, a CTA finds its slot's position by looking at all the others.
   static constexpr int kMostCompared = 4 * kThreads;
-  static constexpr int kSkipped = -1;  ///< as an id, and as a position
+  static constexpr int kSkipped = -1;  ///< the position of a slot whose id names no expert
 
   Rows x;
   Rows ids;
@@ -35,6 +36,20 @@ struct MoeParams {
 
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* id_address(int slot) const {
     return ids.row(slot / top_k) + slot % top_k * ids.column_stride;
+  }
+};
+
+/// The rows of a grouped product's result that lie past its last group.
+struct UngroupedRows {
+  GroupOffsets groups;
+  Rows out;
+
+  /// Among every `step`th group from `first`, within [0, M]. That of all groups is the first ungrouped row.
+  [[nodiscard]] FALCHION_HOST_DEVICE int largest_end(int first = 0, int step = 1) const {
+    int end = 0;
+    for (int group = first; group < groups.groups; group += step)
+      end = greater(end, groups.ends[group * groups.stride]);
+    return lesser(end, groups.tokens);
   }
 };
 

@@ -133,8 +133,7 @@ int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const O
 /// row of expert_ids (..., top_k), and `out` is the sum of those results times expert_weights (..., top_k). Both
 /// projections and the sum are rounded to x's type.
 ///
-/// Ids are int32 or int64, and -1 is skipped. Any other that names no expert is an error on the CPU, and is skipped on
-/// a GPU.
+/// Ids are int32 or int64, and one that names no expert, such as -1, is skipped.
 void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,
          const TensorSpan& expert_weights, const TensorSpan& out, const MoeOptions& options = {},
          Stream stream = nullptr);

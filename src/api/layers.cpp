@@ -143,4 +143,9 @@ void LayerCall::run(MoeProblem problem, const std::optional<TensorSpan>& workspa
   step(cpu::combine_experts, cuda::combine_experts);
 }
 
+void LayerCall::run(const UngroupedRows& rows, Stream stream) const {
+  if (on_cpu(*this)) return cpu::clear_ungrouped_rows(rows);
+  cuda::clear_ungrouped_rows(cuda::Queue(device.index, stream), rows);
+}
+
 }  // namespace falchion::detail

@@ -23,6 +23,8 @@ struct LayerCall {
 
   /// Runs and returns 0, or else returns workspace_bytes() if that is more than it was given.
   int64_t run_or_ask(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
+
+  void run(const UngroupedRows& rows, Stream stream) const;
 };
 
 }  // namespace falchion::detail

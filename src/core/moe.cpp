@@ -78,13 +78,16 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
           down};
 }
 
-int checked_id(const MoeParams& params, int slot) {
-  const uint8_t* const address = params.id_address(slot);
-  const int64_t id = params.ids.dtype == DType::kInt64 ? *reinterpret_cast<const int64_t*>(address)
-                                                       : *reinterpret_cast<const int32_t*>(address);
-  kCheck.value(id >= MoeParams::kSkipped && id < params.experts, "an id must be -1 or name one of ", params.experts,
-               " experts, but token ", slot / params.top_k, " has ", id);
-  return int(id);
+UngroupedRows ungrouped_rows(const Check& check, const TensorSpan& offsets, const TensorSpan& out) {
+  const Argument output{"out", out};
+  check.value(out.shape.size() == 2, "out must have shape (M, N), but has ", out.shape);
+  check_dense_output(check, output, out.shape, output);
+  const GemmProblem product{
+      .a = {.rows = out.shape[0]}, .b = {.matrices = offsets.shape.product()}, .out = rows_of(out)};
+  check_size(check, product);
+  const GroupOffsets groups = checked_groups(check, offsets, product, output);
+  check.disjoint(output, {"offsets", offsets});
+  return {groups, product.out};
 }
 
 }  // namespace falchion::detail

@@ -24,7 +24,7 @@ struct MoeTensors {
 
 MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options);
 
-/// The id of a slot on the CPU: an expert's, or MoeParams::kSkipped. Any other is an error.
-int checked_id(const MoeParams& params, int slot);
+/// For int32 offsets (G,) and a floating-point out (M, N).
+UngroupedRows ungrouped_rows(const Check& check, const TensorSpan& offsets, const TensorSpan& out);
 
 }  // namespace falchion::detail

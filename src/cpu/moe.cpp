@@ -8,13 +8,23 @@
 #include "cpu/row_io.hpp"
 
 namespace falchion::detail::cpu {
+namespace {
+
+int expert_of(const MoeParams& params, int slot) {
+  const uint8_t* const address = params.id_address(slot);
+  const int64_t id = params.ids.dtype == DType::kInt64 ? *reinterpret_cast<const int64_t*>(address)
+                                                       : *reinterpret_cast<const int32_t*>(address);
+  return id >= 0 && id < params.experts ? int(id) : MoeParams::kSkipped;
+}
+
+}  // namespace
 
 void route_tokens(const MoeParams& params) {
   // A counting sort. Each expert's entry starts at its first position, and so finishes at its end.
   std::vector<int> ids(params.slots);
   std::vector<int32_t> sizes(params.experts);
   for (int slot = 0; slot < params.slots; ++slot) {
-    ids[slot] = checked_id(params, slot);
+    ids[slot] = expert_of(params, slot);
     if (ids[slot] != MoeParams::kSkipped) ++sizes[ids[slot]];
   }
   std::exclusive_scan(sizes.begin(), sizes.end(), params.ends, 0);
@@ -50,6 +60,13 @@ void combine_experts(const MoeParams& params) {
       store_row(params.out, token, sums.data());
     }
   });
+}
+
+void clear_ungrouped_rows(const UngroupedRows& params) {
+  const int first = params.largest_end();
+  if (first == params.out.count) return;
+  const std::vector<float> zeros(params.out.width);
+  for (int64_t row = first; row < params.out.count; ++row) store_row(params.out, row, zeros.data());
 }
 
 }  // namespace falchion::detail::cpu

@@ -18,5 +18,6 @@ void copy_quantized(const QuantizedCopy& params);
 void gemm(const GemmProblem& problem);
 void route_tokens(const MoeParams& params);
 void combine_experts(const MoeParams& params);
+void clear_ungrouped_rows(const UngroupedRows& params);
 
 }  // namespace falchion::detail::cpu

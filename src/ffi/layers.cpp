@@ -93,6 +93,14 @@ FALCHION_FFI(linear_with_weight, "linear") {
       [linear](tvm::ffi::PackedArgs arguments, Any* result) { *result = answer("linear", linear, arguments); });
 }
 
+// Zeroes the rows of `out` that grouped_linear with these offsets does not write.
+FALCHION_FFI(clear_ungrouped_rows, "grouped_linear") {
+  const TensorSpan offsets = call.indices("offsets");
+  const TensorSpan out = call.tensor("out");
+  LayerCall{call.check(), out.device}.run(ungrouped_rows(call.check(), offsets, out), current_stream(out.device));
+  return {};
+}
+
 FALCHION_FFI(linear_into_quantized, "linear") {
   const QuantizedLinearCall linear(call);
   return run_or_ask({call.check(), linear.device}, linear.problem, linear.workspace);

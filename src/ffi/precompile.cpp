@@ -65,7 +65,10 @@ FALCHION_FFI(pack_needs, "pack") {
 // With offsets it is grouped_linear.
 FALCHION_FFI(linear_needs, "linear") {
   const int target = read_target(call);
-  return to_python(kernels_of(call, LinearArguments(call).problem, target));
+  const GemmProblem problem = LinearArguments(call).problem;
+  Sources sources = kernels_of(call, problem, target);
+  if (problem.groups) sources.push_back(cuda::clear_ungrouped_rows_kernel());
+  return to_python(sources);
 }
 
 FALCHION_FFI(moe_needs, "moe") {

@@ -27,6 +27,9 @@ void combine_experts(const Queue& queue, const MoeParams& params);
 /// Of those two, for any number of slots.
 std::vector<KernelSource> moe_kernels(const MoeParams& params);
 
+void clear_ungrouped_rows(const Queue& queue, const UngroupedRows& params);
+KernelSource clear_ungrouped_rows_kernel();
+
 void dequantize(const Queue& queue, const QuantizeParams& params);
 KernelSource dequantize_kernel(const QuantizeParams& params);
 void pack(const Queue& queue, const PackParams& params);

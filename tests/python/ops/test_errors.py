@@ -183,11 +183,6 @@ CPU_ERRORS = {
         offsets=a.offsets.flip(0)
     ),
     "grouped_linear: offsets must not pass M = 4, but offsets[1] is 5": lambda a: a.grouped(offsets=a.offsets + 1),
-    "moe: an id must be -1 or name one of 2 experts, but token 0 has 2": lambda a: a.moe(expert_ids=a.ids + 2),
-    "moe: an id must be -1 or name one of 2 experts, but token 0 has -2": lambda a: a.moe(expert_ids=a.ids - 2),
-    "moe: an id must be -1 or name one of 2 experts, but token 0 has 4294967296": lambda a: a.moe(
-        expert_ids=a.ids + 2**32
-    ),
 }
 
 GPU_ERRORS = {

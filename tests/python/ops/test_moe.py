@@ -115,13 +115,12 @@ def test_padded_tokens(device):
     assert same_bits(y, layer(x.nan_to_num(), ids, weights))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [50, 700])
-def test_a_gpu_skips_ids_that_name_no_expert(tokens):
-    choices = torch.tensor([0, 3, 4, -2, 2**31 - 1, -(2**31), 2**32 + 1, -(2**32) + 2], device="cuda")
+def test_ids_that_name_no_expert_are_skipped(device, tokens):
+    choices = torch.tensor([0, 3, 4, -2, 2**31 - 1, -(2**31), 2**32 + 1, -(2**32) + 2], device=device)
     ids = choices[torch.randint(len(choices), (tokens, 3))]
     for given_ids in (ids, ids.int()):
-        scaling_layer(small_integers(tokens, 8, device="cuda"), given_ids, small_integers(tokens, 3, device="cuda"), 4)
+        scaling_layer(small_integers(tokens, 8, device=device), given_ids, small_integers(tokens, 3, device=device), 4)
 
 
 @pytest.mark.parametrize("tokens", [37, 400])

@@ -44,6 +44,14 @@ KernelSource combine_source(const CombineConfig& c) {
           .threads = MoeParams::kThreads};
 }
 
+KernelSource clear_source(const int& threads) {
+  return {.name = "falchion_clear_ungrouped_rows",
+          .header = "moe/clear.cuh",
+          .function = "moe::clear_ungrouped_rows",
+          .params = "UngroupedRows",
+          .threads = threads};
+}
+
 constexpr int kWarp = 32;
 
 int64_t row_bytes(const Rows& rows) { return rows.width * bytes_of(rows.dtype); }
@@ -74,8 +82,16 @@ std::vector<KernelSource> moe_kernels(const MoeParams& params) {
           combine_source(combine_config(params))};
 }
 
+void clear_ungrouped_rows(const Queue& queue, const UngroupedRows& params) {
+  const int64_t ctas = lesser(ceil_div(params.out.count, MoeParams::kThreads / kWarp), queue.gpu().multiprocessors);
+  if (ctas > 0) kernel_for(queue, MoeParams::kThreads, clear_source).launch(queue, {ctas}, params);
+}
+
+KernelSource clear_ungrouped_rows_kernel() { return clear_source(MoeParams::kThreads); }
+
 std::vector<KernelSource> moe_catalog() {
-  return {count_source(kWarp),
+  return {clear_ungrouped_rows_kernel(),
+          count_source(kWarp),
           route_source({16, false}),
           route_source({16, true}),
           route_source({2, true}),
