@@ -38,7 +38,7 @@ class Team {
   static constexpr int kPartials = kWarps * S.cluster;
 
  public:
-  /// Rounds take turns with two of everything: nobody can be two rounds ahead of a thread that is still reading.
+  /// Double-buffered, which is enough: no thread can get two rounds ahead of one that is still reading.
   struct Shared {
     uint64_t barrier[2];
     Value partial[2][S.rows][kPartials];

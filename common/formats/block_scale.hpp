@@ -1,5 +1,5 @@
-// The choice of scales. CPU and GPU both call these, and every step is one IEEE operation, so their bytes agree.
-// The order of operations is torchao's, and DeepSeek-V3's for FP32 scales: another order rounds differently.
+// The choice and use of scales. CPU and GPU both call these, and every step is one IEEE operation, so their bytes
+// agree. The order of operations is torchao's, and DeepSeek-V3's for FP32 scales: another order rounds differently.
 #pragma once
 
 #include "falchion/common/format.hpp"
@@ -68,5 +68,36 @@ FALCHION_HOST_DEVICE float tensor_scale(uint32_t peak_bits) {
     return float(choose_scale<F>(peak_bits, {}, 1).stored);
   }
 }
+
+/// The values under one block's scale, on their way to a dense type.
+///
+/// Quantizing may round a number up past that type's largest, as MXFP4 makes 65536 of FP16's 65504. So a product of
+/// finite numbers saturates, and only a stored infinity gives infinity.
+template <class Element>
+class Dequantizer {
+ public:
+  FALCHION_HOST_DEVICE Dequantizer(float scale, float global_scale, DType dense)
+      : scale_(scale),
+        global_scale_(global_scale),
+        limit_(is_finite(scale) && is_finite(global_scale) ? largest_of(dense) : float_of(kInfinityBits)) {}
+
+  FALCHION_HOST_DEVICE float operator()(float element) const {
+    const float value = element * scale_ * global_scale_;
+    const bool saturates = float_of(magnitude_bits(value)) > limit_ && (!Element::kHasInfinity || is_finite(element));
+    return saturates ? float_of(bits_of(limit_) | (bits_of(value) & 0x80000000)) : value;
+  }
+
+ private:
+  FALCHION_HOST_DEVICE static bool is_finite(float value) { return magnitude_bits(value) < kInfinityBits; }
+
+  FALCHION_HOST_DEVICE static float largest_of(DType dense) {
+    if (dense == DType::kFloat16) return float(Float16::largest());
+    return dense == DType::kBFloat16 ? float(BFloat16::largest()) : float_of(kInfinityBits - 1);
+  }
+
+  float scale_;
+  float global_scale_;
+  float limit_;
+};
 
 }  // namespace falchion::detail

@@ -20,9 +20,8 @@ namespace falchion::detail {
 /// Changes whenever the meaning of a packed byte does.
 inline constexpr int kPackedLayoutVersion = 2;
 
-inline constexpr Format kPackedFormats[] = {Format::kNvfp4, Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2};
-
-FALCHION_HOST_DEVICE constexpr bool has_packed_layout(Format format) { return format <= Format::kMxfp8E5M2; }
+/// Formats with scales of one byte have this layout. The others are packed as plain tensors with aligned rows.
+FALCHION_HOST_DEVICE constexpr bool has_packed_layout(Format format) { return bytes_of(info_of(format).scale) == 1; }
 
 inline constexpr int kGroupRows = 64;
 inline constexpr int kGroupLanes = 128;
@@ -104,6 +103,8 @@ template <Format F>
 struct alignas(2 * kStepColumns / FormatTraits<F>::kBlock) LaneScales {
   static constexpr int kPerRow = kStepColumns / FormatTraits<F>::kBlock;
   static constexpr int kWords = 2 * kPerRow / 4;
+  static_assert(info_of(F).block_rows == 1 && (kPerRow == 4 || (kPerRow == 2 && FormatTraits<F>::kMx)),
+                "the packed layout holds blocks of 16 along a row, or MX blocks of 32");
   /// E4M3 scales are stored rotated to where BF16 wants their exponent and mantissa, which saves the GEMM a shift.
   static constexpr int kRotation = FormatTraits<F>::kMx ? 0 : 4;
 

@@ -222,14 +222,14 @@ class RowPair {
   FALCHION_HOST_DEVICE static void survey(const Codes& codes, const uint32_t (&scales)[2], ScaleRange (&ranges)[2]) {
     constexpr uint32_t kE4M3Nan = 0x7F;
     constexpr uint32_t kE5M2Infinity = 0x7C;
-    constexpr bool kInfinities = kSame<typename Traits::Element, Float8E5M2>;
+    constexpr bool kInfinities = Traits::Element::kHasInfinity;
     if constexpr (Traits::kMx) {
-      uint32_t any[kBlocks] = {};
+      uint32_t any[2] = {};  // in each half of the step
       uint32_t nan = 0;
       uint32_t infinite = 0;
       FALCHION_UNROLL
       for (int i = 0; i < 4 * Codes::kPlanes; ++i) {
-        any[i / Codes::kPlanes % kBlocks] |= codes.word(i) & (kNibbles ? 0x77777777 : 0x7F7F7F7F);
+        any[i / Codes::kPlanes % 2] |= codes.word(i) & (kNibbles ? 0x77777777 : 0x7F7F7F7F);
         if constexpr (!kNibbles) nan |= at_least(codes.word(i), kInfinities ? kE5M2Infinity + 1 : kE4M3Nan);
         if constexpr (kInfinities) infinite |= at_least(codes.word(i), kE5M2Infinity);
       }
@@ -241,12 +241,13 @@ class RowPair {
         for (int block = 0; block < kBlocks; ++block) {
           const int scale = int(scales[row] >> 8 * block & 0xFF);
           range.top = greater(range.top, scale);
-          if (any[block] & half) range.bottom = lesser(range.bottom, scale);
+          if (any[2 * block / kBlocks] & half) range.bottom = lesser(range.bottom, scale);
         }
         if (nan & half) range.top = RowSummary::kNan;
         if (infinite & half) range.bottom = ScaleRange::kBottomless;
       }
     } else {
+      static_assert(kNibbles, "only the codes of MX formats are searched for NaN");
       FALCHION_UNROLL
       for (int row = 0; row < 2; ++row) {
         if (at_least(scales[row], kE4M3Nan)) ranges[row].top = RowSummary::kNan;

@@ -40,7 +40,7 @@ struct QuantizedRows {
   Rows global_scale;  ///< one FP32 number for each row, by broadcasting
   int64_t matrix_rows = 0;
   int64_t blocks = 0;
-  Format format = Format::kNvfp4;
+  Format format{};
   bool swizzled = false;
 
   [[nodiscard]] FALCHION_HOST_DEVICE layout::ScaleSwizzle swizzle() const {

@@ -38,9 +38,22 @@ inline constexpr int kLineBytes = 128;      // of a tile in shared memory, along
 inline constexpr int kSliceBytes = 32;      // of a line, that one wgmma takes
 inline constexpr int kKBlockColumns = 128;  // a k-block: the unit in which K is split, scaled and promoted
 
-/// The FP8 type that an MX format's weights are decoded to. E5M2 has the range for MXFP4's.
+/// Whether gemm/decode/ has a decoder for a format in the packed layout. The portable kernel reads the others.
+FALCHION_HOST_DEVICE constexpr bool has_decoder(Format format) {
+  return has_packed_layout(format) && info_of(format).block == (info_of(format).is_mx() ? 32 : 16);
+}
+
+/// An FP8 wgmma takes 32 columns, so only a power of two that covers them all can be moved into the codes.
+FALCHION_HOST_DEVICE constexpr bool decodes_to_fp8(Format format) {
+  return info_of(format).is_mx() && info_of(format).block == kSliceBytes;
+}
+
+/// For such a format: 4-bit codes have room to spare in FP8, so their scales move into them with no rounding.
+FALCHION_HOST_DEVICE constexpr bool is_exact_in_fp8(Format format) { return info_of(format).elements_per_byte() == 2; }
+
+/// The type that such a format is decoded to. For 4-bit codes it is E5M2, which has the wider range.
 FALCHION_HOST_DEVICE constexpr DType to_fp8_type(Format format) {
-  return format == Format::kMxfp4 ? DType::kFloat8E5M2 : info_of(format).element;
+  return is_exact_in_fp8(format) ? DType::kFloat8E5M2 : info_of(format).element;
 }
 
 struct GemmSide {
@@ -201,11 +214,11 @@ struct GemmConfig {
   }
   /// With fewer a consumer spills.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
-    const int operand = !left_in_registers()            ? 0
-                        : !packed()                     ? 56
-                        : !in_fp8()                     ? 32
-                        : left.format == Format::kMxfp4 ? 8
-                                                        : 24;
+    const int operand = !left_in_registers()           ? 0
+                        : !packed()                    ? 56
+                        : !in_fp8()                    ? 32
+                        : is_exact_in_fp8(left.format) ? 8
+                                                       : 24;
     const int schedule = grouped ? (packed() ? 8 : 4) : stream_k ? 16 : 0;
     // A program's addresses stay in registers through the main loop. One that decodes and promotes has none to spare.
     const bool program = store == GemmStore::kProgram;

@@ -27,7 +27,7 @@ struct GemmOperand {
   bool pairs_down = false;  ///< the two codes in a byte belong to neighbouring rows, not columns
   bool is_packed = false;
   bool has_format = false;  ///< the same bytes are a QuantizedTensor or PackedWeight of `format`
-  Format format = Format::kNvfp4;
+  Format format{};
 
   [[nodiscard]] FALCHION_HOST_DEVICE PackedLayout packed_layout() const { return {format, rows, columns}; }
 

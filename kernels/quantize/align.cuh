@@ -12,7 +12,7 @@ template <Format F>
 class HalfBlock {
   using Traits = FormatTraits<F>;
   static constexpr bool kNibbles = Traits::kPerByte == 2;
-  static constexpr bool kInfinities = kSame<typename Traits::Element, Float8E5M2>;
+  static constexpr bool kInfinities = Traits::Element::kHasInfinity;
   using Fp8 = Either<kInfinities, Float8E5M2, Float8E4M3FN>;
   static constexpr int kNan = 255;
   /// Both how far E2M1 bits fall when read as E4M3, and how far 6 can rise in E4M3.

@@ -30,7 +30,7 @@ FALCHION_DEVICE void quantize(const QuantizeParams& params) {
   const QuantizedCursor<C.format, C.walk> out(params.quantized, place);
   typename Dense<C>::Values values[C.walk.chunks];
   request.take_all(values);
-  if constexpr (C.format == Format::kFp8Tensor) {
+  if constexpr (info_of(C.format).one_scale_per_tensor()) {
     out.store(values, BlockScale<C.format>::dividing_by(*reinterpret_cast<const float*>(params.tensor_scale())));
   } else {
     out.store(values, params.rounding);
@@ -109,8 +109,9 @@ FALCHION_DEVICE void peak_to_scale(const QuantizeParams& params) {
   });
 }
 
-template <QuantizeConfig C, bool Scaled = true>
-FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
+/// Writes convert(element, its block's scale, its row's global scale). Scales are read only if `Scaled`.
+template <QuantizeConfig C, bool Scaled, class Convert>
+FALCHION_DEVICE void to_dense(const QuantizeParams& params, Convert convert) {
   using Element = FormatTraits<C.format>::Element;
   const Place place = place_in_strip<C.walk>(params.dense, blockIdx.x);
   const Dense<C> out(params.dense, place);
@@ -129,15 +130,28 @@ FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
     const auto codes = request.take(i);
     out.store(i, Dense<C>::Values::from([&](int e) {
                 const int bit = e * Element::kWidth;
-                return value_of<Element>(codes.word[bit / 32] >> bit % 32) * scales[i] * q.global_scale();
+                return convert(value_of<Element>(codes.word[bit / 32] >> bit % 32), scales[i], q.global_scale());
               }));
   }
 }
 
-/// The elements alone.
+template <QuantizeConfig C>
+FALCHION_DEVICE void dequantize(const QuantizeParams& params) {
+  to_dense<C, true>(params, [](float element, float scale, float global_scale) {
+    return Dequantizer<typename FormatTraits<C.format>::Element>(scale, global_scale, C.dense)(element);
+  });
+}
+
+// The GEMM's prepasses, with the block scales and without. They do not saturate: a product must see the overflow.
+
+template <QuantizeConfig C>
+FALCHION_DEVICE void widen_scaled(const QuantizeParams& params) {
+  to_dense<C, true>(params, [](float element, float scale, float /*global_scale*/) { return element * scale; });
+}
+
 template <QuantizeConfig C>
 FALCHION_DEVICE void widen(const QuantizeParams& params) {
-  dequantize<C, false>(params);
+  to_dense<C, false>(params, [](float element, float /*scale*/, float /*global_scale*/) { return element; });
 }
 
 }  // namespace falchion::detail::quantize

@@ -12,7 +12,7 @@ PackParams both_layouts(const Check& check, const QuantizedRows& plain, const Pa
 
 /// For a QuantizedCopy. A matrix with no rows may still have its one scale, which goes as that of an empty row.
 QuantizedRows rows_to_copy(const Check& check, QuantizedTensor q) {
-  if (Dims& shape = q.data.shape; info_of(q.format).block_rows == FormatInfo::kWhole && matrix_rows_in(shape) == 0) {
+  if (Dims& shape = q.data.shape; info_of(q.format).one_scale_per_tensor() && matrix_rows_in(shape) == 0) {
     shape[shape.size() - 2] = 1;
     shape[shape.size() - 1] = 0;
   }
@@ -55,7 +55,7 @@ QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out
                 "global_scale has shape ", out.global_scale->shape);
     check.disjoint({"global_scale", *out.global_scale}, input);
   }
-  const bool one_scale = info_of(out.format).block_rows == FormatInfo::kWhole;
+  const bool one_scale = info_of(out.format).one_scale_per_tensor();
   check.value(!one_scale || out.scale.shape.product() == 1, "the scale that quantize finds for ",
               info_of(out.format).name, " is one number, but scale has shape ", out.scale.shape);
   return {{rows_of(x), quantized, options.rounding}, find_global_scale || one_scale};

@@ -101,7 +101,7 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
               " shares a scale between rows, so it has no swizzled layout");
   const int64_t blocks = blocks_along(shape.back(), info.block);
   QuantizedShapes shapes{with_width(shape, shape.back() / info.elements_per_byte()), with_width(shape, blocks)};
-  if (info.block_rows == FormatInfo::kWhole) {
+  if (info.one_scale_per_tensor()) {
     shapes.scale = {};
   } else if (shape.size() >= 2) {
     shapes.scale[shape.size() - 2] = blocks_along(matrix_rows_in(shape), info.block_rows);
@@ -170,7 +170,7 @@ QuantizedRows checked_result(const Check& check, const QuantizedTensor& out, Arg
   check.type(bytes_of(out.scale.dtype) == bytes_of(info.scale), "scale is written as ", info.scale, ", but is ",
              out.scale.dtype);
   check_writable(check, out, x);
-  check.value(rounding == Rounding::kUp || info.scale == DType::kFloat8E8M0FNU,
+  check.value(rounding == Rounding::kUp || info.is_mx(),
               "rounding can be chosen only for MX formats, but the format is ", info.name);
   return rows;
 }

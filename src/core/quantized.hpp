@@ -1,9 +1,9 @@
 // The rules for quantized and packed tensors, shared by every operation that takes one.
 #pragma once
 
-#include "common/formats/packed_layout.hpp"
 #include "common/formats/rows.hpp"
 #include "core/check.hpp"
+#include "core/formats.hpp"
 #include "falchion/quantized.hpp"
 
 namespace falchion::detail {

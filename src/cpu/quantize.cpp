@@ -18,14 +18,15 @@ void for_each_row(const Rows& rows, const Visit& visit) {
 }
 
 /// The largest magnitude in each of a row's blocks, row after row.
-template <Format F>
+template <int Block>
 std::vector<uint32_t> peaks_of(const Rows& dense) {
   if (dense.width == 0) return {};
-  const int64_t blocks = blocks_along(dense.width, info_of(F).block);
+  const int64_t blocks = blocks_along(dense.width, Block);
   std::vector<uint32_t> peaks(dense.count * blocks);
   for_each_row(dense, [&](int64_t row, std::span<float> values) {
     load_row(dense, row, values.data());
-    for_each_block<F>(values, [&](int64_t block, auto members) { peaks[row * blocks + block] = peak_bits(members); });
+    for_each_block<Block>(values,
+                          [&](int64_t block, auto members) { peaks[row * blocks + block] = peak_bits(members); });
   });
   return peaks;
 }
@@ -35,7 +36,7 @@ template <Format F>
 void store_shared_scales(const QuantizeParams& params) {
   constexpr int kRows = info_of(F).block_rows;
   const QuantizedRows& q = params.quantized;
-  const std::vector<uint32_t> peaks = peaks_of<F>(params.dense);
+  const std::vector<uint32_t> peaks = peaks_of<info_of(F).block>(params.dense);
   for (int64_t first = 0, rows = 0; first < params.dense.count; first += rows) {
     rows = lesser(q.matrix_rows - first % q.matrix_rows, kRows);
     for (int64_t block = 0; block < q.blocks; ++block) {
@@ -51,10 +52,10 @@ void quantize_to(const QuantizeProblem& problem) {
   const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
   if (problem.find_tensor_scale) {
-    const std::vector<uint32_t> peaks = peaks_of<Format::kFp8Row>(params.dense);
+    const std::vector<uint32_t> peaks = peaks_of<FormatInfo::kWhole>(params.dense);
     *reinterpret_cast<float*>(params.tensor_scale()) = tensor_scale<F>(peaks.empty() ? 0 : std::ranges::max(peaks));
   }
-  if (params.dense.width == 0 && F != Format::kFp8Row) return;
+  if (params.dense.width == 0 && !info_of(F).one_scale_per_row()) return;
   if constexpr (info_of(F).block_rows > 1) store_shared_scales<F>(params);
 
   for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
@@ -71,14 +72,16 @@ void quantize_to(const QuantizeProblem& problem) {
 
 template <Format F>
 void dequantize_from(const QuantizeParams& params) {
+  using Element = FormatTraits<F>::Element;
   const QuantizedRows& q = params.quantized;
   for_each_row(params.dense, [&](int64_t row, std::span<float> values) {
-    decode_bytes<typename FormatTraits<F>::Element>(q.data, row, values.data());
+    decode_bytes<Element>(q.data, row, values.data());
     const uint8_t* const scales = q.scales<F>(row);
     const float global_scale = q.global_scale_at(row);
-    for_each_block<F>(values, [&](int64_t block, std::span<float> members) {
+    for_each_block<info_of(F).block>(values, [&](int64_t block, std::span<float> members) {
       const float scale = scale_value<F>(scales + q.scale_offset(block), q.scale.dtype);
-      for (float& value : members) value = value * scale * global_scale;
+      const Dequantizer<Element> dequantized(scale, global_scale, params.dense.dtype);
+      for (float& value : members) value = dequantized(value);
     });
     store_row(params.dense, row, values.data());
   });

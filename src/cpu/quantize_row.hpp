@@ -15,15 +15,14 @@ inline uint32_t peak_bits(std::span<const float> values) {
 }
 
 /// Calls visit(block, its values). Whole blocks have a size that the compiler knows.
-template <Format F, class Visit>
+template <size_t Block, class Visit>
 void for_each_block(std::span<float> row, const Visit& visit) {
-  constexpr size_t kBlock = FormatTraits<F>::kBlock;
-  if constexpr (kBlock == FormatInfo::kWhole) {
+  if constexpr (Block == FormatInfo::kWhole) {
     visit(0, row);
   } else {
-    const size_t whole = row.size() / kBlock;
-    for (size_t block = 0; block < whole; ++block) visit(int64_t(block), row.subspan(block * kBlock, kBlock));
-    if (row.size() % kBlock != 0) visit(int64_t(whole), row.subspan(whole * kBlock));
+    const size_t whole = row.size() / Block;
+    for (size_t block = 0; block < whole; ++block) visit(int64_t(block), row.subspan(block * Block, Block));
+    if (row.size() % Block != 0) visit(int64_t(whole), row.subspan(whole * Block));
   }
 }
 
@@ -31,7 +30,7 @@ void for_each_block(std::span<float> row, const Visit& visit) {
 template <Format F, class Choose>
 void store_codes(const QuantizedRows& q, int64_t row, std::span<float> values, const Choose& choose) {
   using Traits = FormatTraits<F>;
-  for_each_block<F>(values, [&](int64_t block, std::span<float> members) {
+  for_each_block<Traits::kBlock>(values, [&](int64_t block, std::span<float> members) {
     const BlockScale<F> scale = choose(block, members);
     for (float& value : members) value = scale(value);
   });

@@ -4,8 +4,8 @@
 #include <array>
 #include <cstring>
 
-#include "common/formats/packed_layout.hpp"
 #include "common/formats/rows.hpp"
+#include "core/formats.hpp"
 
 namespace falchion::detail::cpu {
 

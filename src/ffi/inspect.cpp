@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "core/formats.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/runtime/disk_cache.hpp"
 #include "falchion/version.hpp"

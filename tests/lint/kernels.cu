@@ -52,6 +52,7 @@ __device__ void movers(const PackParams& layouts, const CopyPlan& views) {
 __device__ void preparing(const QuantizeParams& values, const AlignParams& blocks, const CopyScalesParams& scales,
                           const QuantizedCopy& both) {
   constexpr Walk kStrip{RowAccess::kRagged, 16, 4, 128, 8};
+  quantize::widen_scaled<QuantizeConfig{Format::kNvfp4, kBf16, kStrip}>(values);
   quantize::widen<QuantizeConfig{Format::kMxfp8, kBf16, kStrip}>(values);
   quantize::align_blocks<Format::kMxfp4, kStrip>(blocks);
   quantize::align_blocks<Format::kMxfp8E5M2, kStrip>(blocks);

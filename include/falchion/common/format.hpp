@@ -5,6 +5,7 @@
 
 namespace falchion {
 
+/// Each names a row of info_of(). New ones go last.
 enum class Format : uint8_t {
   kNvfp4,
   kMxfp4,
@@ -32,13 +33,20 @@ struct FormatInfo {
   DType scale;
   int block;  ///< elements under one scale, along the last axis. A row's last block may have fewer
   bool has_global_scale;
-  int block_rows = 1;
+  int block_rows = 1;  ///< rows under one scale
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int elements_per_byte() const {
     return element == DType::kFloat4E2M1FNx2 ? 2 : 1;
   }
+  /// Its scales are powers of two, which a Rounding picks.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool is_mx() const { return scale == DType::kFloat8E8M0FNU; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool one_scale_per_tensor() const { return block_rows == kWhole; }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool one_scale_per_row() const {
+    return block == kWhole && block_rows == 1;
+  }
 };
 
+/// The one table of formats. Other code asks it for a property, and derives its lists of formats from it.
 FALCHION_HOST_DEVICE constexpr FormatInfo info_of(Format format) {
   constexpr DType kE2M1 = DType::kFloat4E2M1FNx2;
   constexpr DType kE4M3 = DType::kFloat8E4M3FN;
@@ -59,10 +67,6 @@ FALCHION_HOST_DEVICE constexpr FormatInfo info_of(Format format) {
 
 namespace detail {
 
-inline constexpr Format kFormats[] = {Format::kNvfp4,     Format::kMxfp4,         Format::kMxfp8,
-                                      Format::kMxfp8E5M2, Format::kFp8Block1x128, Format::kFp8Block128x128,
-                                      Format::kFp8Row,    Format::kFp8Tensor};
-
 /// How many blocks of a FormatInfo's `block` or `block_rows` cover an axis.
 FALCHION_HOST_DEVICE constexpr int64_t blocks_along(int64_t size, int block) {
   return block == FormatInfo::kWhole ? 1 : ceil_div(size, block);
@@ -75,7 +79,7 @@ struct FormatTraits {
   using Scale = TypeOf<info_of(F).scale>;
   static constexpr int kBlock = info_of(F).block;
   static constexpr int kPerByte = info_of(F).elements_per_byte();
-  static constexpr bool kMx = kSame<Scale, Float8E8M0FNU>;
+  static constexpr bool kMx = info_of(F).is_mx();
 };
 
 }  // namespace detail

@@ -20,6 +20,7 @@ class NarrowFloat {
   static constexpr int kWidth = 1 + Exponent + Mantissa;
   static constexpr int kMantissaBits = Mantissa;
   static constexpr int kBias = (1 << (Exponent - 1)) - 1;
+  static constexpr bool kHasInfinity = Top == Specials::kInfinityAndNan;
 
   NarrowFloat() = default;
 
@@ -45,7 +46,7 @@ class NarrowFloat {
     const uint32_t code = bits_ & kAllOnes;
     const uint32_t subnormal = bits_of(float(int(code)) * power_of_two(kUlpExponent));
     const uint32_t finite = code >> Mantissa == 0 ? subnormal : (code << kDropped) + kRebias;
-    const uint32_t special = Top == Specials::kInfinityAndNan && code == kLargest + 1 ? kInfinityBits : kNanBits;
+    const uint32_t special = kHasInfinity && code == kLargest + 1 ? kInfinityBits : kNanBits;
     return float_of((code > kLargest ? special : finite) | uint32_t{bits_} >> (kWidth - 1) << 31);
   }
 
@@ -54,8 +55,7 @@ class NarrowFloat {
   static constexpr int kUlpExponent = 1 - kBias - Mantissa;  // of the smallest subnormal
   static constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
   static constexpr uint32_t kAllOnes = (1U << (kWidth - 1)) - 1;
-  static constexpr uint32_t kLargest =
-      kAllOnes - (Top == Specials::kInfinityAndNan ? 1U << Mantissa : uint32_t{Top == Specials::kNan});
+  static constexpr uint32_t kLargest = kAllOnes - (kHasInfinity ? 1U << Mantissa : uint32_t{Top == Specials::kNan});
 
   FALCHION_HOST_DEVICE static constexpr Storage encode(float value, uint32_t ceiling) {
     const uint32_t magnitude = magnitude_bits(value);

@@ -46,6 +46,7 @@ template <Format F, class T>
 class Fp8Scaling {
   using Element = FormatTraits<F>::Element;
   using Scale = FormatTraits<F>::Scale;
+  static_assert(kSame<Element, Float4E2M1FN> && LaneScales<F>::kPerRow == kStepSlices);
   /// Multipliers are scale * 2^kLift, which is as large as T can hold.
   static constexpr int kLift = T::kBias - 8;
 
@@ -78,6 +79,7 @@ class MxScaling {
   using Element = FormatTraits<F>::Element;
   static constexpr bool kHalf = kSame<T, Float16>;
   static constexpr bool kE5M2 = kSame<Element, Float8E5M2>;
+  static_assert(LaneScales<F>::kPerRow == 2);
 
  public:
   /// The widest RowSummary::exponent_range that decodes exactly. In FP16 the smallest weight is then 2^-24 or more.

@@ -15,6 +15,7 @@ namespace falchion::detail::gemm {
 
 template <Format F, bool Blockwise>
 class ToFp8Source {
+  static_assert(decodes_to_fp8(F));
   using Traits = FormatTraits<F>;
   static constexpr bool kNibbles = Traits::kPerByte == 2;
   static constexpr int kWords = kStepSlices / Traits::kPerByte;  // in one half of a lane's registers

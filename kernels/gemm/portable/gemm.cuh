@@ -118,7 +118,7 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
   multiply_tile<C>(a, b, place, dynamic_shared, product);
   ptx::let_next_kernel_start();
 
-  // The sums change hands in the stages' memory. Eight words of padding put a warp's rows in different banks.
+  // Accumulators pass through the stages' memory. Eight words of padding put a warp's rows in different banks.
   constexpr int kPitch = C.tile.columns + 8;
   static_assert(C.tile.rows * kPitch * sizeof(Word) <= C.shared_bytes());
   const TensorRef<Word, layout::RowMajor> sums(reinterpret_cast<Word*>(dynamic_shared), kPitch);

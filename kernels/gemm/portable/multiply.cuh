@@ -1,4 +1,4 @@
-// A warp's part of the tile: its sums, and what one stage adds to them.
+// A warp's part of the tile: its accumulators, and what one stage adds to them.
 //
 // Accumulator [i][j][2r + c] of lane l belongs to the part's row 16i + 8r + l/4 and column 8j + 2(l%4) + c.
 #pragma once

@@ -1,4 +1,4 @@
-// A warpgroup's sums as cells, which is how every store takes them, whichever operand is on the left.
+// Regroups a warpgroup's accumulators into cells, so that the stores need not know which operand was on the left.
 #pragma once
 
 #include "gemm/sm90/reader.cuh"

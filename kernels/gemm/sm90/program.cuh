@@ -6,7 +6,7 @@
 
 namespace falchion::detail::gemm {
 
-/// The sums change hands in shared memory, 64 by 64 at a time, and each warp takes a quarter of those as its patch.
+/// Accumulators pass through shared memory, 64 by 64 at a time, and each warp takes a quarter of those as its patch.
 template <GemmConfig C, Instruction... Program>
 class ProgramStore {
   static constexpr int kSide = GemmConfig::kChunkColumns;
@@ -23,7 +23,7 @@ class ProgramStore {
     FALCHION_ROLLED
     for (int first = 0; first < C.tile.width; first += kSide) {
       thread_.sync();
-      // Or else every chunk's cells and addresses are made ahead of the loop, and spill.
+      // Without this the compiler computes every chunk's cells and addresses ahead of the loop, and spills.
       ptx::pin(accumulators);
       const ConsumerThread<C> thread = thread_.anew();
       FALCHION_UNROLL

@@ -1,4 +1,4 @@
-// From finished sums to the result: the activation, one rounding, and one of three ways to store.
+// From finished accumulators to the result: the activation, one rounding, and one of three ways to store.
 #pragma once
 
 #include "chunk.cuh"
@@ -161,7 +161,7 @@ class Store {
     }
   }
 
-  /// The tile's pieces are dealt out to the cluster's CTAs in turn. Each CTA sends its sums for a piece to the owner,
+  /// Split-K. The cluster's CTAs own the tile's pieces in turn. Each CTA sends its sums for a piece to the owner,
   /// which adds them in rank order, so the result does not depend on who finishes first.
   FALCHION_DEVICE void reduce_and_store(const Work<C>& work, const Accumulators<C>& accumulators) const {
     const int split = params_.split;

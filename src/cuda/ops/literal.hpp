@@ -6,6 +6,7 @@
 #include "common/gemm/epilogue.hpp"
 #include "common/params/walk.hpp"
 #include "core/check.hpp"
+#include "core/formats.hpp"
 
 namespace falchion::detail::cuda {
 

@@ -15,6 +15,7 @@ from reference import (
     FP8_FORMATS,
     assert_linear,
     by_columns,
+    is_four_bit,
     offset_copy,
     raw,
     same_bits,
@@ -143,7 +144,7 @@ def test_cpu_and_gpu_write_the_same_layout(format):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("n", "k"), FIVE_LAYERS)
 def test_packing_adds_under_two_percent(format, n, k):
-    plain = n * k // (1 if format == "mxfp8" else 2) + n * k // BLOCK[format]
+    plain = n * k // (2 if is_four_bit(format) else 1) + n * k // BLOCK[format]
     assert plain <= native.packed_bytes((n, k), format) <= 1.02 * plain
 
 

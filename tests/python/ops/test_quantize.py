@@ -1,6 +1,7 @@
 import falchion as fc
 import pytest
 import torch
+from falchion._ops.native import native
 from guards import GuardedAllocations
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,8 +11,11 @@ from reference import (
     E8M0,
     FLOAT_TYPES,
     FORMATS,
+    MX_FORMATS,
+    SPECS,
     byte_tensor,
     constant_weight,
+    is_four_bit,
     offset_copy,
     random_bytes,
     raw,
@@ -26,6 +30,11 @@ def block_of(values, device):
     return torch.tensor([[*values, *[0.0] * (32 - len(values))]], dtype=torch.bfloat16, device=device)
 
 
+def saturated(values, dtype):
+    largest = torch.finfo(dtype).max
+    return torch.where(values.isinf(), values, values.clamp(-largest, largest)).float().to(dtype)
+
+
 def swizzle(scale):
     """Plain scales (R, C) in the 128x4 layout."""
     rows, columns = scale.shape
@@ -33,7 +42,11 @@ def swizzle(scale):
     return padded.view(-1, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+def test_the_reference_knows_every_format():
+    assert set(ALL_FORMATS) == set(native.formats())
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_result_has_the_ecosystems_shapes_and_types(device, format):
     q = fc.quantize(varied(2, 3, 64, device=device), format)
     data, scale = {
@@ -52,7 +65,44 @@ def test_dequantize_rounds_the_true_value_of_any_bytes(device, format, dtype):
     q = random_bytes(format, 3, 50, 1024, device=device)
     if format == "nvfp4":
         q.global_scale = torch.tensor(0.3, device=device)
-    torch.testing.assert_close(fc.dequantize(q, dtype), values_of(q).float().to(dtype), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(fc.dequantize(q, dtype), saturated(values_of(q), dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("source", FLOAT_TYPES)
+def test_finite_values_come_back_finite(device, format, source):
+    sizes = torch.cat([torch.tensor([1.0, -1.0]), torch.linspace(-1, 1, 254)])
+    x = (sizes[:, None] * torch.linspace(1, 0.5, 128) * torch.finfo(source).max).to(device, source)
+    options = [{"rounding": rounding} for rounding in ("floor", "even") if format in MX_FORMATS]
+    options += [{"global_scale": scale} for scale in (1.0, 2.0**127) if SPECS[format].has_global_scale]
+    for q in (fc.quantize(x, format, **each) for each in [{}, *options]):
+        for dtype in FLOAT_TYPES:
+            y = fc.dequantize(q, dtype)
+            assert y.isfinite().all()
+            assert same_bits(y, saturated(values_of(q), dtype))
+
+
+def test_the_largest_float16_keeps_its_code_and_its_value(device):
+    x = torch.full((1, 32), 65504, dtype=torch.float16, device=device)
+    q = fc.quantize(x, "mxfp4")
+    assert (fc.dequantize(q) == 65536).all()
+    assert torch.equal(fc.dequantize(q, torch.float16), x)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+def test_a_stored_infinity_stays_infinite(device, dtype):
+    inf, codes = float("inf"), byte_tensor([[0x7C, 0xFC]], device)
+    for q in (
+        fc.QuantizedTensor(codes, byte_tensor([[100]], device), "mxfp8_e5m2"),
+        fc.QuantizedTensor(codes, torch.tensor([[inf]], device=device), "fp8_row"),
+        fc.QuantizedTensor(
+            byte_tensor([[0xA2]], device),
+            byte_tensor([[0x38]], device),
+            "nvfp4",
+            global_scale=torch.tensor(inf, device=device),
+        ),
+    ):
+        assert fc.dequantize(q, dtype).tolist() == [[inf, -inf]]
 
 
 @given(format=st.sampled_from(FORMATS), rows=st.integers(1, 40), blocks=st.integers(1, 9), size=st.integers(-90, 90))
@@ -60,7 +110,8 @@ def test_round_trip_is_within_half_a_step(device, format, rows, blocks, size):
     x = varied(rows, blocks * BLOCK[format], device=device) * 2.0**size
     error = (fc.dequantize(fc.quantize(x, format)) - x).abs().view(rows, blocks, -1).amax(-1)
     peak = x.abs().view(rows, blocks, -1).amax(-1)
-    assert (error <= peak * {"nvfp4": 0.18, "mxfp4": 0.25, "mxfp8": 0.0625}[format]).all()
+    half_step = 0.0625 if not is_four_bit(format) else 0.25 if format in MX_FORMATS else 0.18
+    assert (error <= peak * half_step).all()
 
 
 @pytest.mark.gpu

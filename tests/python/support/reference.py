@@ -1,26 +1,51 @@
 """Inputs, and FP64 references that share no code with the library."""
 
+from typing import NamedTuple
+
 import falchion as fc
 import ml_dtypes
 import numpy as np
 import torch
 
-FORMATS = ["nvfp4", "mxfp4", "mxfp8"]
-"""Those that have a packed layout."""
-
-ROW_FORMATS = [*FORMATS, "mxfp8_e5m2", "fp8_1x128", "fp8_row"]
-ALL_FORMATS = [*ROW_FORMATS, "fp8_128x128", "fp8_tensor"]
-FP8_FORMATS = [format for format in ALL_FORMATS if format.startswith("fp8")]
-MX_FORMATS = [format for format in ALL_FORMATS if format.startswith("mx")]
-BLOCK = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "mxfp8_e5m2": 32, "fp8_1x128": 128, "fp8_128x128": 128}
 HALF_TYPES = [torch.bfloat16, torch.float16]
 FLOAT_TYPES = [*HALF_TYPES, torch.float32]
 
+# What each code of a narrow type stands for.
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
 E4M3, E5M2, E8M0 = (
     torch.from_numpy(np.arange(256, dtype=np.uint8).view(kind).astype(np.float64))
     for kind in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e8m0fnu)
 )
+
+
+class Spec(NamedTuple):
+    """A scale of None is FP32, and a block's side of None is the tensor's."""
+
+    element: torch.Tensor
+    scale: torch.Tensor | None
+    block: int | None
+    block_rows: int | None = 1
+    has_global_scale: bool = False
+
+
+SPECS = {
+    "nvfp4": Spec(E2M1, E4M3, 16, has_global_scale=True),
+    "mxfp4": Spec(E2M1, E8M0, 32),
+    "mxfp8": Spec(E4M3, E8M0, 32),
+    "mxfp8_e5m2": Spec(E5M2, E8M0, 32),
+    "fp8_1x128": Spec(E4M3, None, 128),
+    "fp8_row": Spec(E4M3, None, None),
+    "fp8_128x128": Spec(E4M3, None, 128, 128),
+    "fp8_tensor": Spec(E4M3, None, None, None),
+}
+
+ALL_FORMATS = list(SPECS)
+ROW_FORMATS = [format for format, spec in SPECS.items() if spec.block_rows == 1]
+FP8_FORMATS = [format for format, spec in SPECS.items() if spec.scale is None]
+MX_FORMATS = [format for format, spec in SPECS.items() if spec.scale is E8M0]
+BLOCK = {format: spec.block for format, spec in SPECS.items() if spec.block}
+FORMATS = [format for format, spec in SPECS.items() if spec.scale is not None and spec.element is not E5M2]
+"""Those that have a packed layout and no code for infinity."""
 
 
 def raw(tensor):
@@ -39,25 +64,25 @@ def byte_tensor(values, device="cpu"):
     return torch.tensor(values, dtype=torch.uint8, device=device)
 
 
+def is_four_bit(format):
+    return len(SPECS[format].element) == 16
+
+
 def data_width(format, k):
-    return k // 2 if "fp4" in format else k
+    return k // 2 if is_four_bit(format) else k
 
 
 def values_of(q):
     """What an unswizzled quantized tensor stands for, in FP64."""
-    data = q.data.view(torch.uint8).long()
-    if "fp4" in q.format:
-        elements = E2M1.to(data.device)[torch.stack([data & 15, data >> 4], -1).flatten(-2)]
-    else:
-        elements = (E5M2 if "e5m2" in q.format else E4M3).to(data.device)[data]
-    if q.format.startswith("fp8"):
-        scales = q.scale.double()
-    else:
-        scales = (E4M3 if q.format == "nvfp4" else E8M0).to(data.device)[q.scale.view(torch.uint8).long()]
-    if q.format == "fp8_128x128" and data.ndim > 1:
-        scales = scales.repeat_interleave(128, -2)[..., : data.shape[-2], :]
-    if q.format in BLOCK:
-        scales = scales.repeat_interleave(BLOCK[q.format], -1)[..., : elements.shape[-1]]
+    spec, codes = SPECS[q.format], q.data.view(torch.uint8).long()
+    if is_four_bit(q.format):
+        codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    elements = spec.element.to(codes.device)[codes]
+    scales = q.scale.double() if spec.scale is None else spec.scale.to(codes.device)[q.scale.view(torch.uint8).long()]
+    if spec.block_rows not in (1, None) and codes.ndim > 1:
+        scales = scales.repeat_interleave(spec.block_rows, -2)[..., : codes.shape[-2], :]
+    if spec.block:
+        scales = scales.repeat_interleave(spec.block, -1)[..., : codes.shape[-1]]
     values = elements * scales
     if q.global_scale is not None:
         values *= q.global_scale.reshape(*q.global_scale.shape, *[1] * (values.ndim - q.global_scale.ndim))
@@ -74,7 +99,7 @@ def random_bytes(format, *shape, device):
 def finite_codes(format, n, k, scale, device, special=0x7F):
     """Random codes under given scale bytes. None of 8 bits has all the bits of `special`, which for E5M2 is 0x7C."""
     q = random_bytes(format, n, k, device=device)
-    if "fp8" in format:
+    if not is_four_bit(format):
         q.data[q.data & special == special] = 0x81
     q.scale.copy_(scale)
     return q
@@ -92,7 +117,7 @@ def varied(*shape, dtype=torch.float32, device="cpu"):
 
 def constant_weight(format, n, k, code, scale, device, global_scale=None):
     """Every element has one code. `scale` is a byte, or bytes that broadcast to (n, blocks)."""
-    data = torch.full((n, data_width(format, k)), code * (0x11 if "fp4" in format else 1), dtype=torch.uint8)
+    data = torch.full((n, data_width(format, k)), code * (0x11 if is_four_bit(format) else 1), dtype=torch.uint8)
     scales = torch.as_tensor(scale).to(torch.uint8).expand(n, k // BLOCK[format]).contiguous()
     return fc.QuantizedTensor(data.to(device), scales.to(device), format, global_scale=global_scale)
 

@@ -2,6 +2,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "common/gemm/config.hpp"
 #include "common/params/copy.hpp"
 #include "core/strides.hpp"
 #include "cuda/ops/literal.hpp"
@@ -106,10 +107,14 @@ std::vector<KernelSource> prepare_catalog(int sm) {
     sources.push_back(widen_kernel(from, kBFloat16));
     from.data.dtype = kFloat8E5M2;
     sources.push_back(widen_kernel(from, kFloat16));
-    for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2}) {
+    for (const Format format : kFormatsWhere<decodes_to_fp8>) {
       from.format = format;
       if (sm >= 90) sources.push_back(align_kernel(from));
     }
+  }
+  for (const Format format : kFormatsWhere<has_decoder>) {
+    const GemmOperand from{.data = kinds[0], .columns = kinds[0].width, .has_format = true, .format = format};
+    sources.push_back(widen_kernel(from, kBFloat16));
   }
   return sources;
 }

@@ -1,4 +1,5 @@
 // The operators between dense and quantized tensors.
+#include <algorithm>
 #include <bit>
 
 #include "cuda/ops/literal.hpp"
@@ -20,6 +21,7 @@ struct StripKernel {
 };
 
 struct RowKernel {
+  Format format;
   DType dense;
   Spread spread;
 
@@ -39,9 +41,9 @@ KernelSource source_of(const StripKernel& kernel) {
 }
 
 KernelSource source_of(const RowKernel& kernel) {
-  return {.name = concat("falchion_quantize_fp8_row_", kernel.dense, label(kernel.spread)),
+  return {.name = concat("falchion_quantize_", info_of(kernel.format).name, '_', kernel.dense, label(kernel.spread)),
           .header = "quantize/quantize.cuh",
-          .function = concat("quantize::quantize_rows<", literal(Format::kFp8Row), ", ", literal(kernel.dense),
+          .function = concat("quantize::quantize_rows<", literal(kernel.format), ", ", literal(kernel.dense),
                              ", Spread", literal(kernel.spread), ">"),
           .params = "QuantizeParams",
           .threads = kernel.spread.threads * kernel.spread.rows};
@@ -77,29 +79,28 @@ StripKernel square_kernel(const QuantizeParams& params) {
 RowKernel row_kernel(const QuantizeParams& params, int sm) {
   const Rows& dense = params.dense;
   const RowAccess access = common_access(chunk_length(dense.dtype), dense, params.quantized);
-  return {dense.dtype, spread_of(dense.width, dense.dtype, access, sm)};
+  return {params.quantized.format, dense.dtype, spread_of(dense.width, dense.dtype, access, sm)};
 }
 
 StripKernel dequantizing_kernel(const QuantizeParams& params) {
   return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
 }
 
-bool has_byte_scales(const GemmOperand& operand) {
-  return operand.has_format && !is_floating(info_of(operand.format).scale);
-}
+bool has_byte_scales(const GemmOperand& operand) { return operand.has_format && has_packed_layout(operand.format); }
 
 /// The rows of an operand as widen() reads them. Without byte scales the format names only the element.
 QuantizedRows rows_to_widen(const GemmOperand& from) {
   QuantizedRows rows = from.quantized_rows();
   rows.global_scale = {};
   if (has_byte_scales(from)) return rows;
-  return {.data = rows.data, .format = from.data.dtype == DType::kFloat8E5M2 ? Format::kMxfp8E5M2 : Format::kMxfp8};
+  const auto element_of = [](Format format) { return info_of(format).element; };
+  return {.data = rows.data, .format = *std::ranges::find(kFormats, from.data.dtype, element_of)};
 }
 
 /// The result's rows are aligned, and ragged only where the operand's are, so they have no say.
 StripKernel widening_kernel(const GemmOperand& from, DType to) {
   StripKernel kernel = dequantizing_kernel({{.width = from.columns, .dtype = to}, rows_to_widen(from)});
-  if (!has_byte_scales(from)) kernel.function = "widen";
+  kernel.function = has_byte_scales(from) ? "widen_scaled" : "widen";
   return kernel;
 }
 
@@ -108,11 +109,11 @@ template <class Visit>
 void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors, const Visit& visit) {
   const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
-  if (q.format == Format::kFp8Row) {
+  if (info_of(q.format).one_scale_per_row()) {
     const RowKernel kernel = row_kernel(params, sm);
     return visit(kernel, grid_of(kernel.spread, params.dense.count));
   }
-  if (q.format == Format::kFp8Block128x128) return visit(square_kernel(params), Grid{q.scale.count * q.blocks});
+  if (info_of(q.format).block_rows > 1) return visit(square_kernel(params), Grid{q.scale.count * q.blocks});
 
   const StripKernel kernel = strip_kernel("quantize", params);
   const int64_t ctas = strip_ctas(kernel.config.walk, params.dense);
@@ -182,7 +183,7 @@ std::vector<KernelSource> quantize_catalog(int sm) {
   for (const Format format : kFormats) {
     for (const Rows& dense : kinds) {
       const QuantizeParams params{dense, {.format = format}};
-      const bool finds = info_of(format).has_global_scale || format == Format::kFp8Tensor;
+      const bool finds = info_of(format).has_global_scale || info_of(format).one_scale_per_tensor();
       for (const KernelSource& source : sources_of({params, finds}, sm)) sources.push_back(source);
       sources.push_back(dequantize_kernel(params));
     }

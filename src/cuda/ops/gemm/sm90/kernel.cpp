@@ -33,31 +33,34 @@ std::vector<GemmShape> catalog_shapes() {
   const GemmSide down{Feed::kTransposed, kFloat16, {}, kNone};
   const GemmSide fp8 = tile(kFloat8E4M3FN, kEach);
   const GemmSide squares = tile(kFloat8E4M3FN, kShared);
-  const std::pair<GemmSide, GemmSide> pairs[] = {
-      {bf16, packed(Format::kNvfp4)},
-      {bf16, packed(Format::kMxfp4)},
-      {tile(kFloat16), packed(Format::kMxfp8)},
-      {bf16, packed(Format::kMxfp8E5M2)},
-      {bf16, bf16},
-      {down, down},
-      {tile(kFloat32), tile(kFloat32)},
-      {tile(kUint8), tile(kInt8)},
-      {tile(kFloat8E5M2), tile(kFloat8E4M3FN)},
-      {fp8, squares},
-      {fp8, fp8},
-      {fp8, tile(kFloat8E5M2)},
-      {fp8, packed(Format::kMxfp4)},
-      {fp8, packed(Format::kMxfp8)},
-      {bf16, squares},
-      {tile(kBFloat16, kEach), packed(Format::kNvfp4)},
-      {tile(kBFloat16, kEach), bf16},
-  };
+  const GemmSide scaled_bf16 = tile(kBFloat16, kEach);  // FP8 tokens, widened
+
   std::vector<GemmShape> shapes;
-  for (const auto& [x, w] : pairs) {
+  const auto add = [&](GemmSide x, GemmSide w) {
     const DType out = is_integer(x.element) ? kInt32 : is_floating(x.element) ? x.element : kBFloat16;
     shapes.push_back(
         {.x = x, .w = w, .out = out, .store = bytes_of(out) == 2 ? GemmStore::kStaged : GemmStore::kDirect});
+  };
+  // FP16 tokens change only constants in the decoders, so one type of element stands for them.
+  for (const Format format : kFormatsWhere<has_decoder>) {
+    add(info_of(format).element == kFloat8E4M3FN ? tile(kFloat16) : bf16, packed(format));
   }
+  add(bf16, bf16);
+  add(down, down);
+  add(tile(kFloat32), tile(kFloat32));
+  add(tile(kUint8), tile(kInt8));
+  add(tile(kFloat8E5M2), tile(kFloat8E4M3FN));
+  add(fp8, squares);
+  add(fp8, fp8);
+  add(fp8, tile(kFloat8E5M2));
+  for (const Format format : kFormatsWhere<decodes_to_fp8>) {
+    if (info_of(format).element != kFloat8E5M2) add(fp8, packed(format));  // it shares E4M3's loop
+  }
+  add(bf16, squares);
+  for (const Format format : kFormatsWhere<has_decoder>) {
+    if (!info_of(format).is_mx()) add(scaled_bf16, packed(format));
+  }
+  add(scaled_bf16, bf16);
   return shapes;
 }
 
@@ -86,8 +89,7 @@ KernelSource probe_source(const int& threads) {
 /// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-  for (const Format format : {Format::kMxfp4, Format::kMxfp8, Format::kMxfp8E5M2})
-    sources.push_back(fp8_prepass_source(format));
+  for (const Format format : kFormatsWhere<decodes_to_fp8>) sources.push_back(fp8_prepass_source(format));
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;

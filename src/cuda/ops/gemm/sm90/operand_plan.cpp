@@ -104,7 +104,7 @@ OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
     if (scattered || !tma_can_feed(p.a, may_transpose && !p.groups)) x = Prepass::kCopy;
   }
 
-  may_use_fp8_prepass = p.b.is_packed && bytes_of(x_element) == 1 && (fast || p.b.format == Format::kMxfp4) &&
+  may_use_fp8_prepass = p.b.is_packed && bytes_of(x_element) == 1 && (fast || is_exact_in_fp8(p.b.format)) &&
                         p.b.matrices == 1 && !p.groups && !p.batch_invariant;
   uses_fp8_prepass = may_use_fp8_prepass && p.out.count >= kFp8PrepassTokens;
   tokens_per_pass = tokens_per_pass_of(p, *this);

@@ -1,6 +1,7 @@
 // Which problems the Hopper GEMM takes, and what must happen to their operands first.
 #pragma once
 
+#include "common/gemm/config.hpp"
 #include "core/gemm.hpp"
 
 namespace falchion::detail::cuda {
@@ -34,7 +35,7 @@ struct OperandPlan {
 /// The product of one pass's tokens.
 GemmProblem some_tokens(GemmProblem problem, int64_t first, int64_t count);
 
-inline bool is_block_scaled(const GemmOperand& f) { return f.has_format && has_packed_layout(f.format); }
+inline bool is_block_scaled(const GemmOperand& f) { return f.has_format && has_decoder(f.format); }
 
 /// One scale covers the rows of a matrix however many there are, as it does for a whole tensor.
 inline bool covers_rows(const GemmOperand& f) {

@@ -1,0 +1,32 @@
+// Lists of formats, derived from the table in format.hpp.
+#pragma once
+
+#include <array>
+
+#include "common/formats/packed_layout.hpp"
+
+namespace falchion::detail {
+
+/// Every format for which Has(format) is true, in the table's order.
+template <auto Has>
+inline constexpr auto kFormatsWhere = [] {
+  constexpr auto kCollect = [](Format* found) {
+    size_t count = 0;
+    for (uint8_t row = 0; info_of(Format{row}).name != nullptr; ++row) {
+      if (!Has(Format{row})) continue;
+      if (found != nullptr) found[count] = Format{row};
+      ++count;
+    }
+    return count;
+  };
+  std::array<Format, kCollect(nullptr)> formats{};
+  kCollect(formats.data());
+  return formats;
+}();
+
+constexpr bool is_any_format(Format /*format*/) { return true; }
+
+inline constexpr auto kFormats = kFormatsWhere<is_any_format>;
+inline constexpr auto kPackedFormats = kFormatsWhere<has_packed_layout>;
+
+}  // namespace falchion::detail
