@@ -45,4 +45,10 @@ TEST(Manual, PrintsAView) {
   EXPECT_EQ(testing::internal::GetCapturedStdout(), "0, 1.5,\n0, 0");
 }
 
+TEST(Manual, ATensorRefIsAPointerAndALayout) {
+  const float values[] = {0, 1, 2, 3, 4, 5};
+  const falchion::TensorRef<const float, falchion::layout::ColumnMajor> ref(values, falchion::layout::ColumnMajor(2));
+  EXPECT_EQ(ref.at({1, 2}), 5);
+}
+
 }  // namespace
