@@ -21,6 +21,33 @@ HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() ==
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=30)
 hypothesis.settings.load_profile("seeded")
 
+# Marks for whole folders, files and tests, by the start of their names. A test may also carry its own.
+MARKED = {
+    "compiles": """
+        runtime/test_kernels_compile.py runtime/test_device_headers.py runtime/test_driver_abi.py
+        operators/test_operators.py::test_fake_tensors operators/test_operators.py::test_an_artifact
+        operators/test_epilogue_errors.py::test_names_and_numbers ops/test_grouped.py::test_compiling
+        ops/test_activation.py::test_only_a_fast_product""",
+    "sweep": "sweeps/",
+    "slow": """
+        runtime/test_precompile.py runtime/test_machines.py runtime/test_process.py
+        frameworks/test_torch_compile.py frameworks/test_torch_parallel.py::test_ranks frameworks/test_jax.py
+        frameworks/test_generate.py checkpoints/test_pretrained.py checkpoints/test_checkpoint_producers.py
+        commands/test_cli.py::test_bench commands/test_cli.py::test_info_and_demo commands/test_cli.py::test_demo_on
+        commands/test_cli.py::test_a_missing_extra project/test_docs.py::test_python_examples""",
+}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        name = f"{item.path.parent.name}/{item.path.name}::{item.name}"
+        for mark, starts in MARKED.items():
+            if name.startswith(tuple(starts.split())):
+                item.add_marker(mark)
+        if not any(map(item.get_closest_marker, (*MARKED, "gpu"))):
+            item.add_marker("quick")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_HOPPER:
