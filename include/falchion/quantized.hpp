@@ -34,8 +34,8 @@ struct QuantizedShapes {
 
 QuantizedShapes quantized_shapes(const Dims& shape, Format format, bool swizzled = false);
 
-/// A weight in the layout that linear() reads fastest, as pack() returns it. The layout may change between releases:
-/// store the QuantizedTensor, not this.
+/// A weight in the layout that linear() reads fastest, as pack() returns it. Later releases may add layouts, and still
+/// read this one: `layout_version` tells them apart.
 struct PackedWeight {
   TensorSpan buffer;
   Dims shape;  ///< (..., N, K)

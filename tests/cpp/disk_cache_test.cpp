@@ -60,7 +60,7 @@ TEST_F(Cache, AnEntryUnderAnotherNameIsAMiss) {
 
 TEST_F(Cache, AFolderInAnEntrysPlaceCostsNothingButTime) {
   fs::create_directories(entry.parent_path() / "other" / "inside");
-  EXPECT_FALSE(cache.keep("other", cubin));
+  EXPECT_EQ(cache.keep("other", cubin), std::errc::is_a_directory);
   EXPECT_FALSE(cache.find("other"));
   EXPECT_EQ(std::distance(fs::directory_iterator(entry.parent_path()), {}), 2);
 }

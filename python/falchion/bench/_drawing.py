@@ -1,7 +1,7 @@
 """How a chart looks."""
 
+import io
 import math
-from pathlib import Path
 from typing import Any
 
 from matplotlib import style
@@ -26,7 +26,8 @@ _STYLE: dict[str, Any] = {
 _MARKERS = "os^Dv"  # lines often coincide
 
 
-def draw(chart: Chart, path: Path) -> None:
+def draw(chart: Chart) -> bytes:
+    """A PNG file."""
     with style.context(["default", _STYLE]):
         figure = Figure((6.4, 3.9), layout="constrained")
         axes = figure.subplots()
@@ -39,7 +40,8 @@ def draw(chart: Chart, path: Path) -> None:
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_ylim(0, 1.1 * max(1, *(speed for line in chart.lines for speed in line.points.values())))
         figure.legend(loc="outside lower center", ncols=3)
-        figure.savefig(path)
+        figure.savefig(png := io.BytesIO(), format="png")
+    return png.getvalue()
 
 
 def _ticks(sizes: list[int]) -> list[int]:

@@ -19,6 +19,7 @@ from falchion.checkpoints._writer import write_checkpoint
 
 # Only names tell a linear layer from an embedding or a router, so a matrix with an unknown name is left alone.
 _PROJECTION = re.compile(r"(?!.*router).*\.\d+\.(.*\.)?(\w*proj\w*|w[123qkvo]|fc[12]|dense\w*|query_key_value|qkv)")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
 _STORED_TRANSPOSED = ("gpt2", "openai-gpt", "imagegpt")
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _NVFP4_RANGE = 6 * 448
@@ -36,7 +37,10 @@ class Outcome:
 
 
 class Conversion:
-    """Decides from the headers what is quantized. `kept` gives the reason for each matrix that is not."""
+    """Decides from the headers what is quantized.
+
+    `kept` gives the reason for each matrix that is not, and `not_copied` has the files that are not the model's.
+    """
 
     def __init__(self, checkpoint: Checkpoint, format: str, ignore: Sequence[str] = (), device: str = "cpu") -> None:
         if format not in COMPRESSED:
@@ -66,6 +70,17 @@ class Conversion:
         if not self._layers:
             reasons = "; ".join(dict.fromkeys(self.kept.values())) or "it has no matrix"
             raise ValueError(f"{checkpoint.folder} has no layer to quantize to {format}: {reasons}")
+        self._copied, self.not_copied = checkpoint.source.companions()
+
+    @property
+    def misread_by_transformers(self) -> bool:
+        """Version 5.17 joins the experts as it loads them, and reports no error in these cases.
+
+        It drops their global scales. In a 4-bit checkpoint it also passes over the unquantized ones, which stay random.
+        """
+        if self._format.weights["num_bits"] == 4 and any(map(_EXPERT.search, self.kept)):
+            return True
+        return self._format.layout.global_scale is not None and any(map(_EXPERT.search, self._layers))
 
     def write(self, folder: Path, advance: Callable[[], object] = lambda: None) -> list[Outcome]:
         """Calls `advance` after each of the checkpoint's tensors."""
@@ -83,7 +98,7 @@ class Conversion:
                 advance()
 
         config = {**self._checkpoint.config, "quantization_config": self._config()}
-        write_checkpoint(folder, config, layers(), self._checkpoint.folder)
+        write_checkpoint(folder, config, layers(), {name: self._checkpoint.folder / name for name in self._copied})
         return outcomes
 
     def _objection(self, layer: str, entry: Entry) -> str | None:

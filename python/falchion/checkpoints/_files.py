@@ -8,17 +8,19 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from errno import ENAMETOOLONG, ENOENT
 from pathlib import Path, PurePath
 from typing import Any
 
 import safetensors
 
+from falchion.checkpoints._companions import COMPANIONS, companions
+
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py", "LICENSE*", "NOTICE*")
-CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
+SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt")
 FLOATS = ("F32", "F16", "BF16")
 
 _CONFIG_MIB = 16
@@ -52,7 +54,18 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, OSError) as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+        raise ValueError(f"{path} {_obstacle(path) or f'is not a whole safetensors file: {error}'}") from error
+
+
+def _obstacle(path: Path) -> str | None:
+    """Why a file does not open, in the system's words. safetensors says "No such file" whatever the cause."""
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return "is missing" if error.errno in (ENOENT, ENAMETOOLONG) else f"cannot be read: {error.strerror}"
+    except ValueError:  # the name has a null character
+        return "is missing"
+    return None if path.is_file() else "is no regular file"
 
 
 def entries_of(path: Path) -> list[Entry]:
@@ -130,12 +143,11 @@ class Source:
         self.folder = self._download(SMALL_FILES, ignore_patterns=["*/*"])
 
     def entries(self) -> dict[str, Entry]:
-        """Every stored tensor. As in transformers, a single file wins over an index."""
-        single, index = self.folder / WEIGHTS, self.folder / INDEX
-        shards = read_index(index) if index.is_file() and not single.is_file() else {}
+        """Every stored tensor."""
+        single, shards = self.folder / WEIGHTS, self._shards()
         files = {shard: name for name, shard in shards.items()}
         if self._model:
-            self._download([*map(glob.escape, files or [WEIGHTS]), CHAT_TEMPLATES], revision=self.folder.name)
+            self._download(map(glob.escape, files or [WEIGHTS]), revision=self.folder.name)
         if not shards:
             if not single.is_file():
                 raise ValueError(f"{self.folder} has neither {WEIGHTS} nor {INDEX}")
@@ -143,8 +155,8 @@ class Source:
 
         entries: dict[str, Entry] = {}
         for shard, name in files.items():
-            if not os.path.isfile(self.folder / shard):  # Path.is_file raises on a name that is too long
-                raise ValueError(f"{self.folder / shard} is missing: {INDEX} puts {name} there")
+            if obstacle := _obstacle(self.folder / shard):
+                raise ValueError(f"{self.folder / shard} {obstacle}: {INDEX} puts {name} there")
             for entry in entries_of(self.folder / shard):
                 if shards.get(entry.name, shard) == shard and entries.setdefault(entry.name, entry) is not entry:
                     raise entry.error(f"is also in {entries[entry.name].file}, and {INDEX} names neither")
@@ -152,6 +164,19 @@ class Source:
             if name not in entries:
                 raise ValueError(f"{self.folder / shard} has no {name}, though {INDEX} puts it there")
         return entries
+
+    def companions(self) -> tuple[list[str], list[str]]:
+        """The model's own files beside its config and weights, and what else is in the folder."""
+        if self._model:
+            self._download([*COMPANIONS, "*.py"], revision=self.folder.name)
+        own, others = companions(self.folder)
+        read = {CONFIG, WEIGHTS, INDEX, *self._shards().values()}
+        return own, [name for name in others if name not in read]
+
+    def _shards(self) -> dict[str, str]:
+        """As in transformers, a single file wins over an index."""
+        index = self.folder / INDEX
+        return read_index(index) if index.is_file() and not (self.folder / WEIGHTS).is_file() else {}
 
     def _download(self, patterns: Iterable[str], **options: Any) -> Path:
         from huggingface_hub import snapshot_download

@@ -13,7 +13,8 @@ import safetensors
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import INDEX, WEIGHTS, Entry, asking_hub, entries_of, is_hub_name, read_index
 
-_EMBEDDING = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention")
+_NO_LAYER = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention|router|\.gate\.weight")
+_QUANTIZED = re.compile(r"(weight_scale\w*|weight_packed|[._]scales|qweight|\.SCB|\.absmax)$")
 _NORM = re.compile(r"(norm|ln_?\w*)\.weight$", re.IGNORECASE)
 
 
@@ -28,15 +29,21 @@ class Layer:
 def load_layer(source: str, name: str | None, block: int) -> Layer:
     """`source` is a safetensors file, a folder of them, or a model on the Hugging Face hub.
 
-    With no `name`, this takes the largest matrix that has whole blocks and is no embedding, preferring one with a norm.
+    With no `name`, this takes the largest matrix that has whole blocks and is no embedding or router, preferring
+    one with a norm.
     """
     entries = [entry for file in _files(source, name) for entry in entries_of(file)]
     norms = [entry for entry in entries if entry.is_float and _NORM.search(entry.name)]
     if name is None:
-        usable = [entry for entry in entries if not _EMBEDDING.search(entry.name) and not _objection(entry, block)]
+        usable = [entry for entry in entries if not _NO_LAYER.search(entry.name) and not _objection(entry, block)]
+        if part := next((entry for entry in entries if _QUANTIZED.search(entry.name)), None):
+            usable = [entry for entry in usable if entry.name.endswith("_proj.weight")]  # scales are matrices too
+            if not usable:
+                raise part.error("is part of a quantized weight, and no projection is dense; give the original model")
         if not usable:
             raise ValueError(f"{source} has no unquantized matrix whose K is a multiple of {block}")
-        matrix = max(usable, key=lambda entry: (_norm_of(entry, norms) is not None, entry.shape[0] * entry.shape[1]))
+        widths = {norm.shape for norm in norms}
+        matrix = max(usable, key=lambda entry: (entry.shape[1:] in widths, entry.shape[0] * entry.shape[1]))
     else:
         named = [entry for entry in entries if entry.name in (name, f"{name}.weight")]
         if not named:
@@ -77,7 +84,7 @@ def _read(entry: Entry) -> Tensor:
 def _files(source: str, name: str | None) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_dir():
-        files = sorted(path.glob("[!.]*.safetensors"))
+        files = sorted(file for file in path.iterdir() if file.match("[!.]*.safetensors"))  # glob() hides errors
         if not files:
             raise ValueError(f"{source} holds no .safetensors file")
         return files
@@ -98,5 +105,5 @@ def _download(model: str, name: str | None) -> Path:
         except errors.EntryNotFoundError:
             index = Path(hf_hub_download(model, INDEX))
         shards = read_index(index)
-        wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _EMBEDDING.search(key))]
+        wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _NO_LAYER.search(key))]
         return Path(hf_hub_download(model, shards[wanted[0]] if wanted else min(shards.values())))

@@ -23,7 +23,7 @@ class Checkpoint:
     """
 
     def __init__(self, name_or_folder: str | Path) -> None:
-        source = Source(name_or_folder)
+        self.source = source = Source(name_or_folder)
         self.folder = source.folder
         self.config, layouts = read_config(self.folder)
         self._tensors = logical_tensors(source.entries(), layouts)

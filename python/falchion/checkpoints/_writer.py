@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._files import CHAT_TEMPLATES, CONFIG, INDEX, MODELOPT_CONFIG, SMALL_FILES, WEIGHTS
+from falchion.checkpoints._files import CONFIG, INDEX, WEIGHTS
 
 SHARD_BYTES = 2 << 30
 
@@ -32,11 +32,13 @@ def require_empty(folder: Path) -> Path:
 
 
 def write_checkpoint(
-    folder: Path, config: Mapping[str, Any], layers: Iterable[Mapping[str, Tensor]], small_files_from: Path
+    folder: Path, config: Mapping[str, Any], layers: Iterable[Mapping[str, Tensor]], copies: Mapping[str, Path]
 ) -> None:
     """Holds one shard in memory. The tensors of one item of `layers` are never split between shards."""
     with _staged(folder) as stage:
-        _copy_small_files(small_files_from, stage)
+        for name, file in copies.items():
+            (stage / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, stage / name)
         _write_shards(stage, layers)
         _write_json(stage / CONFIG, config)
 
@@ -56,7 +58,7 @@ def _staged(folder: Path) -> Iterator[Path]:
         yield stage
         entries = sorted(stage.iterdir(), key=lambda entry: entry.name == CONFIG)
         for entry in entries:
-            for file in entry.iterdir() if entry.is_dir() else [entry]:
+            for file in filter(Path.is_file, (entry, *entry.rglob("*"))):
                 with file.open("rb") as written:
                     os.fsync(written.fileno())
             entry.rename(folder / entry.name)
@@ -72,14 +74,6 @@ def _staged(folder: Path) -> Iterator[Path]:
             for each in new_folders:
                 each.rmdir()
         raise
-
-
-def _copy_small_files(source: Path, stage: Path) -> None:
-    for file in {file for pattern in (*SMALL_FILES, CHAT_TEMPLATES) for file in source.glob(pattern)}:
-        if file.is_file() and file.name not in (CONFIG, MODELOPT_CONFIG) and not file.name.endswith(".index.json"):
-            copy = stage / file.relative_to(source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
 
 
 def _write_shards(stage: Path, layers: Iterable[Mapping[str, Tensor]]) -> None:

@@ -1,13 +1,12 @@
-"""The `falchion` command."""
+"""The `falchion` command. The native module brings PyTorch in, so --help and --version must not load it."""
 
 import argparse
 import importlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from falchion._ops.native import native
-from falchion.cli._common import print_error
+import falchion
 
 __all__ = ["main"]
 
@@ -38,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str) -> int:
+    from falchion.cli._common import print_error
+
     print_error(message)
     return 1
 
@@ -59,8 +60,22 @@ def _shape_or_model(text: str) -> tuple[int, int] | str:
     return _shape(text) if re.fullmatch(r"\d*x\d*", text) else text
 
 
+def _format(*dense: str, listed_by: str = "formats", but: str | None = None) -> Callable[[str], str]:
+    """In place of `choices`, which the help would need."""
+
+    def checked(text: str) -> str:
+        from falchion._ops.native import native
+
+        if text not in (names := [*dense, *(name for name in getattr(native, listed_by)() if name != but)]):
+            raise argparse.ArgumentTypeError(f"must be one of {', '.join(names)}, but is {text!r}")
+        return text
+
+    return checked
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="falchion", description="Block-scaled low-precision kernels for Hopper.")
+    parser.add_argument("--version", action="version", version=f"falchion {falchion.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     commands.add_parser("info", help="say what hardware and compiler were found")
@@ -68,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="run RMSNorm and a quantized linear layer")
     demo.add_argument("--weights", help="a safetensors file, a folder or a Hugging Face model (default: seeded data)")
     demo.add_argument("--layer", help="the name of a matrix in --weights (default: the largest that follows a norm)")
-    demo.add_argument("--format", choices=sorted(native.packed_formats(), reverse=True), help="(default: each in turn)")
+    demo.add_argument(
+        "--format", type=_format(listed_by="packed_formats"), help="nvfp4 or an MX format (default: each in turn)"
+    )
     demo.add_argument("--tokens", type=partial(_count, most=16384), default=16, help="rows of the input (default: 16)")
 
     bench = commands.add_parser("bench", help="time operations beside PyTorch")
@@ -82,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench.add_argument(
         "--format",
-        choices=list(native.formats()),
+        type=_format(),
         help="for linear, plans, model and first_call (default: nvfp4), and for fused, quantize and perplexity "
         "(default: several)",
     )
@@ -102,14 +119,16 @@ def _parser() -> argparse.ArgumentParser:
     generate = commands.add_parser("generate", help="answer a prompt with a model, greedily")
     generate.add_argument("model", help="a folder or a Hugging Face model")
     generate.add_argument("prompt")
-    generate.add_argument("--quantize", choices=list(native.formats()), help="a format for the weights that have none")
+    generate.add_argument(
+        "--quantize", metavar="FORMAT", type=_format(), help="a format for the weights that have none"
+    )
     generate.add_argument("--max-tokens", type=_count, default=128, metavar="N", help="(default: 128)")
 
-    kinds = ["bfloat16", "float16", *native.formats()]
+    kind = _format("bfloat16", "float16")
     tune = commands.add_parser("tune", help="time linear's plans for some layers on this GPU, and keep the fastest")
     tune.add_argument("shapes", type=_shape, nargs="+", metavar="NxK", help="the weights")
-    tune.add_argument("--format", choices=kinds, default="nvfp4", help="of the weights (default: nvfp4)")
-    tune.add_argument("--input", choices=kinds, default="bfloat16", help="of the tokens (default: bfloat16)")
+    tune.add_argument("--format", type=kind, default="nvfp4", help="of the weights (default: nvfp4)")
+    tune.add_argument("--input", type=kind, default="bfloat16", help="of the tokens (default: bfloat16)")
     tune.add_argument("--activation", help="as in linear (default: none)")
     tune.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="(default: 15 sizes from 1 to 512)")
 
@@ -123,10 +142,10 @@ def _parser() -> argparse.ArgumentParser:
         "--jobs", type=partial(_count, most=1024), metavar="N", help="compilers at once (default: one for each CPU)"
     )
     of_model = precompile.add_argument_group("for a model")
-    of_model.add_argument("--quantize", choices=list(native.formats()), help="as in from_pretrained")
+    of_model.add_argument("--quantize", metavar="FORMAT", type=_format(), help="as in from_pretrained")
     of_layers = precompile.add_argument_group("for layers")
-    of_layers.add_argument("--format", choices=kinds, help="of the weights (default: nvfp4)")
-    of_layers.add_argument("--input", choices=kinds, help="of the tokens (default: bfloat16)")
+    of_layers.add_argument("--format", type=kind, help="of the weights (default: nvfp4)")
+    of_layers.add_argument("--input", type=kind, help="of the tokens (default: bfloat16)")
     of_layers.add_argument("--activation", help="as in linear (default: none)")
     of_layers.add_argument("--precision", help="as in linear (default: exact)")
     of_layers.add_argument(
@@ -135,8 +154,9 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = commands.add_parser("quantize", help="write a model's quantized weights as compressed-tensors")
     quantize.add_argument("model", help="a folder or a Hugging Face model")
-    storable = [format for format in native.formats() if format != "mxfp8_e5m2"]
-    quantize.add_argument("--format", choices=storable, default="nvfp4", help="(default: nvfp4)")
+    quantize.add_argument(
+        "--format", type=_format(but="mxfp8_e5m2"), help="(default: nvfp4, but a model with experts must name one)"
+    )
     quantize.add_argument("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
     quantize.add_argument(
         "--ignore",
@@ -149,4 +169,8 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (demo, bench, generate, quantize):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
+    for command in (bench, generate, quantize):
+        command.epilog = "A format is nvfp4, mxfp4, mxfp8, fp8_row or another that `falchion info` lists."
+    for command in (tune, precompile):
+        command.epilog = "--format and --input are bfloat16, float16, or a format that `falchion info` lists."
     return parser

@@ -14,6 +14,12 @@ from falchion._ops.native import native
 
 OLDEST_SM = 80
 
+# Having no GPU needs no remedy. With --device cuda it is an error, which gives one.
+_NO_GPU = {
+    "no NVIDIA driver": "no NVIDIA driver was found",
+    **dict.fromkeys(["finds no GPU", "CUDA error 100:"], "the NVIDIA driver finds no GPU"),
+}
+
 
 def choose_device(wanted: str | None) -> tuple[str, str]:
     """ "cpu" or "cuda", and a description that says why if it had to be the CPU."""
@@ -25,7 +31,7 @@ def choose_device(wanted: str | None) -> tuple[str, str]:
     except RuntimeError as error:
         if wanted == "cuda":
             raise
-        return "cpu", f"{cpu}, because {error}"
+        return "cpu", f"{cpu}, because {next((_NO_GPU[sign] for sign in _NO_GPU if sign in str(error)), error)}"
 
 
 def _usable_gpu() -> str:

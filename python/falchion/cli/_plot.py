@@ -1,4 +1,5 @@
 import argparse
+import os
 from pathlib import Path
 
 from falchion.bench._charts import CHARTS
@@ -13,7 +14,20 @@ def run(arguments: argparse.Namespace) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for suite, results in suites.items():
         path = folder / f"{suite}.png"
-        draw(CHARTS[suite](results), path)
+        _replace(path, draw(CHARTS[suite](results)))
         print_facts({suite: str(path)})
     if others:
         print_facts({"no plot": ", ".join(f"{count} of {suite!r}" for suite, count in others.items())})
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """The old file stays until the new one is whole."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(f"plot: {path} cannot be written: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -24,9 +24,9 @@ _OF_LAYERS = "format", "input", "activation", "precision", "experts"
 def run(arguments: argparse.Namespace) -> None:
     start = time.perf_counter()
     compiler = native.compiler()  # before a download
-    if not (output := arguments.output or native.cache_folder()):
+    if not (output := os.path.expanduser(arguments.output) if arguments.output else native.cache_folder()):
         raise ValueError("precompile: there is no cache folder: give -o DIR, or set FALCHION_CACHE_DIR")
-    folder = Path(output).expanduser().absolute()
+    folder = Path(output).absolute()
     try:
         needs = _needs_of(arguments)
         found = {kernel: native.find_kernel(str(folder), needs.target, *kernel) for kernel in sorted(needs.kernels)}

@@ -69,8 +69,9 @@ std::optional<Cubin> DiskCache::find(const std::string& key) const {
   return cubin;
 }
 
-bool DiskCache::keep(const std::string& key, const Cubin& cubin) const {
-  return !folder_.empty() && replace_file(folder_ / key, concat(header_of(key, cubin), '\n', cubin.image, cubin.log));
+std::error_code DiskCache::keep(const std::string& key, const Cubin& cubin) const {
+  return replace_file(folder_.empty() ? folder_ : folder_ / key,
+                      concat(header_of(key, cubin), '\n', cubin.image, cubin.log));
 }
 
 Cubin require_entry(const fs::path& root, const std::string& key, int newest_major) {
@@ -92,20 +93,22 @@ Cubin require_entry(const fs::path& root, const std::string& key, int newest_maj
                    "this GPU's --target, and point FALCHION_CACHE_DIR at its folder");
 }
 
-bool replace_file(const fs::path& path, std::string_view bytes) {
-  if (path.empty()) return false;
+std::error_code replace_file(const fs::path& path, std::string_view bytes) {
+  if (path.empty()) return make_error_code(std::errc::no_such_file_or_directory);
   std::error_code error;
-  fs::create_directories(path.parent_path(), error);
+  if (path.has_parent_path()) fs::create_directories(path.parent_path(), error);
+  if (error) return error;
   // Process ids repeat across the machines and containers that share a folder, so the name is random.
   std::random_device random;
   const fs::path draft = concat(path.string(), '.', random(), '.', random(), ".tmp");
   std::ofstream file(draft, std::ios::binary);
   file << bytes;
   file.close();
-  if (file) fs::rename(draft, path, error);
-  const bool replaced = file && !error;
-  fs::remove(draft, error);
-  return replaced;
+  if (!file) error.assign(errno != 0 ? errno : EIO, std::generic_category());
+  if (!error) fs::rename(draft, path, error);
+  std::error_code ignored;
+  fs::remove(draft, ignored);
+  return error;
 }
 
 }  // namespace falchion::detail::cuda

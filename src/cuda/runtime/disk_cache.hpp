@@ -19,8 +19,8 @@ namespace falchion::detail::cuda {
 /// cache. Another standard library's may differ, and then finds no entry.
 std::string digest(std::string_view bytes);
 
-/// Whole or not at all. Returns which.
-bool replace_file(const std::filesystem::path& path, std::string_view bytes);
+/// Whole or not at all. Returns the reason if not.
+std::error_code replace_file(const std::filesystem::path& path, std::string_view bytes);
 
 class DiskCache {
  public:
@@ -36,8 +36,8 @@ class DiskCache {
   [[nodiscard]] std::filesystem::path file_of(const std::string& key) const { return folder_ / key; }
 
   [[nodiscard]] std::optional<Cubin> find(const std::string& key) const;
-  /// Returns whether it could.
-  bool keep(const std::string& key, const Cubin& cubin) const;
+  /// Returns the reason if it could not.
+  std::error_code keep(const std::string& key, const Cubin& cubin) const;
 
  private:
   std::filesystem::path folder_;

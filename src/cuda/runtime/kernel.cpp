@@ -116,8 +116,8 @@ std::filesystem::path compile_into(const std::filesystem::path& root, const Kern
   const Job job(source, sm, sm);
   const DiskCache cache = DiskCache::of(root, compiler());
   const std::optional<Cubin> known = DiskCache::of(DiskCache::default_folder(), compiler()).find(job.key);
-  if (!cache.keep(job.key, known ? *known : run_compiler(job.text, job.options))) {
-    fail_at_run_time(cache.file_of(job.key).string(), " cannot be written");
+  if (const auto error = cache.keep(job.key, known ? *known : run_compiler(job.text, job.options))) {
+    fail_at_run_time(cache.file_of(job.key).string(), " cannot be written: ", error.message());
   }
   return cache.file_of(job.key);
 }

@@ -134,7 +134,6 @@ def test_experts_are_quantized_and_routers_are_not(run, tmp_path, out, format):
     output = run(tmp_path / "moe", "--format", format)
     ours = quantized_in(out)
     assert len(ours) == 4 + 2 * 3 and re.search(r"mlp\.gate +not a projection", output)
-    assert ("transformers 5.17 misreads" in output) == (format == "nvfp4")
     if format == "nvfp4":
         assert len({q.global_scale.item() for name, q in ours.items() if re.search("gate_proj|up_proj", name)}) == 2
     else:

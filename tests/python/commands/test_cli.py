@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import falchion as fc
 import huggingface_hub
@@ -11,6 +12,7 @@ import pytest
 import torch
 from falchion._ops.native import native
 from falchion.bench._humming import Humming
+from falchion.checkpoints import _layer
 from falchion.cli import main
 from reference import ROW_FORMATS
 from safetensors.torch import save_file
@@ -66,6 +68,30 @@ def test_info(run):
     output = run("info")
     assert re.search(r"^compiler +NVRTC 1\d\.\d+ at /", output, re.M)
     assert ("sm_" in output) == torch.cuda.is_available()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.parametrize("command", ["info", "demo"])
+def test_having_no_gpu_takes_one_short_line(run, model, command):
+    output = run(command, *(["--weights", model] if command == "demo" else []))
+    [line] = [line for line in output.splitlines() if re.search(r"GPU|driver|libcuda", line)]
+    assert "CPU" in line and len(line) <= 80
+
+
+def test_help_and_version_import_no_pytorch():
+    program = """
+import contextlib, sys
+from falchion.cli import main
+
+for words in ["--version"], ["--help"], *([command, "--help"] for command in sys.argv[1:]):
+    with contextlib.suppress(SystemExit):
+        main(words)
+print([name for name in ("torch", "tvm_ffi") if name in sys.modules])
+"""
+    commands = "info", "demo", "bench", "plot", "generate", "tune", "precompile", "quantize"
+    output = subprocess.check_output([sys.executable, "-c", program, *commands], text=True)
+    assert output.startswith(f"falchion {fc.__version__}\n") and output.endswith("\n[]\n")
+    assert output.count("usage: falchion") == 1 + len(commands)
 
 
 def without(packages, *arguments):
@@ -128,6 +154,30 @@ def test_demo_downloads_one_shard_of_a_hub_model(run, model, monkeypatch):
 
     (model / "model.safetensors.index.json").unlink()
     assert "someone/model is no file or folder, and the hub" in run("demo", "--weights", "someone/model", status=1)
+
+
+@pytest.mark.parametrize(("codes", "scale"), [("weight_packed", "weight_scale"), ("weight", "weight_scale_inv")])
+def test_demo_measures_neither_a_router_nor_scales(run, tmp_path, codes, scale):
+    tensors = {
+        f"layers.0.mlp.experts.0.up_proj.{codes}": torch.zeros(256, 64, dtype=torch.uint8),
+        f"layers.0.mlp.experts.0.up_proj.{scale}": torch.ones(256, 64),
+        "layers.0.mlp.gate.weight": torch.randn(4, 64),
+        "layers.0.norm.weight": torch.ones(64),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "is part of a quantized weight" in run("demo", "--weights", tmp_path, status=1)
+    save_file(tensors | {"layers.0.attn.o_proj.weight": torch.randn(64, 128)}, tmp_path / "model.safetensors")
+    assert "o_proj.weight, 64 x 128" in run("demo", "--weights", tmp_path, "--format", "nvfp4")
+
+
+def test_demo_looks_for_the_norm_of_one_layer_alone(run, tmp_path, monkeypatch):
+    """A search for each layer takes quadratic time."""
+    shapes = {"mlp.up_proj": (1, 32), "norm": (32,)}
+    tensors = {f"layers.{i}.{name}.weight": torch.ones(shape) for i in range(1000) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    monkeypatch.setattr(_layer, "_norm_of", search := Mock(wraps=_layer._norm_of))
+    assert "layers.0.norm.weight" in run("demo", "--weights", tmp_path, "--format", "nvfp4")
+    assert search.call_count == 1
 
 
 def test_names_in_a_file_stay_text(run, tmp_path):

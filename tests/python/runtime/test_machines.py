@@ -45,8 +45,8 @@ def test_a_missing_driver(machine):
     report = machine.report()
     assert report["call"].startswith("no NVIDIA driver was found (")
     assert "libcuda.so.1" in report["call"] and "install one" in report["call"]
-    assert report["runs on"].endswith(f"because {report['call']}")
-    assert report["driver"] == f"none ({report['call']})"
+    assert report["runs on"].endswith("threads), because no NVIDIA driver was found")
+    assert "driver" not in report and "GPUs" not in report
     assert report["compiler"].startswith("NVRTC 13.0 at ")
 
 
@@ -64,7 +64,8 @@ def test_a_driver_that_offers_no_gpu(machine, macros, cause, remedy):
     machine.add_driver(**macros)
     report = machine.report()
     assert cause in report["call"] and remedy in report["call"]
-    assert report["runs on"].endswith(f"because {report['call']}")
+    reason = "the NVIDIA driver finds no GPU" if remedy == "CUDA_VISIBLE_DEVICES" else report["call"]
+    assert report["runs on"].endswith(f"because {reason}") and "driver" not in report
 
 
 def test_a_gpu_that_is_too_old(machine):

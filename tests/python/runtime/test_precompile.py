@@ -213,7 +213,7 @@ def test_a_folder_that_takes_no_entry_is_an_error(without_torch, tmp_path):
     entry = next(tmp_path.glob("cache/*/*"))
     entry.unlink()
     (entry / "in the way").mkdir(parents=True)
-    assert f"falchion: {entry} cannot be written\n" in serve("precompile", command, **without_torch).stderr
+    assert f"{entry} cannot be written: Is a directory\n" in serve("precompile", command, **without_torch).stderr
 
 
 @needs_cc

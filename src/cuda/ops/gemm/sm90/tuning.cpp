@@ -77,7 +77,9 @@ void Tuning::record(const std::string& gpu, const std::string& shape, int64_t to
     const auto& [its_gpu, its_shape, its_tokens] = key;
     text += concat(std::quoted(its_gpu), ' ', std::quoted(its_shape), ' ', its_tokens, ' ', std::quoted(name), '\n');
   }
-  if (!replace_file(file_, text)) fail_at_run_time("the tuning file ", file_, " cannot be written");
+  if (const auto error = replace_file(file_, text)) {
+    fail_at_run_time("the tuning file ", file_, " cannot be written: ", error.message());
+  }
 }
 
 }  // namespace falchion::detail::cuda
