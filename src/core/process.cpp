@@ -23,7 +23,7 @@ bool kernel_says_forked() {
   return (std::strtoul(field.c_str(), nullptr, 10) & 0x40) != 0;
 }
 
-bool forked = kernel_says_forked();
+bool forked = kernel_says_forked();  // NOLINT(bugprone-throwing-static-initialization): only for want of memory
 std::shared_timed_mutex fork_mutex;
 thread_local bool holds_fork_mutex = false;
 

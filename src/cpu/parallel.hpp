@@ -1,13 +1,13 @@
 // Threads and vector instructions for plain loops.
 #pragma once
 
-#include <omp.h>
-
 #include <atomic>
 #include <exception>
 
 #include "core/process.hpp"
 #include "falchion/common/base.hpp"
+
+extern "C" int omp_get_max_threads();  // clang-tidy comes without <omp.h>
 
 namespace falchion::detail::cpu {
 

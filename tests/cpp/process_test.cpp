@@ -1,6 +1,5 @@
 // Results do not depend on the state of the caller's process.
 #include <gtest/gtest.h>
-#include <omp.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,6 +9,9 @@
 #include <random>
 #include <utility>
 #include <vector>
+
+extern "C" int omp_get_max_threads();
+extern "C" void omp_set_num_threads(int);
 
 namespace falchion {
 namespace {
