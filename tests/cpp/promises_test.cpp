@@ -1,6 +1,7 @@
 // The headers and names that the manual of 0.1.0 shows and no other test spells out.
 #include <gtest/gtest.h>
 
+#include <falchion/error.hpp>
 #include <falchion/operations.hpp>
 
 namespace {
