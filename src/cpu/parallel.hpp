@@ -49,7 +49,7 @@ void parallel_for(int64_t count, int64_t item_size, const Body& body) {
   if (threads > 1 && is_forked()) {
     // libgomp would wait for its pool, whose threads stayed in the parent. A nested region starts threads of its own.
 #pragma omp parallel num_threads(1)
-    run_on(int(lesser(threads, ceil_div(count, grain))));
+    run_on(int(lesser(ceil_div(count, grain), threads)));
   } else {
     run_on(threads);
   }

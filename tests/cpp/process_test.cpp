@@ -26,7 +26,7 @@ struct Process : testing::Test {
 
   void SetUp() override {
     omp_set_num_threads(3);
-    std::mt19937 random(0);
+    std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
     std::normal_distribution<float> normal;
     for (size_t i = 0; i < x.size(); ++i) x[i] = std::ldexp(normal(random), i < kWidth ? -130 : 0);
   }
