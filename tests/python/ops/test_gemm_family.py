@@ -10,6 +10,7 @@ from layers import LOOPS, operand, spread_one_row
 from operands import BF16, E4M3, FP16, FP32, SLACK, slack_for, type_name
 from reference import (
     ALL_FORMATS,
+    BLOCK,
     MX_FORMATS,
     Guarded,
     assert_rounded,
@@ -129,7 +130,7 @@ def identity(size, device):
 @pytest.mark.parametrize("span", [0, 1, 6, 26, 27, 200])
 def test_fp8_tokens_meet_the_true_mx_weights_however_far_apart_their_scales_are(device, format, span):
     top = torch.arange(span + 20, 238)[:, None]
-    below = torch.randint(span + 1, (len(top), 8))
+    below = torch.randint(span + 1, (len(top), 256 // BLOCK[format]))
     below[:, 2], below[:, 5] = span, 0
     q = finite_codes(format, len(top), 256, top - below, device, special=0x7C)
     y = fc.linear(identity(256, device), fc.pack(q), out_dtype=FP32)

@@ -8,6 +8,7 @@ from reference import (
     E4M3,
     FORMATS,
     HALF_TYPES,
+    SPECS,
     assert_linear,
     constant_weight,
     finite_codes,
@@ -17,7 +18,7 @@ from reference import (
     varied,
 )
 
-ONE = {"nvfp4": 2, "mxfp4": 2, "mxfp8": 0x38}
+ONE = {format: SPECS[format].element.tolist().index(1) for format in FORMATS}
 MX = ["mxfp4", "mxfp8"]
 
 

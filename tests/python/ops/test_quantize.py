@@ -15,7 +15,7 @@ from reference import (
     SPECS,
     byte_tensor,
     constant_weight,
-    is_four_bit,
+    half_step_of,
     offset_copy,
     random_bytes,
     raw,
@@ -110,8 +110,7 @@ def test_round_trip_is_within_half_a_step(device, format, rows, blocks, size):
     x = varied(rows, blocks * BLOCK[format], device=device) * 2.0**size
     error = (fc.dequantize(fc.quantize(x, format)) - x).abs().view(rows, blocks, -1).amax(-1)
     peak = x.abs().view(rows, blocks, -1).amax(-1)
-    half_step = 0.0625 if not is_four_bit(format) else 0.25 if format in MX_FORMATS else 0.18
-    assert (error <= peak * half_step).all()
+    assert (error <= peak * half_step_of(format)).all()
 
 
 @pytest.mark.gpu

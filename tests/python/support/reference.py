@@ -68,6 +68,13 @@ def is_four_bit(format):
     return len(SPECS[format].element) == 16
 
 
+def half_step_of(format):
+    """The most that quantizing moves a value, as a share of its block's largest magnitude."""
+    if is_four_bit(format):
+        return 0.25 if format in MX_FORMATS else 0.18
+    return 0.125 if SPECS[format].element is E5M2 else 0.0625
+
+
 def data_width(format, k):
     return k // 2 if is_four_bit(format) else k
 

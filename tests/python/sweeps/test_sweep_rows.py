@@ -7,6 +7,7 @@ from reference import (
     ALL_FORMATS,
     FLOAT_TYPES,
     ROW_FORMATS,
+    half_step_of,
     assert_norm,
     assert_rounded,
     norm_gradients_reference,
@@ -115,7 +116,7 @@ def test_quantize(case, v):
     if x.numel() and not extreme and recipe.rounding == "up":
         # A row far below the tensor's peak has subnormal codes or scales.
         peak = x.double().abs().amax(-1, keepdim=True).clamp(min=0.01 * x.abs().max().item() + 0.01)
-        half_step = {"nvfp4": 0.18, "mxfp4": 0.25, "mxfp8_e5m2": 0.125}.get(v.format, 0.0625)
+        half_step = half_step_of(v.format)
         assert ((fc.dequantize(ours) - x.double()).abs() <= half_step * peak).all()
 
 
