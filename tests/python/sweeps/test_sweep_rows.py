@@ -7,9 +7,9 @@ from reference import (
     ALL_FORMATS,
     FLOAT_TYPES,
     ROW_FORMATS,
-    half_step_of,
     assert_norm,
     assert_rounded,
+    half_step_of,
     norm_gradients_reference,
     varied,
 )
