@@ -65,7 +65,9 @@ TEST_F(TuningFile, ThatIsDamagedNamesTheCause) {
 
 TEST_F(TuningFile, ThatCannotBeWrittenSaysSo) {
   write("");
-  EXPECT_TRUE(error_of([&] { Tuning(file / "inside").record("H100", "layer", 1, "plan"); }).ends_with("be written"));
+  EXPECT_TRUE(error_of([&] {
+                Tuning(file / "inside").record("H100", "layer", 1, "plan");
+              }).ends_with("be written: Not a directory"));
 }
 
 }  // namespace
