@@ -42,6 +42,7 @@ lint: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/cmake -B $(BUILD) -DFALCHION_TESTS=ON --log-level=WARNING
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $$(nproc) $(VENV)/bin/clang-tidy --quiet -p $(BUILD)
 	$(VENV)/bin/clang-tidy --quiet tests/lint/kernels.cu -- -std=c++20 -I. -Iinclude -Ikernels -D__CUDACC_RTC__ \

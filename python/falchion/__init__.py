@@ -1,67 +1,27 @@
-"""Block-scaled low-precision operations for PyTorch and NumPy tensors, on NVIDIA GPUs and on the CPU."""
+"""Block-scaled low-precision operations for PyTorch, NumPy and JAX tensors, on NVIDIA GPUs and on the CPU."""
 
-from falchion._ops.linear import grouped_linear, linear
-from falchion._ops.moe import moe
-from falchion._ops.native import native as _native
-from falchion._ops.norm import add_rms_norm, rms_norm
-from falchion._ops.numeric import (
-    BFloat16,
-    Boolean,
-    Float4E2M1FN,
-    Float8E4M3FN,
-    Float8E5M2,
-    Float8E8M0FNU,
-    Float16,
-    Float32,
-    Float64,
-    Int8,
-    Int16,
-    Int32,
-    Int64,
-    Numeric,
-    Uint8,
-    Uint16,
-    Uint32,
-    Uint64,
-)
-from falchion._ops.packed import PackedWeight, pack, unpack
-from falchion._ops.quantized import QuantizedTensor, Recipe, dequantize, quantize
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
-__version__: str = _native.version()
+if TYPE_CHECKING:
+    from falchion._public import *  # noqa: F403
 
-__all__ = [
-    "BFloat16",
-    "Boolean",
-    "Float4E2M1FN",
-    "Float8E4M3FN",
-    "Float8E5M2",
-    "Float8E8M0FNU",
-    "Float16",
-    "Float32",
-    "Float64",
-    "Int8",
-    "Int16",
-    "Int32",
-    "Int64",
-    "Numeric",
-    "PackedWeight",
-    "QuantizedTensor",
-    "Recipe",
-    "Uint8",
-    "Uint16",
-    "Uint32",
-    "Uint64",
-    "add_rms_norm",
-    "dequantize",
-    "grouped_linear",
-    "linear",
-    "moe",
-    "pack",
-    "quantize",
-    "rms_norm",
-    "unpack",
-]
+    __version__: str
+else:
+    # The native library's bindings import PyTorch, which takes seconds, so they load at the first use of a name.
 
-# Pickles and tracebacks then name the public place, which will not move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            from importlib.metadata import version
+
+            return version("falchion")
+        if name == "__all__" or not (name.startswith("_") or find_spec(f"falchion.{name}")):
+            from falchion import _public
+
+            globals().update({each: getattr(_public, each) for each in _public.__all__}, __all__=_public.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'falchion' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__getattr__("__all__")})

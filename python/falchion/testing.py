@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from falchion._ops.backends import is_torch
 from falchion._ops.native import native
 from falchion._ops.numeric import Boolean, Float4E2M1FN, Float8E8M0FNU, Numeric, find_numeric
 from falchion._ops.tensors import DType, Tensor
-from falchion._ops.tracing import is_torch
 
 __all__ = ["ClampMode", "assert_close_with_reference_conversion"]
 

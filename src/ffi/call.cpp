@@ -80,6 +80,19 @@ const char* python_name(Error::Kind kind) {
 
 }  // namespace
 
+void Call::refuse(std::string_view name, std::string_view kind, tvm::ffi::AnyView given) const {
+  const auto kind_of_given = [&] {
+    if (given == nullptr) return "None";
+    if (given.as<bool>()) return "bool";
+    if (given.as<int64_t>()) return "int";
+    if (given.as<double>()) return "float";
+    if (given.try_cast<String>()) return "str";
+    if (given.try_cast<DLTensor*>()) return "a tensor";
+    return given.try_cast<Array<Any>>() ? "a sequence" : "another kind of object";
+  };
+  check_.fail(Error::Kind::kType, name, " must be ", kind, ", but is ", kind_of_given());
+}
+
 tvm::ffi::AnyView Call::peek() const {
   check_.type(taken_ < arguments_.size(), "the native function needs more than ", taken_, " arguments");
   return arguments_[taken_];
@@ -125,22 +138,30 @@ std::variant<TensorSpan, double, int64_t> Call::tensor_or_number(std::string_vie
   return tensor(name);
 }
 
-// The elements of a braced list are evaluated in order.
-QuantizedTensor Call::quantized() {
-  return {tensor("data"), tensor("scale"), format(), optional_tensor("global_scale"), flag("swizzled")};
+AnyOperand Call::operand(std::string_view name) {
+  if (peek().try_cast<DLTensor*>() || peek().try_cast<Array<Any>>()) return tensor(name);
+  const std::string format = text("format");
+  const TensorSpan data = tensor(format.empty() ? name : "data");
+  const std::optional<TensorSpan> scale = optional_tensor("scale");
+  const std::optional<TensorSpan> global_scale = optional_tensor("global_scale");
+  const bool swizzled = flag("swizzled");
+  const std::optional<Shape> sizes = optional<Shape>("the shape", "a tuple of ints");
+  if (sizes && !format.empty()) {
+    check_.value(!sizes->empty(), name, " has no layout version");
+    return PackedWeight{data, dims_of(check_, name, sizes->data() + 1, sizes->size() - 1), parse_format(check_, format),
+                        global_scale, int(sizes->front())};
+  }
+  check_.type(scale.has_value(), "scale must be a tensor, but is None");
+  if (sizes) return ScaledSpan{data, *scale, dims_of(check_, "a block", sizes->data(), sizes->size()), swizzled};
+  return QuantizedTensor{data, *scale, parse_format(check_, format), global_scale, swizzled};
 }
+
+QuantizedTensor Call::quantized() { return as_quantized(check_, "q", operand("q")); }
 
 PackedWeight Call::packed() {
-  return {tensor("w"), shape(), format(), optional_tensor("global_scale"), value<int>("the layout version", "an int")};
-}
-
-AnyOperand Call::operand(std::string_view name) {
-  switch (value<int>("the kind of operand", "an int")) {
-    case 0: return tensor(name);
-    case 1: return ScaledSpan{tensor(name), tensor("a scale"), shape(), flag("swizzled")};
-    case 2: return quantized();
-    default: return packed();
-  }
+  const AnyOperand w = operand("w");
+  check_.type(std::holds_alternative<PackedWeight>(w), "w must be a packed weight");
+  return std::get<PackedWeight>(w);
 }
 
 Stream current_stream(Device device) {

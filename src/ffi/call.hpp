@@ -41,7 +41,7 @@ class Call {
   T value(std::string_view name, std::string_view kind) {
     const tvm::ffi::AnyView argument = next();
     if (std::optional<T> converted = argument.try_cast<T>()) return *std::move(converted);
-    check_.fail(Error::Kind::kType, name, " must be ", kind, ", but is ", argument.GetTypeKey());
+    refuse(name, kind, argument);
   }
 
   template <class T>
@@ -64,14 +64,13 @@ class Call {
   TensorSpan indices(std::string_view name);
   std::variant<TensorSpan, double, int64_t> tensor_or_number(std::string_view name);
 
-  /// data, scale, format, global_scale, swizzled
-  QuantizedTensor quantized();
-  /// buffer, shape, format, global_scale, layout version
-  PackedWeight packed();
-  /// The index of its kind in AnyOperand, then a tensor; or data, scale, block, swizzled; or one of the two above.
+  /// A tensor, or what Python's `flatten` makes of any other operand. This is the one place that reads those parts.
   AnyOperand operand(std::string_view name);
+  QuantizedTensor quantized();
+  PackedWeight packed();
 
  private:
+  [[noreturn]] void refuse(std::string_view name, std::string_view kind, tvm::ffi::AnyView given) const;
   tvm::ffi::AnyView peek() const;
   tvm::ffi::AnyView next();
 

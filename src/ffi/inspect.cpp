@@ -6,7 +6,6 @@
 #include "core/formats.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/runtime/disk_cache.hpp"
-#include "falchion/version.hpp"
 #include "ffi/call.hpp"
 
 namespace falchion::detail::ffi {
@@ -91,8 +90,6 @@ FALCHION_FFI(compile_for_racecheck, "compile_for_racecheck") {
   cuda::compile_for_racecheck();
   return {};
 }
-
-FALCHION_FFI(version, "version") { return FALCHION_VERSION_STRING; }
 
 // A framework's own conversion would round, or flush to zero, as the caller's floating-point mode says.
 FALCHION_FFI(float32_bits, "global_scale") { return int32_t(bits_of(call.number("it"))); }

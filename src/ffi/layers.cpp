@@ -64,14 +64,6 @@ struct QuantizedLinearCall {
 
 }  // namespace
 
-FALCHION_FFI(gated_activations, "linear") {
-  Array<String> names;
-  for (int i = 0; const char* name : kActivationNames) {
-    if (is_gated(Activation(i++))) names.push_back(name);
-  }
-  return names;
-}
-
 // With offsets it is grouped_linear.
 FALCHION_FFI(linear, "linear") {
   const LinearCall linear(call);

@@ -42,21 +42,15 @@ FALCHION_FFI(rms_norm_kernel, "rms_norm") {
   return String(cuda::rms_norm_family().kernels(params, 0, cuda::gpu(a.device().index).sm).front().name);
 }
 
-// The shape and type of the data, then those of the scales.
-FALCHION_FFI(quantized_storage, "quantize") {
+// Those of the data and of the scales.
+FALCHION_FFI(quantized_shapes, "quantize") {
   const std::string operation = call.text("the operation");
   call.rename(operation);
   const Dims shape = call.shape();
   const Format format = call.format();
   const QuantizedShapes shapes = quantized_shapes(call.check(), shape, format, call.flag("swizzled"));
-  const FormatInfo info = info_of(format);
-  // Frameworks can do little with a 4-bit type, and checkpoints store bytes.
-  const DType data = info.elements_per_byte() > 1 ? DType::kUint8 : info.element;
-  return Array<Any>{to_python(shapes.data), std::string(name_of(data)), to_python(shapes.scale),
-                    std::string(name_of(info.scale))};
+  return Array<Shape>{to_python(shapes.data), to_python(shapes.scale)};
 }
-
-FALCHION_FFI(has_global_scale, "quantize") { return info_of(call.format()).has_global_scale; }
 
 // Checks a quantized tensor, and returns its logical shape.
 FALCHION_FFI(quantized_shape, "QuantizedTensor") {
@@ -82,10 +76,10 @@ FALCHION_FFI(packed_bytes, "pack") {
   return packed_bytes(call.check(), shape, call.format());
 }
 
-// Returns the layout version.
 FALCHION_FFI(pack, "pack") {
   const QuantizedTensor q = call.quantized();
-  return falchion::pack(q, call.tensor("buffer"), current_stream(q.data.device)).layout_version;
+  falchion::pack(q, call.tensor("buffer"), current_stream(q.data.device));
+  return {};
 }
 
 FALCHION_FFI(unpack, "unpack") {

@@ -5,7 +5,6 @@
 #include <map>
 #include <mutex>
 
-#include "common/formats/packed_layout.hpp"
 #include "ffi/call.hpp"
 
 namespace falchion::detail::ffi {
@@ -16,8 +15,6 @@ struct Prepared {
   Array<Any> arguments;
   /// Which argument each of XLA's buffers becomes.
   Shape places;
-  /// What the function returns when it has run, if it returns anything.
-  int64_t success;
 };
 
 class PreparedCalls {
@@ -52,7 +49,7 @@ FALCHION_FFI(prepare_for_xla, "jax") {
   const auto key = call.value<int64_t>("the key", "an int");
   PreparedCalls::instance().add(
       key, {call.value<tvm::ffi::Function>("the function", "native"), call.value<Array<Any>>("arguments", "a list"),
-            call.value<Shape>("places", "a tuple of ints"), call.value<int64_t>("success", "an int")});
+            call.value<Shape>("places", "a tuple of ints")});
   return {};
 }
 
@@ -65,11 +62,9 @@ FALCHION_FFI(run_for_xla, "jax") {
   for (const int64_t place : prepared.places) arguments.at(place) = call.value<DLTensor*>("a buffer", "a tensor");
   Any result;
   prepared.function.CallPacked(arguments.data(), int(arguments.size()), &result);
-  if (const int64_t returned = result.as<int64_t>().value_or(prepared.success); returned != prepared.success)
+  if (const int64_t returned = result.as<int64_t>().value_or(0); returned != 0)
     fail_at_run_time("jax: XLA's buffers need a workspace of ", returned, " bytes, which is more than was traced");
   return {};
 }
-
-FALCHION_FFI(packed_layout_version, "pack") { return kPackedLayoutVersion; }
 
 }  // namespace falchion::detail::ffi

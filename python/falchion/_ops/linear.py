@@ -1,28 +1,21 @@
 """Linear layers, alone and in groups."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from falchion._ops.native import OperandKind, native
+from falchion._ops.backends import framework_of, is_intercepted, is_torch, is_traced, on_torch, plain_result
+from falchion._ops.call import Call, call_on
+from falchion._ops.formats import GATED
+from falchion._ops.native import native
+from falchion._ops.operand import Encoded, Operand
 from falchion._ops.packed import PackedWeight
-from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
-from falchion._ops.tensors import (
-    DType,
-    Tensor,
-    export,
-    float_type_name,
-    framework_of,
-    is_jax,
-    needs_gradient,
-    on_jax,
-    plain_result,
-)
-from falchion._ops.tracing import PLAIN_TENSOR, is_compiling, is_torch, is_traced, on_torch
+from falchion._ops.quantized import QuantizedTensor, Recipe, finished, recipe_of
+from falchion._ops.tensors import DType, Tensor, float_type_name
 
-Operand: TypeAlias = Tensor | QuantizedTensor | PackedWeight
 
-_DENSE = OperandKind.DENSE
-_GATED = tuple(map(str, native.gated_activations()))
+class Options(NamedTuple):
+    activation: str | None = None
+    precision: str = "exact"
+    batch_invariant: bool = False
 
 
 def linear(
@@ -47,26 +40,25 @@ def linear(
     for each 128, and round FP32 to TF32. With `batch_invariant` a row's bits do not depend on its batch.
 
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
-    PyTorch's autograd follows a result that is neither quantized nor written to `out`, to the dense arguments.
+    PyTorch's autograd follows a dense result to the dense arguments.
     """
-    if quantize is not None and out_dtype is not None:
-        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
-    if (type(x) is not PLAIN_TENSOR or is_compiling()) and is_traced(x):
-        options = activation, precision, batch_invariant
-        return on_torch().product("linear", x, w, None, bias, options, quantize, out_dtype, out)
     # The short way, for the calls that a decode step is made of.
     if type(w) is PackedWeight and out is None and out_dtype is None and quantize is None:
-        n, run = w.__dict__.get("_for_linear") or _remember(w, x)
-        if (out := plain_result(x, bias, n // 2 if activation and activation in _GATED else n)) is not None:
+        n = w._packed[-2]
+        y = plain_result(x, bias, n // 2 if activation and activation in GATED else n)
+        if y is not None and (run := w.__dict__.get("_linear") or _bind(w)):
             usual = activation is None and precision == "exact" and batch_invariant is False
-            if size := run(x, out, bias) if usual else run(x, out, bias, activation, precision, batch_invariant, None):
-                run(x, out, bias, activation, precision, batch_invariant, new_workspace(x, size))
-            return out
-    if is_jax(x):
-        return on_jax().linear(x, w, bias, (activation, precision, batch_invariant), quantize, out_dtype, out)
-    if quantize is not None:
-        return _into_quantized(x, w, bias, (activation, precision, batch_invariant), quantize, out)
-    return _into_dense("linear", x, w, None, bias, (activation, precision, batch_invariant), out_dtype, out)
+            if size := run(x, y, bias) if usual else run(x, y, bias, activation, precision, batch_invariant, None):
+                run(x, y, bias, activation, precision, batch_invariant, new_workspace(x, size))
+            return y
+    options, recipe = Options(activation, precision, batch_invariant), recipe_of("linear", quantize)
+    if recipe and out_dtype is not None:
+        raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
+    if is_intercepted(x, w, bias, out, recipe and recipe.global_scale):
+        return on_torch().linear(x, w, bias, options, recipe, out_dtype, out)
+    if recipe:
+        return run_linear_quantized(x, w, bias, options, recipe, out)
+    return run_linear(x, w, bias, options, out_dtype, out)
 
 
 def grouped_linear(
@@ -83,113 +75,88 @@ def grouped_linear(
 ) -> Tensor:
     """`linear` for `x` (M, K) and `w` (G, N, K), where `w[g]` takes the rows from `offsets[g - 1]` up to `offsets[g]`.
 
-    `offsets` are G int32 ends on the tensors' device, and rows after the last are not written. `bias` is (N,) or
-    (G, N). Offsets that decrease or leave [0, M] are an error on the CPU. On a GPU the host never reads them: each is
-    raised to those before it, and cut to M.
+    `offsets` are G int32 ends on the tensors' device, and `bias` is (N,) or (G, N). Rows after the last group are
+    zeros, or stay as they are in `out`. Offsets that decrease or leave [0, M] are an error on the CPU. On a GPU the
+    host never reads them: each is raised to those before it, and cut to M.
 
     There is no gradient: a backward pass that reaches this call raises an error.
     """
-    options = activation, precision, batch_invariant
-    if is_traced(x):
-        return on_torch().product("grouped_linear", x, w, offsets, bias, options, None, out_dtype, out)
-    framework_of("grouped_linear", "offsets", offsets)  # to the native function, None would mean no groups
-    return _into_dense("grouped_linear", x, w, offsets, bias, options, out_dtype, out)
+    options = Options(activation, precision, batch_invariant)
+    if is_intercepted(x, w, offsets, bias, out):
+        return on_torch().grouped_linear(x, w, offsets, bias, options, out_dtype, out)
+    return run_grouped_linear(x, w, offsets, bias, options, out_dtype, out)
 
 
-def export_operand(operation: str, name: str, operand: Operand) -> tuple[object, ...]:
-    if isinstance(operand, (QuantizedTensor, PackedWeight)):
-        return operand._KIND, *operand._export(operation)
-    return _DENSE, framework_of(operation, name, operand).export(operation, name, operand, False)
+def run_linear(
+    x: Operand, w: Operand, bias: Tensor | None, options: Options, out_dtype: DType | None, out: Tensor | None = None
+) -> Tensor:
+    call = call_on("linear", "x", x)
+    return call.result(_product(call, None, x, w, bias, options, out_dtype, out))
+
+
+def run_grouped_linear(
+    x: Operand,
+    w: Operand,
+    offsets: Tensor,
+    bias: Tensor | None,
+    options: Options,
+    out_dtype: DType | None,
+    out: Tensor | None = None,
+) -> Tensor:
+    call = call_on("grouped_linear", "x", x)
+    ends = call.required("offsets", offsets)
+    y = _product(call, ends, x, w, bias, options, out_dtype, out)
+    if out is None:
+        call.run("clear_ungrouped_rows", ends, call.tensor("out", y))
+    return y
+
+
+def run_linear_quantized(
+    x: Operand, w: Operand, bias: Tensor | None, options: Options, recipe: Recipe, out: QuantizedTensor | None = None
+) -> QuantizedTensor:
+    call = call_on("linear", "x", x)
+    operands = *call.operand("x", x), *call.operand("w", w)
+    q = recipe._destination(call, result_shape(x, w, options.activation), out)
+    result = *call.operand("out", q, out is not None), recipe.rounding
+    call.run_with_workspace("linear_into_quantized", *operands, *result, call.tensor("bias", bias), *options)
+    return finished(call, q, out)
 
 
 def result_shape(x: Operand, w: Operand, activation: str | None) -> tuple[int, ...]:
     """For operands of the wrong rank this is some shape, and the native function then says what is wrong."""
     shape = w.shape
     n = shape[-2] if len(shape) >= 2 else 0
-    return *tuple(x.shape)[:-1], n // 2 if activation in _GATED else n
-
-
-def run_with_workspace(function: Callable[..., int], arguments: tuple[object, ...], like: Tensor) -> None:
-    """For a native function whose last argument is the workspace, and which returns the size of one that it lacks."""
-    if size := function(*arguments, None):
-        function(*arguments, new_workspace(like, size))
+    return *tuple(x.shape)[:-1], n // 2 if activation in GATED else n
 
 
 def new_workspace(like: Tensor, size: int) -> Tensor:
     return framework_of("linear", "x", like).empty(like, (size,), "uint8")
 
 
-Options: TypeAlias = tuple[str | None, str, bool]
-
-
-def _remember(w: PackedWeight, x: Operand) -> tuple[int, Any]:
-    """N and a native function that knows `w`, kept for later calls. A packed weight's parts are never replaced."""
-    if is_jax(x):  # which does not take the short way
-        return 0, None
-    remembered = vars(w)["_for_linear"] = w.shape[-2], native.linear_with_weight(*export_operand("linear", "w", w))
-    return remembered
-
-
-def forget(w: PackedWeight) -> None:
-    """For when the memory of its parts may have moved."""
-    vars(w).pop("_for_linear", None)
-
-
-def _storage_of(x: Operand) -> Tensor:
-    return x._storage if isinstance(x, (QuantizedTensor, PackedWeight)) else x
-
-
-def exported_arguments(
-    operation: str, x: Operand, w: Operand, offsets: Tensor | None, bias: Tensor | None, out: Tensor
-) -> tuple[object, ...]:
-    return (
-        export(operation, "offsets", offsets),
-        *export_operand(operation, "x", x),
-        *export_operand(operation, "w", w),
-        export(operation, "out", out, True),
-        export(operation, "bias", bias),
-    )
-
-
-def _into_dense(
-    operation: str,
+def _product(
+    call: Call,
+    offsets: object,
     x: Operand,
     w: Operand,
-    offsets: Tensor | None,
     bias: Tensor | None,
     options: Options,
     out_dtype: DType | None,
     out: Tensor | None,
 ) -> Tensor:
-    like = _storage_of(x)
-    if out is None and needs_gradient(x, w, bias) and is_torch(like):
-        return on_torch().product(operation, x, w, offsets, bias, options, None, out_dtype, None)
-    wanted = None if out_dtype is None else float_type_name(operation, "out_dtype", out_dtype)
-    if out is None:
-        framework = framework_of(operation, "x", like)
-        framework_of(operation, "w", _storage_of(w))
-        out = framework.empty(like, result_shape(x, w, options[0]), wanted or (None if like is x else "bfloat16"))
-    arguments = exported_arguments(operation, x, w, offsets, bias, out)
-    if wanted and wanted != float_type_name(operation, "out", out.dtype):
-        raise TypeError(f"{operation}: out_dtype is {wanted} but out is {out.dtype}")
-    run_with_workspace(native.linear, (*arguments, *options), like)
-    return out
+    wanted = None if out_dtype is None else float_type_name(call.operation, "out_dtype", out_dtype)
+    operands, y = (*call.operand("x", x), *call.operand("w", w)), out
+    if y is None:
+        usual = "bfloat16" if isinstance(x, Encoded) else None
+        y = call.empty(result_shape(x, w, options.activation), wanted or usual)
+    result = call.tensor("out", y, out is not None)
+    if wanted and wanted != float_type_name(call.operation, "out", y.dtype):
+        raise TypeError(f"{call.operation}: out_dtype is {wanted} but out is {y.dtype}")
+    call.run_with_workspace("linear", offsets, *operands, result, call.tensor("bias", bias), *options)
+    return y
 
 
-def _into_quantized(
-    x: Operand,
-    w: Operand,
-    bias: Tensor | None,
-    options: Options,
-    quantize: str | Recipe,
-    out: QuantizedTensor | None,
-) -> QuantizedTensor:
-    recipe, like = recipe_of("linear", quantize), _storage_of(x)
-    operands = (*export_operand("linear", "x", x), *export_operand("linear", "w", w))
-    q = recipe._result_for("linear", like, out, result_shape(x, w, options[0]))
-    arguments = (*operands, *q._export("linear", written=True), recipe.rounding, export("linear", "bias", bias))
-    run_with_workspace(native.linear_into_quantized, (*arguments, *options), like)
-    if out is None:
-        return q
-    out.global_scale = q.global_scale
-    return out
+def _bind(w: PackedWeight) -> Any:
+    """A native function that has read `w`, kept for later calls; or None if `w` is not in PyTorch's own memory."""
+    if not is_torch(w._buffer) or is_traced(w):
+        return None
+    return vars(w).setdefault("_linear", native.linear_with_weight(*call_on("linear", "w", w).operand("w", w)))

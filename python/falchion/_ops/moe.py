@@ -1,9 +1,10 @@
 """A mixture-of-experts layer."""
 
-from falchion._ops.linear import Operand, export_operand, result_shape, run_with_workspace
-from falchion._ops.native import native
-from falchion._ops.tensors import Tensor, export, framework_of, needs_gradient
-from falchion._ops.tracing import is_torch, is_traced, on_torch
+from falchion._ops.backends import is_intercepted, on_torch
+from falchion._ops.call import call_on
+from falchion._ops.linear import result_shape
+from falchion._ops.operand import Operand
+from falchion._ops.tensors import Tensor
 
 
 def moe(
@@ -27,20 +28,24 @@ def moe(
 
     There is no gradient: a backward pass that reaches this call raises an error.
     """
-    if is_traced(x) or (needs_gradient(x, gate_up, down, expert_weights, gate_up_bias, down_bias) and is_torch(x)):
-        return on_torch().moe(x, gate_up, down, expert_ids, expert_weights, activation, gate_up_bias, down_bias)
-    framework = framework_of("moe", "x", x)
-    weights = (*export_operand("moe", "gate_up", gate_up), *export_operand("moe", "down", down))
-    out = framework.empty(x, result_shape(x, down, None))
-    arguments = (
-        export("moe", "x", x),
-        *weights,
-        export("moe", "expert_ids", expert_ids),
-        export("moe", "expert_weights", expert_weights),
-        export("moe", "the result", out, True),
-        activation,
-        export("moe", "gate_up_bias", gate_up_bias),
-        export("moe", "down_bias", down_bias),
-    )
-    run_with_workspace(native.moe, arguments, x)
+    arguments = x, gate_up, down, expert_ids, expert_weights, activation, gate_up_bias, down_bias
+    return on_torch().moe(*arguments) if is_intercepted(*arguments) else run_moe(*arguments)
+
+
+def run_moe(
+    x: Tensor,
+    gate_up: Operand,
+    down: Operand,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    activation: str | None,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> Tensor:
+    call = call_on("moe", "x", x)
+    operands = call.tensor("x", x), *call.operand("gate_up", gate_up), *call.operand("down", down)
+    choices = call.tensor("expert_ids", expert_ids), call.tensor("expert_weights", expert_weights)
+    biases = call.tensor("gate_up_bias", gate_up_bias), call.tensor("down_bias", down_bias)
+    out = call.empty(result_shape(x, down, None))
+    call.run_with_workspace("moe", *operands, *choices, call.tensor("the result", out), activation, *biases)
     return out

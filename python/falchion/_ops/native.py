@@ -1,10 +1,21 @@
 """Loads the C++ library, which owns every rule. Python converts arguments and allocates results."""
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
 
-import tvm_ffi
+__all__ = ["Shape", "native", "tvm_ffi"]
+
+# Looking for an add-on that only an old PyTorch needs, tvm-ffi would start CUDA, which a forked child then cannot use.
+_NO_ADD_ON = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+_theirs = os.environ.get(_NO_ADD_ON)
+os.environ.setdefault(_NO_ADD_ON, "1")
+try:
+    import tvm_ffi
+finally:
+    if _theirs is None:
+        del os.environ[_NO_ADD_ON]
 
 
 def _pip_compilers() -> list[str]:
@@ -18,8 +29,5 @@ def _pip_compilers() -> list[str]:
 native: Any = tvm_ffi.load_module(str(Path(__file__).parents[1] / "libfalchion_ffi.so"))
 native.suggest_compilers(_pip_compilers())
 
-
-class OperandKind:
-    """The alternatives of C++'s AnyOperand. An enum's members would cost more to pass."""
-
-    DENSE, SCALED, QUANTIZED, PACKED = range(4)
+Shape: Any = tvm_ffi.Shape
+"""A tuple of ints that needs no conversion on each call."""

@@ -1,5 +1,6 @@
 """Collects the kernels that calls would launch, from tensors that have no memory. C++ says which those are."""
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +8,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from falchion._ops.linear import Operand, result_shape
-from falchion._ops.native import OperandKind, native
+from falchion._ops.backends import is_torch
+from falchion._ops.formats import FORMATS, PACKED_LAYOUT
+from falchion._ops.linear import result_shape
+from falchion._ops.native import native
 from falchion._ops.numeric import spelling_of
+from falchion._ops.operand import Encoded, Operand, Parts, flatten
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-from falchion._ops.tracing import is_torch
 
 Kernel: TypeAlias = tuple[str | int, ...]
 """The fields of C++'s KernelSource, the name first."""
@@ -43,23 +46,23 @@ class Needs:
         """With a global scale that it finds, or that is given."""
         q = _quantized(x.shape, format)
         for given in (False, True) if q.global_scale else (False,):
-            self._add(native.quantize_needs, x, *_flat(q), "up", given)
+            self._add(native.quantize_needs, x, q, "up", given)
         return q
 
     def dequantize(self, q: QuantizedTensor, dtype: str) -> None:
-        self._add(native.dequantize_needs, *_flat(q)[1:], Sketch(q._unchecked_shape(), dtype))
+        self._add(native.dequantize_needs, q, Sketch(q._unchecked_shape(), dtype))
 
     def pack(self, q: QuantizedTensor) -> PackedWeight:
         shape = q._unchecked_shape()
         buffer = Sketch((native.packed_bytes(shape, q.format),), "uint8")
-        w = PackedWeight._of(buffer, q.global_scale, shape, q.format, None, False, native.packed_layout_version())
-        self._add(native.pack_needs, *_flat(q)[1:], *_flat(w)[1:])
+        w = PackedWeight._of(Parts(buffer, None, q.global_scale, q.format, False, (PACKED_LAYOUT, *shape)))
+        self._add(native.pack_needs, q, w)
         return w
 
     def norms(self, width: int, dtype: str, weight: Tensor | None, format: str | None = None) -> None:
         """`rms_norm` and `add_rms_norm`, with `quantize=format`."""
         x = Sketch((_ROWS, width), dtype)
-        out = (*_flat(_quantized(x.shape, format)), "up") if format else _flat(x)
+        out = (_quantized(x.shape, format), "up") if format else (x,)
         for residual in (None, x):
             self._add(native.norm_needs, x, weight, 0.0, 0.0, residual, residual, *out)
 
@@ -74,13 +77,13 @@ class Needs:
     ) -> None:
         """For tokens of a type or a format. With a stack of weights it is `grouped_linear`."""
         *groups, _, k = w.shape
-        dense = kind not in native.formats()
+        dense = kind not in FORMATS
         tokens = [Sketch((_ROWS, k), kind if dense else "bfloat16")]
         if dense and not groups:  # the last tokens of several sequences, as an output head gets them
             tokens.append(Sketch((_ROWS, _ROWS, k), kind, (2 * _ROWS * k, k, 1)))
         offsets = Sketch(tuple(groups), "int32") if groups else None
         for x in tokens:
-            operands = offsets, *_flat(x if dense else _quantized(x.shape, kind)), *_flat(w)
+            operands = offsets, x if dense else _quantized(x.shape, kind), w
             out = Sketch(result_shape(x, w, activation), x.dtype)
             self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant, None)
 
@@ -88,11 +91,12 @@ class Needs:
         x = Sketch((_ROWS, gate_up.shape[-1]), dtype)
         choices = Sketch((_ROWS, 1), "int64"), Sketch((_ROWS, 1), dtype)
         out = Sketch(result_shape(x, down, None), dtype)
-        self._add(native.moe_needs, x, *_flat(gate_up), *_flat(down), *choices, out, activation, *biases, None)
+        self._add(native.moe_needs, x, gate_up, down, *choices, out, activation, *biases, None)
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
         exported, free = [], _ALIGNMENT
-        for argument in arguments:
+        flat = (flatten(each._parts()) if isinstance(each, Encoded) else [each] for each in arguments)
+        for argument in itertools.chain.from_iterable(flat):
             if is_torch(argument):
                 strides, offset = argument.stride(), argument.storage_offset()
                 argument = Sketch(tuple(argument.shape), spelling_of(argument.dtype), strides, offset)
@@ -113,14 +117,7 @@ def _placed(sketch: Sketch, free: int) -> tuple[tuple[object, ...], int]:
 
 
 def _quantized(shape: tuple[int, ...], format: str) -> QuantizedTensor:
-    data, data_type, scale, scale_type = native.quantized_storage("quantize", tuple(shape), format, False)
-    global_scale = Sketch((), "float32") if native.has_global_scale(format) else None
-    parts = Sketch(tuple(data), str(data_type)), Sketch(tuple(scale), str(scale_type))
-    return QuantizedTensor._of(*parts, format, global_scale, False)
-
-
-def _flat(operand: Operand) -> tuple[object, ...]:
-    """An operand's kind and parts, with its tensors as they are."""
-    if isinstance(operand, (QuantizedTensor, PackedWeight)):
-        return operand._KIND, *operand._export("precompile", lambda operation, name, tensor, written: tensor)
-    return OperandKind.DENSE, operand
+    data, scale = native.quantized_shapes("quantize", tuple(shape), format, False)
+    info = FORMATS[format]
+    parts = Sketch(tuple(data), info.data_type), Sketch(tuple(scale), info.scale_type)
+    return QuantizedTensor._of(Parts(*parts, Sketch((), "float32") if info.has_global_scale else None, format))

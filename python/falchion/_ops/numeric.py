@@ -18,7 +18,7 @@ class Numeric:
     """What NumPy calls the type."""
 
     def __init_subclass__(cls, name: str, width: int) -> None:
-        cls._name, cls.width = name, width
+        cls._name, cls.width, cls.__module__ = name, width, "falchion"
         _by_name[name] = cls
 
 

@@ -1,28 +1,34 @@
 """Weights in the layout that the kernels read."""
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
-import tvm_ffi
+from falchion._ops.backends import framework_of, is_intercepted, is_traced, on_torch
+from falchion._ops.call import call_on
+from falchion._ops.formats import PACKED_LAYOUT
+from falchion._ops.native import Shape, native
+from falchion._ops.operand import Encoded, Parts
+from falchion._ops.quantized import QuantizedTensor, empty_quantized, require_quantized
+from falchion._ops.tensors import Tensor
 
-from falchion._ops.native import OperandKind, native
-from falchion._ops.quantized import QuantizedTensor, require_quantized
-from falchion._ops.tensors import Export, Tensor, export, framework_of, is_jax, on_jax
-from falchion._ops.tracing import is_torch, is_traced, on_torch
 
-
-class PackedWeight:
+class PackedWeight(Encoded):
     """What `pack` returns. It pickles in unpacked form; exported programs hold its bytes, with the layout's version."""
 
-    _KIND = OperandKind.PACKED
+    __module__ = "falchion"
+    _TENSORS = "_buffer", "_global_scale"
 
     _buffer: Tensor
-    _shape: tuple[int, ...]
-    _format: str
     _global_scale: Tensor | None
-    _scale_shape: tuple[int, ...] | None  # None is the format's usual one
-    _swizzled: bool
-    _layout_version: int
+    _format: str
+    _packed: Sequence[int]
+    """As in `Parts`."""
+    _label: str | None = None
+    """`_format` and `_packed` as one string, the cheapest argument for a compiled graph. None if sizes are symbols."""
+
+    # How the scales were laid out before packing, for `unpack`. A shape of None is the format's usual one.
+    _scale_shape: Sequence[int] | None = None
+    _swizzled = False
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("PackedWeight: only pack() produces the packed layout; wrap stored bytes in a QuantizedTensor")
@@ -30,7 +36,7 @@ class PackedWeight:
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape, (..., N, K)."""
-        return tuple(self._shape)
+        return tuple(self._packed)[1:]
 
     @property
     def format(self) -> str:
@@ -38,105 +44,119 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self._buffer, self._global_scale) if part is not None)
+        return sum(tensor.nbytes for tensor in self._tensors())
 
     def __repr__(self) -> str:
         return f"PackedWeight({self.format}, shape={self.shape})"
 
     def __reduce__(self) -> tuple[Callable[[QuantizedTensor], "PackedWeight"], tuple[QuantizedTensor]]:
-        q = unpack(self)
-        as_bytes = framework_of("unpack", "w", self._buffer).as_bytes  # PyTorch cannot pickle its FP8 types
-        q.data, q.scale = (as_bytes(part) if part.itemsize == 1 else part for part in (q.data, q.scale))
-        return pack, (q,)
+        return pack, (unpack(self),)
 
-    @property
-    def _storage(self) -> Tensor:
-        return self._buffer
+    def _parts(self) -> Parts:
+        return Parts(self._buffer, None, self._global_scale, self._format, False, self._packed)
 
-    @property
-    def _parts(self) -> tuple[Tensor, Tensor | None]:
-        return self._buffer, self._global_scale
-
-    def _with_parts(self, buffer: Tensor, global_scale: Tensor | None) -> "PackedWeight":
-        """The same weight in other tensors."""
-        rest = self._shape, self._format, self._scale_shape, self._swizzled, self._layout_version
-        return PackedWeight._of(buffer, global_scale, *rest)
-
-    @staticmethod
-    def _of(
-        buffer: Tensor,
-        global_scale: Tensor | None,
-        shape: tuple[int, ...],
-        format: str,
-        scale_shape: tuple[int, ...] | None,
-        swizzled: bool,
-        layout_version: int,
-    ) -> "PackedWeight":
-        w = object.__new__(PackedWeight)
-        w._buffer, w._global_scale, w._shape, w._format = buffer, global_scale, shape, format
-        w._scale_shape, w._swizzled, w._layout_version = scale_shape, swizzled, layout_version
+    def _with(self, **fields: Any) -> "PackedWeight":
+        w = super()._with(**fields)
+        w._forget_addresses()
         return w
 
-    def _export(self, operation: str, export: Export = export) -> tuple[object, ...]:
-        return (
-            export(operation, "w", self._buffer, False),
-            self._shape,
-            self._format,
-            export(operation, "global_scale", self._global_scale, False),
-            self._layout_version,
-        )
+    def _forget_addresses(self) -> None:
+        """For when the memory of its tensors may have moved: `linear` keeps a native function that points into it."""
+        vars(self).pop("_linear", None)
+
+    @staticmethod
+    def _of(parts: Parts) -> "PackedWeight":
+        w = object.__new__(PackedWeight)
+        w._buffer, w._global_scale = parts.data, parts.global_scale
+        w._format, w._packed = cast(str, parts.format), cast(Sequence[int], parts.packed)
+        return w
+
+
+def operand_of(parts: Parts) -> Any:
+    """The inverse of `parts_of`."""
+    if parts.format is None:
+        return parts.data
+    return QuantizedTensor._of(parts) if parts.packed is None else PackedWeight._of(parts)
+
+
+def parts_of_label(label: str) -> Parts:
+    """With no tensors."""
+    format, *packed = label.split()
+    return Parts(None, format=format, packed=Shape(tuple(map(int, packed))))
 
 
 def _copy_of(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else framework_of("pack", "global_scale", tensor).clone(tensor)
 
 
-def pack(q: QuantizedTensor) -> PackedWeight:
-    """Copies a weight, (..., N, K), into the layout that `linear` reads fastest at every batch size."""
+def pack(q: QuantizedTensor, *, out: PackedWeight | None = None) -> PackedWeight:
+    """Copies a weight, (..., N, K), into the layout that `linear` reads fastest at every batch size.
+
+    With `out`, a packed weight of the same format and shape, it goes into that one's memory, where captured graphs and
+    compiled code will find it.
+    """
     require_quantized("pack", q)
-    if is_traced(q.data):
-        return cast(PackedWeight, on_torch().pack(q))
-    if is_jax(q):
-        return cast(PackedWeight, on_jax().pack(q))
-    w = PackedWeight.__new__(PackedWeight)
-    w._shape = tvm_ffi.Shape(q.shape)  # a tuple that needs no conversion on each call
-    w._format, w._global_scale, w._swizzled = q.format, _copy_of(q.global_scale), q.swizzled
-    w._scale_shape = tuple(q.scale.shape)
-    w._buffer = framework_of("pack", "data", q.data).empty(q.data, (native.packed_bytes(w._shape, q.format),), "uint8")
-    w._layout_version = native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
-    for part in filter(is_torch, w._parts):
-        # As mark_static_address(), without the compiler's import. Its CUDA graphs copy any other input on each replay.
-        vars(part)["_dynamo_static_input_type"] = "unguarded"
-    return w
+    if out is not None:
+        return _pack_into(q, out)
+    if is_intercepted(q, gradients=False):
+        w = on_torch().pack(q)
+        w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
+        return cast(PackedWeight, w)
+    return run_pack(q)
+
+
+pack.__module__ = "falchion"  # pickles name it
+
+
+def run_pack(q: QuantizedTensor) -> PackedWeight:
+    call, shape = call_on("pack", "data", q), q.shape
+    buffer = call.framework.weight_buffer(call.like, native.packed_bytes(shape, q.format))
+    call.run("pack", *call.operand("q", q), call.tensor("buffer", buffer))
+    w = PackedWeight._of(Parts(buffer, None, _copy_of(q.global_scale), q.format, False, Shape((PACKED_LAYOUT, *shape))))
+    w._label = " ".join(map(str, (w._format, *w._packed)))
+    w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
+    return cast(PackedWeight, call.result(w))
+
+
+def _pack_into(q: QuantizedTensor, out: PackedWeight) -> PackedWeight:
+    if not isinstance(out, PackedWeight):
+        raise TypeError(f"pack: out must be a PackedWeight, but is {type(out).__name__}")
+    if is_traced(q, out):
+        raise TypeError("pack: with out, the tensors must be real ones, outside a compiled function")
+    if (out.format, out.shape) != (q.format, q.shape):
+        raise ValueError(f"pack: out is {out}, but q is {q}")
+    held, given = out._global_scale, q.global_scale
+    room = () if held is None else tuple(held.shape)
+    if given is not None and (held is None or (tuple(given.shape) != room and given.nbytes != given.itemsize)):
+        has = "no global scale" if held is None else f"a global scale of shape {room}"
+        raise ValueError(f"pack: out has {has}, which leaves no room for q's, of shape {tuple(given.shape)}")
+    call = call_on("pack", "out", out)
+    call.run("pack", *call.operand("q", q), call.tensor("out", out._buffer, True))
+    if held is not None:
+        call.framework.overwrite(held, 1.0 if given is None else given.reshape(room if given.shape == room else ()))
+    out._scale_shape, out._swizzled = tuple(q.scale.shape), q.swizzled
+    return out
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
     """The bytes that `w` was packed from, except that 16-bit scales come back as FP32."""
     if not isinstance(w, PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
-    if is_traced(w._buffer):
+    if is_intercepted(w):
         return cast(QuantizedTensor, on_torch().unpack(w))
-    if is_jax(w):
-        return cast(QuantizedTensor, on_jax().unpack(w))
-    global_scale = _copy_of(w._global_scale)
-    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, w._swizzled, global_scale, w._scale_shape)
-    native.unpack(*w._export("unpack"), *q._export("unpack"))
-    return q
+    return run_unpack(w, w._scale_shape, w._swizzled)
+
+
+def run_unpack(w: PackedWeight, scale_shape: Sequence[int] | None, swizzled: bool) -> QuantizedTensor:
+    call = call_on("unpack", "w", w)
+    q = empty_quantized(call, w.shape, w.format, swizzled, _copy_of(w._global_scale), scale_shape)
+    call.run("unpack", *call.operand("w", w), *call.operand("q", q))
+    return cast(QuantizedTensor, call.result(q))
 
 
 def unpack_plain(w: PackedWeight) -> QuantizedTensor:
     """As `unpack`, with scales that are never swizzled. Of a weight on PyTorch's meta device, only the shapes."""
     scale_shape = None if w._swizzled else w._scale_shape
-    q = QuantizedTensor._empty("unpack", w._buffer, w.shape, w.format, False, _copy_of(w._global_scale), scale_shape)
-    if not w._buffer.is_meta:
-        native.unpack(*w._export("unpack"), *q._export("unpack"))
-    return q
-
-
-def repack(w: PackedWeight, q: QuantizedTensor) -> None:
-    """Writes `q`, of the same format and shape, into the memory of `w`, where a captured graph will find it."""
-    native.pack(*q._export("pack"), export("pack", "buffer", w._buffer))
-    w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
-    if w._global_scale is not None and q.global_scale is not None:
-        # Through .data, which may be written even if it was made in inference mode.
-        w._global_scale.data.copy_(q.global_scale.detach().squeeze() if q.global_scale.numel() == 1 else q.global_scale)
+    if w._buffer.is_meta:
+        return empty_quantized(call_on("unpack", "w", w), w.shape, w.format, False, w._global_scale, scale_shape)
+    return run_unpack(w, scale_shape, False)

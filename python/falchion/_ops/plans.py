@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from falchion._ops.linear import Operand, Options, exported_arguments, new_workspace
+from falchion._ops.call import call_on
+from falchion._ops.linear import Options
 from falchion._ops.native import native
+from falchion._ops.operand import Operand
 from falchion._ops.tensors import Tensor
 
 
@@ -14,9 +16,7 @@ def kernel_name(
     x: Operand, w: Operand, out: Tensor, bias: Tensor | None = None, offsets: Tensor | None = None, **options: Any
 ) -> str | None:
     """What `linear`, or with `offsets` `grouped_linear`, runs on a GPU for these arguments, or None on the CPU."""
-    name: str | None = native.linear_kernel(
-        *exported_arguments("linear", x, w, offsets, bias, out), *_options(**options), None
-    )
+    name: str | None = native.linear_kernel(*linear_arguments(x, w, bias, out, offsets, **options), None)
     return name
 
 
@@ -35,10 +35,10 @@ def plans(
     x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
 ) -> list[Plan]:
     """Every plan for a call, the cost model's choice first. Other devices have none."""
-    arguments = (*exported_arguments("linear", x, w, offsets, bias, out), *_options(**options))
+    arguments = linear_arguments(x, w, bias, out, offsets, **options)
     found = native.linear_plans(*arguments, None)
     size = max((size for _, _, size in found), default=0)
-    arguments += (new_workspace(out, size) if size else None,)
+    arguments += (call_on("linear", "out", out).workspace(size) if size else None,)
     return [
         Plan(
             name,
@@ -50,5 +50,10 @@ def plans(
     ]
 
 
-def _options(activation: str | None = None, precision: str = "exact", batch_invariant: bool = False) -> Options:
-    return activation, precision, batch_invariant
+def linear_arguments(
+    x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
+) -> tuple[object, ...]:
+    """What the native functions take before the workspace."""
+    call = call_on("linear", "x", x)
+    operands = call.tensor("offsets", offsets), *call.operand("x", x), *call.operand("w", w)
+    return *operands, call.tensor("out", out, True), call.tensor("bias", bias), *Options(**options)

@@ -1,31 +1,22 @@
 """Block-scaled tensors in the layouts that checkpoints and other libraries use."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from falchion._ops.native import OperandKind, native
-from falchion._ops.tensors import (
-    DType,
-    Export,
-    Tensor,
-    export,
-    float_type_name,
-    framework_of,
-    is_jax,
-    is_number,
-    on_jax,
-)
-from falchion._ops.tracing import is_traced, on_torch
+from falchion._ops.backends import framework_of, is_intercepted, is_torch, is_traced, on_torch
+from falchion._ops.call import Call, call_on
+from falchion._ops.formats import FORMATS
+from falchion._ops.native import native
+from falchion._ops.operand import Encoded, Parts
+from falchion._ops.tensors import DType, Tensor, float_type_name, is_number
 
-_FOUR_BIT = tuple(str(name) for name in native.formats() if native.format_info(name)[0].startswith("float4"))
 _FP32_RANGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 
-class QuantizedTensor:
+class QuantizedTensor(Encoded):
     """Codes and scales. A value is its code, times its block's scale, times the global scale if there is one.
 
     `data` is (..., K), or (..., K/2) for 4-bit codes, and `scale` has one for each block unless `swizzled`. Both may
@@ -33,7 +24,8 @@ class QuantizedTensor:
     with one for each row or group.
     """
 
-    _KIND = OperandKind.QUANTIZED
+    __module__ = "falchion"  # for pickles, which then name a place that will not move
+    _TENSORS = "data", "scale", "global_scale"
 
     def __init__(
         self,
@@ -49,87 +41,75 @@ class QuantizedTensor:
         self.format = format
         self.global_scale: Tensor | None = global_scale
         self.swizzled = swizzled
-        if is_traced(data):  # the operation that reads it will check it
-            if is_number(global_scale):
-                self.global_scale = on_torch().scalar(data, global_scale)
-            return
-        framework = framework_of("QuantizedTensor", "data", data)
         if is_number(global_scale):
-            self.global_scale = framework.scalar(data, global_scale)
-        native.quantized_shape(*self._export("QuantizedTensor"))
+            self.global_scale = framework_of("QuantizedTensor", "data", data).scalar(data, global_scale)
+        self.shape  # noqa: B018  (checks the parts)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The logical shape, (..., K)."""
-        if is_traced(self.data):
+        if is_traced(self):  # the operation that reads it will check it
             return self._unchecked_shape()
-        return tuple(native.quantized_shape(*self._export("QuantizedTensor")))
+        call = Call("QuantizedTensor", framework_of("QuantizedTensor", "data", self.data), self.data)
+        return tuple(native.quantized_shape(*call.operand("q", self)))
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.data, self.scale, self.global_scale) if part is not None)
+        return sum(tensor.nbytes for tensor in self._tensors())
 
     def __repr__(self) -> str:
         # As a pytree it may hold any leaves, such as the results of jax.eval_shape.
         held = f"shape={self._unchecked_shape()}" if getattr(self.data, "shape", None) else f"data={self.data!r}"
         return f"QuantizedTensor({self.format}, {held}{', swizzled' if self.swizzled else ''})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot pickle tensors of its narrow types, so they are stored as bytes beside the types' names."""
+        state = {name: value for name, value in vars(self).items() if name != "_source"}
+        narrow = {name: value for name, value in state.items() if is_torch(value) and value.itemsize == 1}
+        state.update({name: on_torch().view(tensor, "uint8") for name, tensor in narrow.items()})
+        return state | {"types": {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in narrow.items()}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name, dtype in vars(self).pop("types", {}).items():
+            setattr(self, name, on_torch().view(state[name], dtype))
+
     def _unchecked_shape(self) -> tuple[int, ...]:
-        return *self.data.shape[:-1], self.data.shape[-1] * (2 if self.format in _FOUR_BIT else 1)
+        codes_per_byte = FORMATS[self.format].codes_per_byte if self.format in FORMATS else 1
+        return *self.data.shape[:-1], self.data.shape[-1] * codes_per_byte
 
-    @property
-    def _storage(self) -> Tensor:
-        return self.data
-
-    @property
-    def _parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        return self.data, self.scale, self.global_scale
-
-    def _with_parts(self, data: Tensor, scale: Tensor, global_scale: Tensor | None) -> "QuantizedTensor":
-        return QuantizedTensor(data, scale, self.format, global_scale=global_scale, swizzled=self.swizzled)
+    def _parts(self) -> Parts:
+        return Parts(self.data, self.scale, self.global_scale, self.format, self.swizzled)
 
     @staticmethod
-    def _of(data: Tensor, scale: Tensor, format: str, global_scale: Tensor | None, swizzled: bool) -> "QuantizedTensor":
+    def _of(parts: Parts) -> "QuantizedTensor":
         """Unchecked."""
         q = object.__new__(QuantizedTensor)
-        q.data, q.scale, q.format, q.global_scale, q.swizzled = data, scale, format, global_scale, swizzled
+        q.data, q.scale, q.global_scale = parts.data, parts.scale, parts.global_scale
+        q.format, q.swizzled = cast(str, parts.format), parts.swizzled
         return q
 
-    def _export(self, operation: str, export: Export = export, written: bool = False) -> tuple[object, ...]:
-        return (
-            export(operation, "data", self.data, written),
-            export(operation, "scale", self.scale, written),
-            self.format,
-            export(operation, "global_scale", self.global_scale, False),
-            self.swizzled,
-        )
 
-    @classmethod
-    def _empty(
-        cls,
-        operation: str,
-        like: Tensor,
-        shape: Sequence[int],
-        format: str,
-        swizzled: bool,
-        global_scale: Tensor | None,
-        scale_shape: tuple[int, ...] | None = None,
-    ) -> "QuantizedTensor":
-        """Unwritten codes and scales. The native function that fills them checks them."""
-        framework = framework_of(operation, "x", like)
-        data_shape, data_type, usual_shape, scale_type = native.quantized_storage(
-            operation, tuple(shape), format, swizzled
-        )
-        q = cls.__new__(cls)
-        q.data = framework.empty(like, tuple(data_shape), data_type)
-        q.scale = framework.empty(like, tuple(usual_shape) if scale_shape is None else scale_shape, scale_type)
-        q.format, q.global_scale, q.swizzled = format, global_scale, swizzled
-        return q
+def empty_quantized(
+    call: Call,
+    shape: Sequence[int],
+    format: str,
+    swizzled: bool,
+    global_scale: Tensor | None,
+    scale_shape: Sequence[int] | None = None,
+) -> QuantizedTensor:
+    """Unwritten codes and scales. The native function that fills them checks them."""
+    data_shape, usual_shape = native.quantized_shapes(call.operation, tuple(shape), format, swizzled)
+    data = call.empty(tuple(data_shape), FORMATS[format].data_type)
+    scale = call.empty(tuple(usual_shape if scale_shape is None else scale_shape), FORMATS[format].scale_type)
+    return QuantizedTensor._of(Parts(data, scale, global_scale, format, swizzled))
 
 
 @dataclass(frozen=True)
 class Recipe:
     """The arguments of `quantize` after `x`, for an operation that quantizes its own result."""
+
+    __module__ = "falchion"
 
     format: str
     _: KW_ONLY
@@ -147,25 +127,27 @@ class Recipe:
         if (out.format, out.swizzled) != (self.format, self.swizzled):
             raise ValueError(f"{operation}: out is {out}, but quantize is {self}")
 
-    def _result_for(
-        self, operation: str, x: Tensor, out: QuantizedTensor | None = None, shape: Sequence[int] | None = None
-    ) -> QuantizedTensor:
-        """Where the quantized `x`, or a result of `shape` on its device, goes: new storage, or that of `out`."""
-        framework = framework_of(operation, "x", x)
-        self._check(operation, out)
+    def _destination(self, call: Call, shape: Sequence[int], out: QuantizedTensor | None = None) -> QuantizedTensor:
+        """New storage for a result of `shape`, or that of `out`, under the recipe's global scale."""
+        self._check(call.operation, out)
         global_scale = self.global_scale
         if is_number(global_scale):
-            global_scale = framework.scalar(x, global_scale)
+            global_scale = call.framework.scalar(call.like, global_scale)
         if out is None:
-            shape = x.shape if shape is None else shape
-            return QuantizedTensor._empty(operation, x, shape, self.format, self.swizzled, global_scale)
-        q = copy.copy(out)
-        q.global_scale = out.global_scale if global_scale is None else global_scale
-        return q
+            return empty_quantized(call, shape, self.format, self.swizzled, global_scale)
+        return out._with(global_scale=global_scale)
 
 
-def recipe_of(operation: str, quantize: str | Recipe) -> Recipe:
-    if not isinstance(quantize, (str, Recipe)):
+def finished(call: Call, q: QuantizedTensor, out: QuantizedTensor | None) -> QuantizedTensor:
+    """The result, once `q` from `Recipe._destination` has been written."""
+    if out is None:
+        return cast(QuantizedTensor, call.result(q))
+    out.global_scale, out._source = q.global_scale, None
+    return out
+
+
+def recipe_of(operation: str, quantize: str | Recipe | None) -> Recipe | None:
+    if not (quantize is None or isinstance(quantize, (str, Recipe))):
         raise TypeError(f"{operation}: quantize must be a format's name or a Recipe, but is {type(quantize).__name__}")
     return Recipe(quantize) if isinstance(quantize, str) else quantize
 
@@ -185,26 +167,32 @@ def quantize(
     `rounding` picks an MX block's scale: "up" (nothing clips), "floor" (the OCP rule) or "even". NVFP4's
     `global_scale` defaults to amax / 2688, found on the device. `swizzled` writes scales in tiles of 128 by 4.
     """
-    if is_traced(x):
-        return cast(QuantizedTensor, on_torch().quantize(x, format, rounding, global_scale, swizzled))
-    if is_jax(x):
-        return cast(QuantizedTensor, on_jax().quantize(x, format, rounding, global_scale, swizzled))
-    given = global_scale is not None
-    q = Recipe(format, global_scale=global_scale, swizzled=swizzled)._result_for("quantize", x)
-    if not given and native.has_global_scale(format):
-        q.global_scale = framework_of("quantize", "x", x).empty(x, (), "float32")
-    native.quantize(export("quantize", "x", x), q._KIND, *q._export("quantize"), rounding, given)
-    return q
+    recipe = Recipe(format, rounding=rounding, global_scale=global_scale, swizzled=swizzled)
+    if is_intercepted(x, global_scale):
+        return cast(QuantizedTensor, on_torch().quantize(x, recipe))
+    return run_quantize(x, recipe)
+
+
+def run_quantize(x: Tensor, recipe: Recipe) -> QuantizedTensor:
+    call = call_on("quantize", "x", x)
+    source = call.required("x", x)
+    q, given = recipe._destination(call, x.shape), recipe.global_scale is not None
+    if not given and FORMATS[recipe.format].has_global_scale:
+        q.global_scale = call.empty((), "float32")
+    call.run("quantize", source, *call.operand("out", q), recipe.rounding, given)
+    return finished(call, q, None)
 
 
 def dequantize(q: QuantizedTensor, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, in FP32 unless told otherwise."""
     require_quantized("dequantize", q)
-    if is_traced(q.data):
+    if is_intercepted(q):
         return on_torch().dequantize(q, dtype)
-    name = "float32" if dtype is None else float_type_name("dequantize", "dtype", dtype)
-    if is_jax(q):
-        return on_jax().dequantize(q, name)
-    out = framework_of("dequantize", "data", q.data).empty(q.data, q.shape, name)
-    native.dequantize(*q._export("dequantize"), export("dequantize", "the result", out))
-    return out
+    return run_dequantize(q, dtype)
+
+
+def run_dequantize(q: QuantizedTensor, dtype: DType | None) -> Tensor:
+    call = call_on("dequantize", "data", q)
+    out = call.empty(q.shape, "float32" if dtype is None else float_type_name("dequantize", "dtype", dtype))
+    call.run("dequantize", *call.operand("q", q), call.tensor("the result", out))
+    return call.result(out)

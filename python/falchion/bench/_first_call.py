@@ -54,7 +54,7 @@ def _seconds(kind: str, m: int, n: int, k: int) -> float:
         call, expected = partial(fc.rms_norm, x.cuda(), gain.cuda()), fc.rms_norm(x[rows], gain)
     else:
         w = fc.pack(fc.quantize(torch.randn(n, k), kind))
-        on_gpu = w._with_parts(*(part if part is None else part.cuda() for part in w._parts))
+        on_gpu = w._map(lambda tensor: tensor.cuda())
         call, expected = partial(fc.linear, x.cuda(), on_gpu), fc.linear(x[rows], w)
     torch.cuda.synchronize()
     start = time.perf_counter()

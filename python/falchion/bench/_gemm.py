@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import falchion as fc
-from falchion._ops.linear import Operand
+from falchion._ops.operand import Operand
 from falchion._ops.tensors import Tensor
 from falchion.bench._linear import LAYERS, weight_sets
 from falchion.bench._measurement import Measurement, Shapes, check, sample_rows

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 import falchion as fc
-from falchion._ops.linear import Operand
 from falchion._ops.native import native
+from falchion._ops.operand import Operand
 from falchion._ops.plans import Plan, plans
 from falchion._ops.tensors import Tensor
 from falchion.bench._linear import FIVE_LAYERS, weight_sets

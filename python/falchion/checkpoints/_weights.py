@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion.checkpoints._files import FLOATS, Entry
 from falchion.checkpoints._schemes import GPT_OSS, Layout
@@ -88,7 +89,7 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
         part, entry = next(iter(parts.items()))
         return 0, entry.error(f"has no {entry.name.removesuffix(part)}{layout.data}, which holds {format}'s codes")
     data = parts[layout.data]
-    _, data_type, _, scale_type = native.quantized_storage("checkpoint", (0, 0), format, False)
+    data_type, scale_type = FORMATS[format].data_type, FORMATS[format].scale_type
     if data.dtype not in _STORED_AS[data_type]:
         return 1, data.error(f"must be {_STORED_AS[data_type][0]} for {format}, but is {data.dtype}")
     shape: tuple[int, ...]
@@ -108,7 +109,7 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
     scale = parts[layout.scale]
     if scale.dtype not in _STORED_AS[scale_type]:
         return 4, scale.error(f"must be {' or '.join(_STORED_AS[scale_type])} for {format}, but is {scale.dtype}")
-    scale_shape = tuple(native.quantized_storage("checkpoint", shape, format, False)[2])
+    scale_shape = tuple(native.quantized_shapes("checkpoint", shape, format, False)[1])
     if scale.shape not in _spellings(format, scale_shape):
         return 5, scale.error(f"has shape {scale.shape}, but {format} of shape {shape} needs {scale_shape}")
 

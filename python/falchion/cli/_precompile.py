@@ -13,9 +13,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
-from falchion._ops.linear import Operand, result_shape
+from falchion._ops.linear import result_shape
 from falchion._ops.native import native
 from falchion._ops.needs import Kernel, Needs, Sketch
+from falchion._ops.operand import Operand
 from falchion.cli._common import print_facts
 
 _OF_LAYERS = "format", "input", "activation", "precision", "experts"

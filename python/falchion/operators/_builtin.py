@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from falchion._ops.backends import is_torch, on_torch
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, quantize
 from falchion._ops.tensors import Tensor
@@ -132,6 +133,7 @@ class _NativeOperator(Operator):
     ) -> None:
         exporter = Exporter(args._OPERATION)
         flat = args._OPERATION, *args._export(exporter)
+        results = list(exporter.written)
         given = exporter.tensor("workspace", workspace and workspace.data, True)
         if exporter.saw_fake:
             raise ValueError(f"{args._OPERATION}: fake tensors have no memory, so they can be compiled for but not run")
@@ -141,6 +143,8 @@ class _NativeOperator(Operator):
             raise ValueError(f"{args._OPERATION}: the artifact is for {built}, but the GPU is {present}")
 
         handle = _handle_of(stream)
+        if any(map(is_torch, results)):
+            on_torch().overwrite(args._OPERATION, results, exporter.read)
         if needed := native.run_operator(self._index, handle, given, *flat):
             # Only PyTorch lends memory. An empty workspace asks for an operator that needs none.
             empty = 0, "uint8", (0,), (1,), args._anchor._gpu

@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from falchion._ops.native import OperandKind, native
+from falchion._ops.native import native
 from falchion._ops.numeric import Numeric
+from falchion._ops.operand import Parts, flatten
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
@@ -133,25 +134,28 @@ def operand_of(operation: str, name: str, value: Tensor) -> AnyOperand:
 
 
 class Exporter:
-    """Lays out one call's tensors for the native functions, and notes whether any is fake."""
+    """Lays out one call's tensors for the native functions, and notes which they are."""
 
     def __init__(self, operation: str) -> None:
         self._operation = operation
         self.saw_fake = False
+        self.read: list[Tensor] = []
+        self.written: list[Tensor] = []
 
     def tensor(self, name: str, tensor: Tensor | None, written: bool = False) -> object:
         if tensor is None:
             return None
         wrapper = tensor if isinstance(tensor, TensorWrapper) else wrapper_of(self._operation, name, tensor)
         self.saw_fake |= wrapper._is_fake
+        (self.written if written else self.read).append(wrapper.runtime_tensor)
         return wrapper._export(self._operation, name, written)
 
     def operand(self, name: str, operand: AnyOperand, written: bool = False) -> tuple[object, ...]:
         if isinstance(operand, DenseTensor):
-            return OperandKind.DENSE, self.tensor(name, operand, written)
-        if isinstance(operand, ScaledOperand):
-            parts = self.tensor(name, operand.quantized, written), self.tensor("a scale", operand.scale, written)
-            return OperandKind.SCALED, *parts, *operand._layout()
-        return operand._KIND, *operand._export(
-            self._operation, lambda _, part, tensor, __: self.tensor(part, tensor, written)
-        )
+            return (self.tensor(name, operand, written),)
+        if isinstance(operand, ScaledOperand):  # with no format, its block takes the place of a packed shape
+            block, swizzled = operand._layout()
+            parts = Parts(operand.quantized, operand.scale, format="", swizzled=swizzled, packed=block)
+        else:
+            parts = operand._parts()
+        return flatten(parts, lambda part, tensor: self.tensor(f"{name}'s {part}", tensor, written))

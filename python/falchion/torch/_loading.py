@@ -29,7 +29,7 @@ def load_model(
 ) -> Module:
     """`from_pretrained`. `track` passes on the names of the modules to fill, and may show progress."""
     if format is not None:
-        native.quantized_storage("from_pretrained", (0,), format, False)
+        native.quantized_shapes("from_pretrained", (0,), format, False)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     torch.empty(0, device=device)  # a missing device is no fault of the checkpoint's
     checkpoint = Checkpoint(name_or_folder)

@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from falchion._backends.torch.operators import unflatten
+from falchion._backends.torch import operators
 from falchion._ops.needs import Needs
 from falchion._ops.numeric import spelling_of
 from falchion._ops.tensors import Tensor
@@ -64,9 +64,10 @@ class _Loading(TorchDispatchMode):  # type: ignore[misc]
             case "falchion::quantize":
                 self._needs.quantize(*arguments[:2])
             case "falchion::dequantize":
-                self._needs.dequantize(unflatten(arguments), spelling_of(arguments[6]))
+                q, dtype = operators.dequantize.join(arguments)
+                self._needs.dequantize(q, spelling_of(dtype))
             case "falchion::pack":
-                self._needs.pack(unflatten(arguments))
+                self._needs.pack(*operators.pack.join(arguments))
             case "aten::equal":  # of a dense head and the embedding: tied or not, PyTorch runs it
                 return False
         return function(*arguments, **(options or {}))

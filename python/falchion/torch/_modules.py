@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from falchion._ops.linear import Operand, linear
+from falchion._ops.linear import linear
 from falchion._ops.moe import moe
 from falchion._ops.norm import rms_norm
+from falchion._ops.operand import Operand
 from falchion._ops.packed import PackedWeight, pack
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import DType, Tensor

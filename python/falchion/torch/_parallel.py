@@ -7,7 +7,8 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from falchion._ops.linear import _GATED, linear
+from falchion._ops.formats import GATED
+from falchion._ops.linear import linear
 from falchion._ops.packed import PackedWeight
 from falchion._ops.tensors import Tensor
 from falchion.torch._modules import Experts, Linear
@@ -67,7 +68,7 @@ class ColwiseParallel(ParallelStyle):  # type: ignore[misc]
 
     def _apply(self, module: Linear, device_mesh: Any) -> Linear:
         _check("ColwiseParallel", module, Linear, device_mesh)
-        check_cut("ColwiseParallel", module.weight, 0, device_mesh.size(), module.activation in _GATED)
+        check_cut("ColwiseParallel", module.weight, 0, device_mesh.size(), module.activation in GATED)
         _bring(module, device_mesh, self.src_data_rank)
         _keep(module, ("weight", "bias"), 0, *_share(module.out_features, device_mesh))
         module.out_features = module.weight.shape[0]
@@ -135,7 +136,7 @@ def _bring(module: Any, mesh: Any, source: int | None) -> None:
     module.to(mesh.device_type)
     if source is None:
         return
-    packed = [part for w in module._packed().values() for part in w._parts if part is not None]
+    packed = [part for w in module._packed().values() for part in w._tensors()]
     for tensor in *packed, *module.parameters(recurse=False):
         received = tensor.data.contiguous()
         torch.distributed.broadcast(received, group=mesh.get_group(), group_src=source)

@@ -2,7 +2,7 @@
 
 import math
 
-from falchion._ops.native import native
+from falchion._ops.formats import FORMATS
 from falchion._ops.packed import PackedWeight, pack, unpack_plain
 from falchion._ops.tensors import Tensor
 
@@ -32,13 +32,12 @@ def cut(w: PackedWeight, axis: int, start: int, stop: int) -> PackedWeight:
     data = _narrowed(q.data, axis, start, stop, codes_per_byte)
     scale = _narrowed(q.scale, axis, start, stop, _block(w, axis))
     global_scale = q.global_scale if q.global_scale is None else _narrowed(q.global_scale, axis, start, stop, 1)
-    return pack(q._with_parts(data, scale, global_scale))
+    return pack(q._with(data=data, scale=scale, global_scale=global_scale))
 
 
 def _block(w: PackedWeight, axis: int) -> int:
     """How many elements along `axis` share a scale. 0 is all of them, and then every share takes that scale."""
-    *_, block_rows, block = native.format_info(w.format)
-    return int([1, block_rows, block][axis - len(w.shape)])
+    return [1, FORMATS[w.format].block_rows, FORMATS[w.format].block][axis - len(w.shape)]
 
 
 def _narrowed(part: Tensor, axis: int, start: int, stop: int, unit: int) -> Tensor:

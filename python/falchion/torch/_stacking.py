@@ -18,7 +18,7 @@ def stack_experts(matrices: Iterable[Tensor | QuantizedTensor], experts: int, tu
     for index, matrix in enumerate(matrices):
         parts: list[Tensor] = [matrix]
         if isinstance(matrix, QuantizedTensor):
-            format, given = _row_by_row(matrix) if turns > 1 else (matrix.format, list(matrix._parts))
+            format, given = _row_by_row(matrix) if turns > 1 else (matrix.format, matrix._tensors())
             parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in given if part is not None]
         if not stacks:
             stacks = [part.new_empty(experts, *part.shape[:1], turns, *part.shape[1:]) for part in parts]

@@ -3,13 +3,13 @@
 They are no buffers: PyTorch would cast their FP32 scales with the model, and put the packed layout in checkpoints.
 """
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from falchion._ops.linear import forget
-from falchion._ops.packed import PackedWeight, pack, repack, unpack_plain
+from falchion._ops.packed import PackedWeight, pack, unpack_plain
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
 
@@ -23,11 +23,11 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         for name, w in self._packed().items():
-            buffer, global_scale = (part if part is None else _moved(part, fn) for part in w._parts)
-            if buffer is w._buffer and global_scale is w._global_scale:
-                forget(w)  # share_memory() gives the same tensors new addresses
+            moved = w._map(lambda tensor: _moved(tensor, fn))
+            if all(map(operator.is_, moved._tensors(), w._tensors())):
+                w._forget_addresses()  # share_memory() gives the same tensors new ones
             else:
-                setattr(self, name, w._with_parts(buffer, global_scale))
+                setattr(self, name, moved)
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
@@ -80,7 +80,7 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
                 setattr(self, name, pack(q))
             else:
                 w = getattr(self, name)
-                repack(w, q._with_parts(*(part if part is None else part.to(w._buffer.device) for part in q._parts)))
+                pack(q._map(operator.methodcaller("to", w._buffer.device)), out=w)
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
 
 

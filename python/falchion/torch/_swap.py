@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import torch
 
+from falchion._ops.call import call_on
 from falchion._ops.native import native
 from falchion._ops.quantized import quantize
-from falchion._ops.tensors import Tensor, export, float_type_name
+from falchion._ops.tensors import Tensor, float_type_name
 from falchion.torch._modules import Experts, Linear, RMSNorm
 from falchion.torch._stacking import stack_experts
 
@@ -41,7 +42,7 @@ def quantize_(model: Module, format: str, filter: Callable[[Module, str], bool] 
     `filter(module, name)` chooses among the modules that can be swapped. Without it all are, except the routers of
     experts and layers whose weight is tied to another module's. A module that is refused leaves the model as it was.
     """
-    native.quantized_storage("quantize_", (0,), format, False)
+    native.quantized_shapes("quantize_", (0,), format, False)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, but is {type(model).__name__}")
     if _builder(model):
@@ -104,9 +105,9 @@ def _check(module: Module, name: str, format: str) -> None:
     for key, parameter in module.named_parameters(name, recurse=False):
         float_type_name("quantize_", key, parameter.dtype)
         if parameter.ndim >= 2 and not key.endswith("bias"):
-            export("quantize_", key, parameter)
+            call_on("quantize_", key, parameter).tensor(key, parameter)
             shape = (parameter.mT if kind == "GptOssExperts" else parameter).shape
-            native.quantized_storage(f"quantize_: {key}", tuple(shape), format, False)
+            native.quantized_shapes(f"quantize_: {key}", tuple(shape), format, False)
     if kind == "Qwen3MoeExperts" and (found := type(module.act_fn).__name__) not in ("SiLU", "SiLUActivation"):
         raise ValueError(f"quantize_: the activation of {name} must be SiLU, but is {found}")
     if kind == "GptOssExperts" and (found_gate := (module.alpha, module.limit)) != (1.702, 7.0):

@@ -7,7 +7,7 @@ import falchion as fc
 import numpy as np
 import pytest
 import tvm_ffi
-from falchion._ops.native import OperandKind, native
+from falchion._ops.native import native
 
 CPU, PINNED, ROCM, MANAGED = 1, 3, 10, 13
 FLOAT, FLOAT4_E2M1FN = 2, 17
@@ -44,7 +44,7 @@ def rms_norm(data, shape, **fields):
     out = np.empty(shape, np.float32)
     x = tvm_ffi.from_dlpack(new_capsule(ctypes.addressof(tensor), b"dltensor", None))
     try:
-        native.rms_norm(x, None, 1e-6, 0.0, None, None, OperandKind.DENSE, tvm_ffi.from_dlpack(out))
+        native.rms_norm(x, None, 1e-6, 0.0, None, None, tvm_ffi.from_dlpack(out))
     finally:
         del x  # which reads `tensor` as it goes
     return out

@@ -146,7 +146,7 @@ ERRORS = {
     "quantize: ": lambda x: fc.quantize(x, "mxfp4", rounding="down"),
     "QuantizedTensor: ": lambda x: fc.QuantizedTensor(x.astype(jnp.uint8), x.astype(jnp.uint8), "mxfp4"),
     "pack: ": lambda x: fc.pack(fc.quantize(x[0], "mxfp4")),
-    "moe: gate_up is a JAX array": lambda x: fc.moe(x, x[None], x[None], x, x),
+    "moe: x is a JAX array": lambda x: fc.moe(x, x[None], x[None], x, x),
 }
 
 

@@ -46,7 +46,7 @@ def test_through_a_packed_weight(device, activation):
 
 def test_a_dense_weight_gets_its_gradient(device):
     assert_gradients(leaf(device, 2, 3, 128), leaf(device, 128, 128), leaf(device, 128), "silu", 1e-2)
-    x = fc.quantize(leaf(device, 2, 3, 128), "mxfp8")
+    x = fc.quantize(leaf(device, 2, 3, 128).detach(), "mxfp8")
     assert_gradients(x, leaf(device, 128, 128), leaf(device, 128), None, 1e-2)
 
 

@@ -7,7 +7,7 @@ import falchion as fc
 import falchion.torch
 import pytest
 import torch
-from falchion._backends.torch.operators import flatten
+from falchion._ops.operand import parts_of
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import ALL_FORMATS, same_bits, same_quantized
@@ -62,7 +62,7 @@ class Layer:
 
 def as_bytes(operand):
     """opcheck compares arguments with arithmetic that FP8 types lack."""
-    return [part.view(torch.uint8) if getattr(part, "itemsize", 0) == 1 else part for part in flatten(operand)]
+    return [part.view(torch.uint8) if getattr(part, "itemsize", 0) == 1 else part for part in parts_of(operand)]
 
 
 OPTIONS = "exact", False
@@ -74,12 +74,12 @@ OPERATORS = {
     "quantize": lambda a: (a.x, "nvfp4", "up", None, True),
     "dequantize": lambda a: (*as_bytes(a.q), BF16),
     "pack": lambda a: as_bytes(a.q),
-    "unpack": lambda a: (*flatten(a.w), [128, 8], False),
-    "linear": lambda a: (*flatten(a.x), *flatten(a.w), a.bias, "silu", *OPTIONS, None),
-    "linear_quantized": lambda a: (*flatten(a.x), *flatten(a.w), None, None, *OPTIONS, "fp8_row", "up", None, False),
-    "grouped_linear": lambda a: (*flatten(a.x.detach()), *flatten(a.down), None, None, *OPTIONS, None, a.offsets),
+    "unpack": lambda a: (*parts_of(a.w), [128, 8], False),
+    "linear": lambda a: (*parts_of(a.x), *parts_of(a.w), a.bias, "silu", *OPTIONS, None),
+    "linear_quantized": lambda a: (*parts_of(a.x), *parts_of(a.w), None, None, *OPTIONS, "fp8_row", "up", None, False),
+    "grouped_linear": lambda a: (*parts_of(a.x.detach()), *parts_of(a.down), None, None, *OPTIONS, None, a.offsets),
     "moe": lambda a: (
-        *(a.x.detach(), *flatten(a.gate_up), *flatten(a.down)),
+        *(a.x.detach(), *parts_of(a.gate_up), *parts_of(a.down)),
         *(a.ids, a.x.detach()[:, :2].clone(), "swiglu", None, None),
     ),
 }
@@ -99,7 +99,7 @@ def test_fake_results_have_the_real_shapes_and_types(format, leading, half_k, sw
     def described():
         swizzle = swizzled and format not in ("fp8_128x128", "fp8_tensor")
         q = fc.quantize(torch.ones(*leading, 2 * half_k), format, swizzled=swizzle)
-        parts = *q._parts, fc.dequantize(q), *(fc.unpack(fc.pack(q))._parts if leading else ())
+        parts = *q._tensors(), fc.dequantize(q), *(fc.unpack(fc.pack(q))._tensors() if leading else ())
         return q.shape, [(part.shape, part.dtype) for part in parts if part is not None]
 
     with FakeTensorMode():

@@ -105,7 +105,7 @@ def test_moving(device, make):
 @pytest.mark.parametrize("make", [linear, experts])
 def test_loading_is_in_place(device, make):
     def addresses():
-        return [part.data_ptr() for w in module._packed().values() for part in w._parts]
+        return [part.data_ptr() for w in module._packed().values() for part in w._tensors()]
 
     module, other = make(device), make(device)
     arguments, before = inputs(module, device), addresses()

@@ -99,7 +99,7 @@ VALUE_ERRORS = {
     "linear: bias must have shape (64,), but has (1, 64)": lambda a: a.linear(bias=a.v[None]),
     "linear: w must have shape (N, K), but has (1, 4, 64)": lambda a: a.linear(w=fc.quantize(a.x[None], "mxfp4")),
     "linear: out is written to, but overlaps x": lambda a: a.linear(x=a.out),
-    "linear: w is in packed layout 0": lambda a: a.linear(w=a.spoiled("w", _layout_version=0)),
+    "linear: w is in packed layout 0": lambda a: a.linear(w=a.spoiled("w", _packed=(0, *a.w.shape))),
     "linear: the packed layout of an nvfp4 weight": lambda a: a.linear(w=a.spoiled("w", _buffer=a.q.data.flatten())),
     "linear: an nvfp4 tensor of shape (64, 64) has scales": lambda a: a.linear(w=a.spoiled("q", scale=a.q.scale[1:])),
     "linear: activation must be one of relu, gelu, gelu_tanh, silu, swiglu, gpt_oss_swiglu, but is 'tanh'": (
@@ -115,7 +115,9 @@ VALUE_ERRORS = {
     "linear: fp8_tensor shares a scale between rows": lambda a: fc.linear(a.x, a.w, quantize="fp8_tensor"),
     "linear: nvfp4 needs its global_scale to be given": lambda a: fc.linear(a.x, a.w, quantize="nvfp4"),
     "linear: out must have logical shape (4, 64), but has (64, 64)": lambda a: a.linear(quantize="nvfp4", out=a.q),
-    "linear: out's data is written to, but overlaps data": lambda a: a.linear(x=a.q, quantize="nvfp4", out=a.q),
+    "linear: out's data is written to, but overlaps data": lambda a: a.linear(
+        x=a.q, quantize=fc.Recipe("nvfp4", global_scale=1.0), out=a.q
+    ),
     "grouped_linear: w must have shape (G, N, K), but has (64, 64)": lambda a: a.grouped(w=a.w),
     "grouped_linear: x must have shape (M, K), but has (1, 4, 64)": lambda a: a.grouped(x=a.x[None]),
     "grouped_linear: offsets must have an end for each of 2 groups, but has shape (1,)": lambda a: a.grouped(
@@ -141,7 +143,7 @@ VALUE_ERRORS = {
 
 TYPE_ERRORS = {
     "rms_norm: x must be a PyTorch tensor, or a NumPy or JAX array, but is list": lambda a: a.norm(x=[1.0]),
-    "rms_norm: x must be a tensor, but is None": lambda a: a.norm(x=None),
+    "rms_norm: x must be a PyTorch tensor, or a NumPy or JAX array, but is None": lambda a: a.norm(x=None),
     "rms_norm: x is float64, which is not supported": lambda a: a.norm(x=a.x.double()),
     "rms_norm: weight is int64, which is not supported": lambda a: a.norm(weight=a.v.long()),
     "rms_norm: x must be float32, float16 or bfloat16, but is uint8": lambda a: a.norm(x=a.x.byte()),

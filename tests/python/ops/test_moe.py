@@ -4,7 +4,8 @@ import falchion as fc
 import numpy as np
 import pytest
 import torch
-from falchion._ops import moe as _moe
+from falchion._ops.call import Call
+from falchion._ops.native import native
 from hypothesis import given
 from hypothesis import strategies as st
 from layers import GATED, assert_moe, moe_reference, on_every_kernel, operand
@@ -135,13 +136,14 @@ def test_the_same_bits_every_time(device, tokens):
 def test_the_workspace_follows_the_slots_and_is_kept_to(monkeypatch):
     sizes = []
 
-    def with_guards(function, arguments, like):
+    def with_guards(call, name, *arguments):
+        function = getattr(native, name)
         sizes.append(function(*arguments, None))
         whole = torch.full((sizes[-1] + 2002,), 255, dtype=torch.uint8, device="cuda")
         assert function(*arguments, whole[1001:-1001]) == 0
         assert (torch.cat([whole[:1001], whole[-1001:]]) == 255).all()
 
-    monkeypatch.setattr(_moe, "run_with_workspace", with_guards)
+    monkeypatch.setattr(Call, "run_with_workspace", with_guards)
     x = torch.randn(4096, 96, device="cuda").to(BF16)
     for experts in (8, 256):
         Layer("cuda", experts=experts).assert_matches(x, *choose(4096, experts=experts, top_k=4, device="cuda"))

@@ -89,11 +89,10 @@ def test_no_rows_give_a_zero_weight_gradient(device, shape):
 
 def test_what_autograd_does_not_follow(device):
     x = leaf(2, 64, device=device)
-    assert not fc.rms_norm(x, out=torch.empty_like(x)).requires_grad
     with torch.no_grad():
         assert not fc.rms_norm(x).requires_grad
     [d_x] = torch.autograd.grad(fc.rms_norm(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match="second derivative"):
         d_x.sum().backward()
 
 

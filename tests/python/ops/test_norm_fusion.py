@@ -75,8 +75,8 @@ def test_strides_and_alignment_do_not_change_the_bytes(device):
 
 def test_into_a_given_quantized_tensor(device):
     x = varied(4, 64, dtype=BF16, device=device)
-    out = fc.quantize(torch.zeros_like(x), "nvfp4", global_scale=0.5)
-    assert fc.rms_norm(x, quantize="nvfp4", out=out) is out
+    out = fc.quantize(torch.zeros_like(x), "nvfp4")
+    assert fc.rms_norm(x, quantize=fc.Recipe("nvfp4", global_scale=0.5), out=out) is out
     assert same_quantized(out, fc.quantize(fc.rms_norm(x), "nvfp4", global_scale=0.5))
     fc.rms_norm(x, quantize=fc.Recipe("nvfp4", global_scale=0.25), out=out)
     assert same_bits(fc.dequantize(out), fc.dequantize(fc.quantize(fc.rms_norm(x), "nvfp4", global_scale=0.25)))

@@ -3,9 +3,8 @@
 import falchion as fc
 import pytest
 import torch
-from falchion._ops.linear import exported_arguments
 from falchion._ops.native import native
-from falchion._ops.plans import kernel_name, plans
+from falchion._ops.plans import kernel_name, linear_arguments, plans
 from layers import LOOPS, capture, layer_reference, operand, spread_one_row
 from operands import BF16, slack_for, type_name
 from reference import Guarded, assert_rounded, same_bits
@@ -42,7 +41,7 @@ def test_the_workspace_may_hold_anything(layer):
     x, w, values = layer
     expected, out = fc.linear(x, w), x.new_empty(128, 25600)
     assert_rounded(expected, *layer_reference(x, values))
-    arguments = (*exported_arguments("linear", x, w, None, None, out), None, "exact", False)
+    arguments = linear_arguments(x, w, None, out)
     size = native.linear(*arguments, None)
     whole = torch.empty(size + 2, dtype=torch.uint8, device="cuda")
     for byte in (0, 1, 255):

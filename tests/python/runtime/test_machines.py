@@ -13,12 +13,12 @@ pytestmark = needs_cc
 PROGRAM = """
 import sys
 sys.modules["torch"] = None
-from falchion._ops.native import OperandKind, native
+from falchion._ops.native import native
 from falchion.cli import main
 
 x, out = ((address, "bfloat16", (4, 64), (64, 1), 0) for address in (1 << 20, 2 << 20))
 try:
-    native.rms_norm(x, None, 1e-6, 0.0, None, None, OperandKind.DENSE, out)
+    native.rms_norm(x, None, 1e-6, 0.0, None, None, out)
     print("call      launched")
 except RuntimeError as error:
     print("call     ", error)

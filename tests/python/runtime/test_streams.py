@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import falchion as fc
 import pytest
 import torch
-from falchion._ops.native import native
 from layers import capture, grouped_reference, offsets_of, on_both_gpu_kernels, operand
 from reference import assert_linear, assert_rounded, constant_weight, same_bits, varied
 
@@ -112,7 +111,7 @@ def test_what_the_kernel_before_wrote_is_used(m):
     def chain():
         for i, out in enumerate(outs):
             if i % 2 == 0:
-                native.pack(*weights[i // 2 % 2]._export("pack"), w._buffer)
+                fc.pack(weights[i // 2 % 2], out=w)
             if i % 2 == 1 or i == 0:
                 fc.rms_norm(inputs[(i + 1) // 2 % 2], out=x)
             fc.linear(x, w, out=out)

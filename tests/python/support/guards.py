@@ -4,7 +4,7 @@ from unittest import mock
 
 import falchion as fc
 import torch
-from falchion._ops.tensors import framework_of
+from falchion._ops.backends import framework_of
 from torch.overrides import TorchFunctionMode
 
 GUARD = 1024
@@ -43,7 +43,7 @@ def map_tensors(function, tree):
     if isinstance(tree, dict):
         return {name: map_tensors(function, part) for name, part in tree.items()}
     if isinstance(tree, (fc.QuantizedTensor, fc.PackedWeight)):
-        return tree._with_parts(*map_tensors(function, tree._parts))
+        return tree._map(lambda part: map_tensors(function, part))
     if isinstance(tree, fc.Recipe):
         return fc.Recipe(**map_tensors(function, vars(tree)))
     return function(tree) if isinstance(tree, torch.Tensor) else tree

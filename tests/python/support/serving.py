@@ -11,10 +11,12 @@ import sys
 
 import falchion as fc
 import numpy as np
+from falchion._backends.numpy import NumPy
+from falchion._backends.torch.tensors import Torch
 from falchion._ops import linear as _linear
 from falchion._ops import norm as _norm
 from falchion._ops import plans as _plans
-from falchion._ops import tensors as _tensors
+from falchion._ops.call import Call
 from falchion._ops.native import native
 from falchion._ops.numeric import spelling_of
 from falchion.cli import main
@@ -32,12 +34,12 @@ def pass_host_memory_off_as_a_gpus():
     def export_torch(self, operation, name, x, written):
         return x.data_ptr(), spelling_of(x.dtype), tuple(x.shape), x.stride(), 0
 
-    export_numpy = _tensors._NumPy.export
-    _tensors._NumPy.export = lambda *arguments: (*export_numpy(*arguments)[:-1], 0)
-    _tensors._Torch.export = export_torch
+    export_numpy = NumPy.export
+    NumPy.export = lambda *arguments: (*export_numpy(*arguments)[:-1], 0)
+    Torch.export = export_torch
     # The short way and workspaces skip the export.
     _linear.plain_result = _norm.plain_result = lambda *_: None
-    _linear.new_workspace = _plans.new_workspace = lambda like, size: (1 << 60, "uint8", (size,), (1,), 0)
+    Call.workspace = lambda call, size: (1 << 60, "uint8", (size,), (1,), 0)
 
 
 def layer(n, k, options):

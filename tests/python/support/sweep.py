@@ -131,7 +131,7 @@ class Case(random.Random):
     def lay_out_quantized(self, q, broadcast=True):
         scale = contiguous_copy(q.scale) if q.swizzled else self.lay_out(q.scale, broadcast=False)
         data = self.lay_out(q.data, always=True, broadcast=broadcast)
-        return q._with_parts(data, scale, self.lay_out(q.global_scale, broadcast=False))
+        return q._with(data=data, scale=scale, global_scale=self.lay_out(q.global_scale, broadcast=False))
 
     def recipe(self, format, rows=()):
         """With a global scale for all, or for each index of the first few axes of `rows`."""
@@ -153,7 +153,7 @@ class Case(random.Random):
         if kind == "nvfp4" and own_scales:
             q.global_scale = q.global_scale * (0.5 + torch.rand(shape[: self.randrange(len(shape))]))
         q = self.lay_out_quantized(q, broadcast)
-        return q, values_of(plain._with_parts(q.data, plain.scale, q.global_scale))
+        return q, values_of(plain._with(data=q.data, global_scale=q.global_scale))
 
     def out(self, shape, dtype):
         return self.lay_out(poisoned(shape, dtype), always=True, broadcast=False)
@@ -164,7 +164,7 @@ class Case(random.Random):
             return None
         like = quantize_by(torch.zeros(shape), recipe)
         data, scale = (poisoned(part.shape, part.dtype) for part in (like.data, like.scale))
-        return self.lay_out_quantized(like._with_parts(data, scale, None), broadcast=False)
+        return self.lay_out_quantized(like._with(data=data, scale=scale, global_scale=None), broadcast=False)
 
     def on_device(self, call, *args, **kwargs):
         arguments = [*map(describe, args), *(f"{name}={describe(value)}" for name, value in kwargs.items())]

@@ -159,7 +159,7 @@ def test_a_linear_that_quantizes(case, v):
 
 
 def some_rows(x, rows):
-    return x._with_parts(x.data[rows], x.scale[rows], x.global_scale) if isinstance(x, fc.QuantizedTensor) else x[rows]
+    return x._with(data=x.data[rows], scale=x.scale[rows]) if isinstance(x, fc.QuantizedTensor) else x[rows]
 
 
 @sweep(mix(6, pair=[*PAIRS[:3], *PAIRS[8:10], PAIRS[-1]], size=["prompt"], **OPTIONS))

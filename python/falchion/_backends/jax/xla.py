@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from falchion._ops.native import native
@@ -30,17 +29,6 @@ class Result:
     array: Tensor = None
 
 
-def operand(operation: str, name: str, tensor: Tensor | None, written: bool = False) -> Tensor | None:
-    """As `export`, for the arguments of `call`."""
-    if tensor is None or isinstance(tensor, (jax.Array, Result)):
-        return tensor
-    if isinstance(tensor, np.ndarray):
-        return jnp.asarray(tensor)
-    raise TypeError(
-        f"{operation}: beside JAX arrays {name} must be a JAX or NumPy array, but is {type(tensor).__name__}"
-    )
-
-
 def describe(tensor: Tensor, place: int = 0, gpu: int | None = None) -> tuple[object, ...]:
     """A contiguous tensor at an address that nothing may read, aligned as XLA's are and apart from other places."""
     shape = tuple(tensor.shape)
@@ -53,7 +41,7 @@ def described(arguments: Sequence[object], gpu: int | None = None) -> list[objec
     return [describe(a, place, gpu) if isinstance(a, (jax.Array, Result)) else a for place, a in enumerate(arguments)]
 
 
-def call(function: str, arguments: Sequence[object], success: int = 0) -> None:
+def call(function: str, arguments: Sequence[object]) -> None:
     """Traces or runs a function whose arguments have been checked, and gives each `Result` its array."""
     _register()
     read = [place for place, argument in enumerate(arguments) if isinstance(argument, jax.Array)]
@@ -63,7 +51,7 @@ def call(function: str, arguments: Sequence[object], success: int = 0) -> None:
     # The same in every process, so that JAX's compilation cache finds a program again.
     digest = hashlib.sha256(repr((function, constants, places)).encode()).digest()
     key = int.from_bytes(digest[:8], "little", signed=True)
-    native.prepare_for_xla(key, getattr(native, function), constants, places, success)
+    native.prepare_for_xla(key, getattr(native, function), constants, places)
 
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in written.values()]
     run = jax.ffi.ffi_call(_TARGET, types, vmap_method="sequential")

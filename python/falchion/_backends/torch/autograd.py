@@ -1,186 +1,27 @@
-"""What autograd does with each operator of `_torch_ops`, whose arguments the indices here count.
+"""What autograd does with each operator.
 
 The work of a backward pass is in operators too. Each takes the incoming gradient, so that a compiler cannot move it
-into the forward pass and keep a dequantized weight alive until the backward one.
+into the forward pass and keep a dequantized weight alive until the backward one. A gradient that does not exist is an
+error of the backward pass that reaches it, never a zero.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from falchion._backends.torch.operators import OPERAND, define, implementations, unflatten
-from falchion._ops.linear import linear, result_shape
+from falchion._backends.torch import operators
+from falchion._backends.torch.library import Operator, save, saved
+from falchion._ops.formats import GPT_OSS_LIMIT, GPT_OSS_SLOPE
+from falchion._ops.linear import Options, result_shape, run_linear
 from falchion._ops.norm_backward import gradients
+from falchion._ops.operand import Operand
 from falchion._ops.packed import PackedWeight, unpack_plain
-from falchion._ops.quantized import QuantizedTensor, dequantize
+from falchion._ops.quantized import QuantizedTensor, run_dequantize
 from falchion._ops.tensors import Tensor
-from falchion._ops.tracing import is_traced
 
 _aten = torch.ops.aten
-_recorded: dict[str, Callable[..., Any]] = {}
-
-
-def call(name: str, *arguments: Any) -> Any:
-    """Runs an operator. An eager call goes round the dispatcher, which would double its cost on the host."""
-    if any(is_traced(argument) for argument in arguments if isinstance(argument, torch.Tensor)):
-        return getattr(torch.ops.falchion, name).default(*arguments)
-    return (_recorded if torch.is_grad_enabled() else implementations)[name](*arguments)
-
-
-def _differentiate(name: str, setup: Callable[..., None], backward: Callable[..., Any]) -> None:
-    backward = once_differentiable(backward)
-    torch.library.register_autograd(f"falchion::{name}", backward, setup_context=setup)
-    run = implementations[name]
-
-    def forward(ctx: Any, *inputs: Any) -> Any:
-        output = run(*inputs)
-        setup(ctx, inputs, output)
-        return output
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    _recorded[name] = function.apply
-
-
-def _save(ctx: Any, values: Sequence[Any]) -> None:
-    """PyTorch refuses to save a tensor that was made in inference mode, as a frozen weight may have been."""
-    saved = [torch.is_tensor(value) and not value.is_inference() for value in values]
-    ctx.save_for_backward(*(value if is_saved else None for value, is_saved in zip(values, saved, strict=True)))
-    ctx.others = [None if is_saved else value for value, is_saved in zip(values, saved, strict=True)]
-
-
-def _saved(ctx: Any) -> list[Any]:
-    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-
-
-def _norm_gradients(*arguments: Any) -> list[Tensor]:
-    """That of x; of the residual, if its type is another; and of the weight, if it is wanted."""
-    d_x, d_residual, d_weight = gradients(*arguments[:-1], of_weight=arguments[-1])
-    return [d_x] + [d_residual] * (d_residual is not d_x) + [d_weight] * (d_weight is not None)
-
-
-def _fake_norm_gradients(total: Tensor, weight: Tensor | None, *rest: Any) -> list[Tensor]:
-    *_, d_out, _, of_weight = rest
-    likes = [d_out] + [total] * (total.dtype != d_out.dtype) + [weight] * of_weight
-    return [like.new_empty(like.shape) for like in likes if like is not None]
-
-
-define(
-    "rms_norm_backward(Tensor total, Tensor? weight, float eps, float weight_offset, Tensor d_out, Tensor? d_total, "
-    "bool of_weight) -> Tensor[]",
-    _norm_gradients,
-    _fake_norm_gradients,
-)
-
-
-def _setup_norm(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.numbers = inputs[2:]
-
-
-def _norm_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    of_weight = ctx.needs_input_grad[1]
-    found = call("rms_norm_backward", *ctx.saved_tensors, *ctx.numbers, d_out, None, of_weight)
-    return found[0], found[-1] if of_weight else None, None, None
-
-
-def _setup_add_norm(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(output[1], inputs[2])
-    ctx.numbers = inputs[3:]
-    ctx.set_materialize_grads(False)
-
-
-def _add_norm_backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
-    if d_out is None:
-        return d_total, d_total, None, None, None
-    of_weight = ctx.needs_input_grad[2]
-    found = call("rms_norm_backward", *ctx.saved_tensors, *ctx.numbers, d_out, d_total, of_weight)
-    d_weight = found.pop() if of_weight else None
-    return found[0], found[-1], d_weight, None, None
-
-
-def _setup_quantized_sum(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(*output[:2])
-    ctx.set_materialize_grads(False)
-
-
-_differentiate("rms_norm", _setup_norm, _norm_backward)
-_differentiate("add_rms_norm", _setup_add_norm, _add_norm_backward)
-_differentiate("add_rms_norm_quantized", _setup_quantized_sum, lambda ctx, *d: (d[2], d[2], *[None] * 7))
-
-
-def _through_activation(d_out: Tensor, *arguments: Any) -> Tensor:
-    """The gradient before the activation, whose input is computed again, in FP32 as the forward pass had it."""
-    bias, activation, precision, invariant = arguments[12:]
-    x, w = unflatten(arguments), unflatten(arguments[6:])
-    z = linear(x, w, bias, precision=precision, batch_invariant=invariant, out_dtype=torch.float32)
-    d, gate, up = d_out.float(), z[..., 0::2], z[..., 1::2]
-    if activation == "relu":
-        d_z = _aten.threshold_backward(d, z, 0)
-    elif activation == "silu":
-        d_z = _aten.silu_backward(d, z)
-    elif activation in ("gelu", "gelu_tanh"):
-        d_z = _aten.gelu_backward(d, z, approximate="none" if activation == "gelu" else "tanh")
-    elif activation == "swiglu":
-        d_z = torch.stack((_aten.silu_backward(d * up, gate), d * _aten.silu(gate)), -1)
-    elif activation == "gpt_oss_swiglu":
-        scaled = 1.702 * gate.clamp(max=7)
-        d_gate = _aten.silu_backward(d * (up.clamp(-7, 7) + 1), scaled) * (gate <= 7)
-        d_z = torch.stack((d_gate, d * _aten.silu(scaled) / 1.702 * (up.abs() <= 7)), -1)
-    else:
-        raise NotImplementedError(f"linear: there is no gradient through the activation '{activation}'")
-    return d_z.reshape(z.shape).to(d_out.dtype).contiguous()
-
-
-def _times_operand(d: Tensor, *arguments: Any) -> Tensor:
-    """`d @ operand` in the type of `d`, with the operand's leading axes as one."""
-    operand = unflatten(arguments)
-    if isinstance(operand, PackedWeight):
-        operand = unpack_plain(operand)
-    values = dequantize(operand, d.dtype) if isinstance(operand, QuantizedTensor) else operand.to(d.dtype)
-    out = d.new_empty(len(d), values.shape[-1])
-    return torch.mm(d, values.reshape(d.shape[1], out.shape[1]), out=out)  # autocast leaves a call with out= alone
-
-
-define(
-    f"activation_backward(Tensor d_out, {OPERAND.format('x')}, {OPERAND.format('w')}, Tensor? bias, str activation, "
-    "str precision, bool batch_invariant) -> Tensor",
-    _through_activation,
-    lambda d_out, *arguments: d_out.new_empty(result_shape(d_out, unflatten(arguments[6:]), None)),
-)
-define(
-    f"linear_backward(Tensor d, {OPERAND.format('operand')}) -> Tensor",
-    _times_operand,
-    lambda d, *arguments: d.new_empty(d.shape[0], unflatten(arguments).shape[-1]),
-)
-
-
-def _setup_linear(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.dense = inputs[3] is None, inputs[9] is None
-    needs_x = inputs[13] is not None or ctx.needs_input_grad[6]
-    _save(ctx, inputs[:16] if needs_x else (*[None] * 6, *inputs[6:16]))
-
-
-def _linear_backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
-    saved, needed = _saved(ctx), ctx.needs_input_grad
-    if saved[13] is not None:
-        d = call("activation_backward", d, *saved)
-    rows = d.reshape(math.prod(d.shape[:-1]), d.shape[-1])
-    found: list[Tensor | None] = [None] * 17
-    if needed[0] and ctx.dense[0]:
-        d_x = call("linear_backward", rows, *saved[6:12])
-        found[0] = d_x.view(*d.shape[:-1], d_x.shape[1])
-    if needed[6] and ctx.dense[1]:
-        found[6] = call("linear_backward", rows.T, *saved[:6])
-    if needed[12]:
-        found[12] = rows.sum(0, dtype=torch.float32)
-    return tuple(found)
-
-
-_differentiate("linear", _setup_linear, _linear_backward)
 
 
 def _refuse(d_out: Tensor, operation: str, shape: Sequence[int]) -> NoReturn:
@@ -191,28 +32,170 @@ def _refuse(d_out: Tensor, operation: str, shape: Sequence[int]) -> NoReturn:
 
 
 # A compiler traces the backward pass even if it will never run, so the error has to wait inside an operator.
-define(
+_no_gradient = Operator(
     "no_gradient(Tensor d_out, str operation, SymInt[] shape) -> Tensor",
     _refuse,
     lambda d_out, operation, shape: d_out.new_empty(shape),
 )
 
-
-def _without_gradient(name: str) -> None:
-    def setup(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.shapes = [value.shape if getattr(value, "requires_grad", False) else None for value in inputs]
-
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(shape if shape is None else call("no_gradient", d_out, name, shape) for shape in ctx.shapes)
-
-    _differentiate(name, setup, backward)
+# A zero that autograd takes to depend on `source`. Added to a result, it stands for a dependence that has no gradient.
+depend = Operator(
+    "depend(Tensor source, str operation) -> Tensor",
+    lambda source, operation: source.new_full((), -0.0, dtype=torch.float32),
+    lambda source, operation: source.new_empty((), dtype=torch.float32),
+)
 
 
-def _not_followed(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+class Overwritten(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a tensor the result of `source`, a zero from `depend`, and touches no memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, source: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, d: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(d), d.new_zeros((), dtype=torch.float32)
+
+
+def _without_gradient(operator: Operator, name: str | None = None) -> None:
+    def setup(ctx: Any, arguments: Any, output: Any) -> None:
+        ctx.operation = name or getattr(arguments, "operation", operator.name)
+
+    def backward(ctx: Any, d_out: Any, *_: Any) -> dict[str, Tensor]:
+        d_out = d_out[0] if isinstance(d_out, list) else d_out
+        return {needs: _no_gradient(d_out, ctx.operation, shape) for needs, shape in ctx.needs.items()}
+
+    operator.differentiate(setup, backward)
+
+
+def _dense(d: Tensor | None) -> Any:
+    """Autograd passes gradients in forms that an argument may not have."""
+    return None if d is None else (d if d.layout == torch.strided else d.to_dense()).resolve_neg()
+
+
+def _norm_gradients(*arguments: Any) -> list[Tensor]:
+    """That of x; of the residual, if its type is another; and of the weight, if it is wanted."""
+    *inputs, of_weight = arguments
+    d_x, d_residual, d_weight = gradients(*inputs, of_weight=of_weight)
+    return [d_x] + [d_residual] * (d_residual is not d_x) + [d_weight] * (d_weight is not None)
+
+
+def _fake_norm_gradients(total: Tensor, weight: Tensor | None, *rest: Any) -> list[Tensor]:
+    *_, d_out, _, of_weight = rest
+    likes = [d_out] + [total] * (total.dtype != d_out.dtype) + [weight] * of_weight
+    return [like.new_empty(like.shape) for like in likes if like is not None]
+
+
+_rms_norm_backward = Operator(
+    "rms_norm_backward(Tensor total, Tensor? weight, float eps, float weight_offset, Tensor d_out, Tensor? d_total, "
+    "bool of_weight) -> Tensor[]",
+    _norm_gradients,
+    _fake_norm_gradients,
+)
+
+
+def _setup_norm(ctx: Any, a: Any, output: Any) -> None:
+    total = a.x if torch.is_tensor(output) else output[1]
+    save(ctx, total=total, weight=a.weight, eps=a.eps, offset=a.weight_offset)
+    ctx.set_materialize_grads(False)
+
+
+def _norm_backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None = None) -> dict[str, Tensor]:
+    if d_out is None:
+        return {"x": d_total, "residual": d_total}
+    a, of_weight = saved(ctx), "weight" in ctx.needs
+    found = list(_rms_norm_backward(a.total, a.weight, a.eps, a.offset, _dense(d_out), _dense(d_total), of_weight))
+    return {"weight": found.pop() if of_weight else None, "x": found[0], "residual": found[-1]}
+
+
+def _setup_quantized_sum(ctx: Any, arguments: Any, output: Sequence[Tensor]) -> None:
+    ctx.mark_non_differentiable(*output[:2])
+    ctx.set_materialize_grads(False)
+
+
+def _through_activation(
+    d_out: Tensor, x: Operand, w: Operand, bias: Tensor | None, activation: str, precision: str, invariant: bool
+) -> Tensor:
+    """The gradient before the activation, whose input is computed again, in FP32 as the forward pass had it."""
+    z = run_linear(x, w, bias, Options(None, precision, invariant), torch.float32)
+    d, gate, up = d_out.float(), z[..., 0::2], z[..., 1::2]
+    if activation == "relu":
+        d_z = _aten.threshold_backward(d, z, 0)
+    elif activation == "silu":
+        d_z = _aten.silu_backward(d, z)
+    elif activation in ("gelu", "gelu_tanh"):
+        d_z = _aten.gelu_backward(d, z, approximate="none" if activation == "gelu" else "tanh")
+    elif activation == "swiglu":
+        d_z = torch.stack((_aten.silu_backward(d * up, gate), d * _aten.silu(gate)), -1)
+    elif activation == "gpt_oss_swiglu":
+        limit, scaled = GPT_OSS_LIMIT, GPT_OSS_SLOPE * gate.clamp(max=GPT_OSS_LIMIT)
+        d_gate = _aten.silu_backward(d * (up.clamp(-limit, limit) + 1), scaled) * (gate <= limit)
+        d_z = torch.stack((d_gate, d * _aten.silu(scaled) / GPT_OSS_SLOPE * (up.abs() <= limit)), -1)
+    else:
+        raise NotImplementedError(f"linear: there is no gradient through the activation '{activation}'")
+    return d_z.reshape(z.shape).to(d_out.dtype).contiguous()
+
+
+def _times_operand(d: Tensor, operand: Operand) -> Tensor:
+    """`d @ operand` in the type of `d`, with the operand's leading axes as one."""
+    if isinstance(operand, PackedWeight):
+        operand = unpack_plain(operand)
+    values = run_dequantize(operand, d.dtype) if isinstance(operand, QuantizedTensor) else operand.to(d.dtype)
+    out = d.new_empty(len(d), values.shape[-1])
+    if d._is_zerotensor():  # which a product with out= refuses
+        return out.zero_()
+    return torch.mm(d, values.reshape(d.shape[1], out.shape[1]), out=out)  # autocast leaves a call with out= alone
+
+
+_activation_backward = Operator(
+    "activation_backward(Tensor d_out, Operand x, Operand w, Tensor? bias, str activation, str precision, "
+    "bool batch_invariant) -> Tensor",
+    _through_activation,
+    lambda d_out, x, w, *_: d_out.new_empty(result_shape(d_out, w, None)),
+)
+_linear_backward = Operator(
+    "linear_backward(Tensor d, Operand operand) -> Tensor",
+    _times_operand,
+    lambda d, operand: d.new_empty(d.shape[0], operand.shape[-1]),
+)
+
+
+def _setup_linear(ctx: Any, a: Any, output: Tensor) -> None:
+    ctx.dense = {name for name in ("x", "w") if name in ctx.needs and torch.is_tensor(getattr(a, name))}
+    x = a.x if a.activation or "w" in ctx.dense else None
+    save(ctx, x=x, w=a.w, bias=a.bias, options=Options(a.activation, a.precision, a.batch_invariant))
+
+
+def _linear_gradients(ctx: Any, d: Tensor) -> dict[str, Tensor]:
+    a, d, found = saved(ctx), _dense(d), {}
+    if a.options.activation:
+        d = _activation_backward(d, a.x, a.w, a.bias, *a.options)
+    rows = d.reshape(math.prod(d.shape[:-1]), d.shape[-1])
+    if "x" in ctx.dense:
+        d_x = _linear_backward(rows, a.w)
+        found["x"] = d_x.view(*d.shape[:-1], d_x.shape[1])
+    if "w" in ctx.dense:
+        found["w"] = _linear_backward(rows.T, a.x)
+    if "bias" in ctx.needs:
+        found["bias"] = rows.sum(0, dtype=torch.float32)
+    return found
+
+
+def _not_followed(ctx: Any, arguments: Any, output: Any) -> None:
     ctx.mark_non_differentiable(*([output] if torch.is_tensor(output) else output))
 
 
-for _name in "grouped_linear", "moe":
-    _without_gradient(_name)
+operators.rms_norm.differentiate(_setup_norm, _norm_backward)
+operators.add_rms_norm.differentiate(_setup_norm, _norm_backward)
+operators.add_rms_norm_quantized.differentiate(_setup_quantized_sum, lambda ctx, *d: {"x": d[2], "residual": d[2]})
+operators.linear.differentiate(_setup_linear, _linear_gradients)
+for _operator in operators.grouped_linear, operators.moe, depend, _no_gradient:
+    _without_gradient(_operator)
+_without_gradient(_rms_norm_backward, "the second derivative of rms_norm")
+_without_gradient(_activation_backward, "the second derivative of linear")
+_without_gradient(_linear_backward, "the second derivative of linear")
+# `calls` ties these results to their sources with `depend`.
 for _name in "rms_norm_quantized", "linear_quantized", "quantize", "dequantize", "pack", "unpack":
-    _differentiate(_name, _not_followed, lambda ctx, *_: (None,) * len(ctx.needs_input_grad))
+    getattr(operators, _name).differentiate(_not_followed, lambda ctx, *_: {})

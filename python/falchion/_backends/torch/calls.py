@@ -3,135 +3,181 @@
 torch.compile reads this file's code, so nothing in it may call the native library.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from falchion._backends.torch.autograd import call
-from falchion._backends.torch.operators import LAYOUT_VERSION, flatten
-from falchion._ops.linear import Operand
-from falchion._ops.native import native
+from falchion._backends.torch import operators
+from falchion._backends.torch.autograd import Overwritten, depend
+from falchion._backends.torch.library import compiles_for_inference
+from falchion._backends.torch.tensors import TORCH, check, tensors_in
+from falchion._ops.formats import PACKED_LAYOUT
+from falchion._ops.linear import Options
+from falchion._ops.operand import Encoded, Operand, Parts, storage_of
 from falchion._ops.packed import PackedWeight
-from falchion._ops.quantized import QuantizedTensor, Recipe, recipe_of
+from falchion._ops.quantized import QuantizedTensor, Recipe
 from falchion._ops.tensors import DType, Tensor, float_type_name, is_number
 
 
-def norm(
-    x: Tensor, weight: Tensor | None, eps: float, offset: float, quantize: str | Recipe | None, out: Tensor | None
-) -> Tensor:
-    if quantize is None:
-        return _written("rms_norm", call("rms_norm", x, weight, eps, offset), out)
-    recipe = _recipe("rms_norm", quantize, x, out)
-    return _quantized("rms_norm", call("rms_norm_quantized", x, weight, eps, offset, *recipe), recipe, out)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float, recipe: Recipe | None, out: Any) -> Any:
+    if recipe is None:
+        source = x.clone() if x is out and torch.is_grad_enabled() else x  # the backward pass needs it as it was
+        return _written("rms_norm", operators.rms_norm(source, weight, eps, offset), out)
+    recipe = _settled("rms_norm", recipe, x, out)
+    codes = operators.rms_norm_quantized(x, weight, eps, offset, recipe)
+    return _quantized("rms_norm", codes, recipe, out, x, weight)
 
 
-def add_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, quantize: str | Recipe | None
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, offset: float, recipe: Recipe | None
 ) -> Any:
-    if quantize is None:
-        return call("add_rms_norm", x, residual, weight, eps, offset)
-    recipe = _recipe("add_rms_norm", quantize, x, None)
-    *parts, total = call("add_rms_norm_quantized", x, residual, weight, eps, offset, *recipe)
-    return _quantized("add_rms_norm", parts, recipe, None), total
+    if recipe is None:
+        return operators.add_rms_norm(x, residual, weight, eps, offset)
+    recipe = _settled("add_rms_norm", recipe, x, None)
+    *codes, total = operators.add_rms_norm_quantized(x, residual, weight, eps, offset, recipe)
+    return _quantized("add_rms_norm", codes, recipe, None, total, weight), total
 
 
-def quantize(x: Tensor, format: str, rounding: str, global_scale: Tensor | float | None, swizzled: bool) -> Any:
-    recipe = _recipe(
-        "quantize", Recipe(format, rounding=rounding, global_scale=global_scale, swizzled=swizzled), x, None
-    )
-    data, scale, *found = call("quantize", x, *recipe)
-    return QuantizedTensor._of(data, scale, format, found[0] if found else recipe[2], swizzled)
+def quantize(x: Tensor, recipe: Recipe) -> QuantizedTensor:
+    recipe = _settled("quantize", recipe, x, None)
+    data, scale, *found = operators.quantize(x, recipe)
+    q = _quantized("quantize", (data, scale), recipe, None, x)
+    if found:
+        q.global_scale = found[0]
+    if isinstance(x, torch.nn.Parameter):  # to quantize one is to freeze it
+        q._source = None
+    return q
 
 
 def dequantize(q: QuantizedTensor, dtype: DType | None) -> Tensor:
-    return call("dequantize", *flatten(q), torch.float32 if dtype is None else _dtype("dequantize", "dtype", dtype))
+    dtype = torch.float32 if dtype is None else _dtype("dequantize", "dtype", dtype)
+    return _following("dequantize", q, operators.dequantize(q, dtype))
 
 
 def pack(q: QuantizedTensor) -> PackedWeight:
-    buffer, scale_shape = call("pack", *flatten(q)), tuple(q.scale.shape)
-    return PackedWeight._of(buffer, _copy(q.global_scale), q.shape, q.format, scale_shape, q.swizzled, LAYOUT_VERSION)
+    packed = PACKED_LAYOUT, *q._unchecked_shape()
+    return PackedWeight._of(Parts(operators.pack(q), None, _copy(q.global_scale), q.format, False, packed))
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
-    data, scale = call("unpack", *flatten(w), w._scale_shape, w._swizzled)
-    return QuantizedTensor._of(data, scale, w.format, _copy(w._global_scale), w._swizzled)
+    data, scale = operators.unpack(w, w._scale_shape, w._swizzled)
+    return QuantizedTensor._of(Parts(data, scale, _copy(w._global_scale), w.format, w._swizzled))
 
 
-def product(
-    operation: str,
-    x: Operand,
-    w: Operand,
-    offsets: Tensor | None,
-    bias: Tensor | None,
-    options: tuple[str | None, str, bool],
-    quantize: str | Recipe | None,
-    out_dtype: DType | None,
-    out: Tensor | None,
+def linear(
+    x: Operand, w: Operand, bias: Tensor | None, options: Options, recipe: Recipe | None, dtype: DType | None, out: Any
+) -> Any:
+    if recipe is not None:
+        recipe = _settled("linear", recipe, storage_of(x), out)
+        codes = operators.linear_quantized(x, w, bias, *options, recipe)
+        return _quantized("linear", codes, recipe, out, x, None if isinstance(w, Encoded) else w, bias)
+    dtype = _result_type("linear", dtype, out)
+    narrow = isinstance(w, PackedWeight) and w._label and not isinstance(x, Encoded) and dtype is None
+    if narrow and compiles_for_inference(x, bias):
+        for name, tensor in (("x", x),) if bias is None else (("x", x), ("bias", bias)):
+            check("linear", name, tensor)
+        given = () if tuple(options) == (None, "exact", False) else options
+        return operators.packed_linear(x, w._buffer, w._global_scale, bias, w._label, *given)
+    return _written("linear", _following("linear", x, operators.linear(x, w, bias, *options, dtype)), out)
+
+
+def grouped_linear(
+    x: Operand, w: Operand, offsets: Tensor, bias: Tensor | None, options: Options, dtype: DType | None, out: Any
 ) -> Tensor:
-    arguments = (*flatten(x), *flatten(w), bias, *options)
-    if quantize is not None:
-        recipe = _recipe(operation, quantize, arguments[0], out)
-        return _quantized(operation, call("linear_quantized", *arguments, *recipe), recipe, out)
-    if out_dtype is not None:
-        out_dtype = _dtype(operation, "out_dtype", out_dtype)
-    elif out is not None:
-        out_dtype = out.dtype
-    if operation == "linear":
-        return _written(operation, call(operation, *arguments, out_dtype), out)
-    y = call(operation, *arguments, out_dtype, offsets)
-    if out is not None and offsets is not None and out.shape == y.shape:  # rows after the last group stay as they are
+    y = operators.grouped_linear(x, w, bias, *options, _result_type("grouped_linear", dtype, out), offsets)
+    y = _following("grouped_linear", x, y)
+    if out is not None and out.shape == y.shape:  # rows after the last group stay as they are
         y = torch.where((torch.arange(y.shape[0], device=y.device)[:, None] < offsets).any(1, keepdim=True), y, out)
-    return _written(operation, y, out)
+    return _written("grouped_linear", y, out)
 
 
-def moe(x: Tensor, gate_up: Operand, down: Operand, *rest: Any) -> Tensor:
-    return call("moe", x, *flatten(gate_up), *flatten(down), *rest)
+def moe(*arguments: Any) -> Tensor:
+    return operators.moe(*arguments)
 
 
-def scalar(like: Tensor, value: float) -> Tensor:
-    if not torch.compiler.is_compiling():
-        value = np.int32(native.float32_bits(float(value))).view(np.float32).item()
-    return like.new_full((), value, dtype=torch.float32)
+def overwrite(operation: str, results: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    """Tells autograd that a call with no gradient is about to write `results`."""
+    source = _source(operation, *inputs, *results)
+    for result in tensors_in(results):
+        if source is not None and result.is_floating_point():
+            Overwritten.apply(result, source)
+        else:
+            torch.autograd.graph.increment_version(result)
+
+
+def view(tensor: Tensor, dtype: str) -> Tensor:
+    return tensor.view(getattr(torch, dtype))
 
 
 def _dtype(operation: str, name: str, dtype: DType) -> Any:
     return dtype if isinstance(dtype, torch.dtype) else getattr(torch, float_type_name(operation, name, dtype))
 
 
+def _result_type(operation: str, dtype: DType | None, out: Tensor | None) -> Any:
+    if out is not None:
+        _check_out(operation, out)
+    if dtype is not None:
+        return _dtype(operation, "out_dtype", dtype)
+    return None if out is None else out.dtype
+
+
 def _copy(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.detach().clone()
 
 
-def _recipe(operation: str, quantize: str | Recipe, like: Tensor, out: QuantizedTensor | None) -> tuple[Any, ...]:
-    recipe = recipe_of(operation, quantize)
+def _settled(operation: str, recipe: Recipe, like: Tensor, out: QuantizedTensor | None) -> Recipe:
+    """Checked, and with a global scale that is a constant tensor or None."""
     recipe._check(operation, out)
-    global_scale = recipe.global_scale
-    if is_number(global_scale):
-        global_scale = scalar(like, global_scale)
-    elif global_scale is None and out is not None:
-        global_scale = out.global_scale
-    return recipe.format, recipe.rounding, global_scale, recipe.swizzled
+    scale = recipe.global_scale
+    if is_number(scale):
+        scale = TORCH.scalar(like, scale)
+    elif getattr(scale, "requires_grad", False):
+        scale = scale.detach()  # type: ignore[union-attr]
+    return Recipe(recipe.format, rounding=recipe.rounding, global_scale=scale, swizzled=recipe.swizzled)
 
 
-def _quantized(operation: str, parts: Any, recipe: tuple[Any, ...], out: QuantizedTensor | None) -> QuantizedTensor:
-    format, _, global_scale, swizzled = recipe
-    data, scale = parts
+def _source(operation: str, *inputs: Any) -> Tensor | None:
+    """A zero whose backward pass is an error, if any of the inputs needs a gradient."""
+    needing = [tensor for tensor in tensors_in(inputs) if tensor.requires_grad] if torch.is_grad_enabled() else []
+    zeros = [depend(tensor, operation) for tensor in needing]
+    return sum(zeros[1:], zeros[0]) if zeros else None
+
+
+def _following(operation: str, tokens: Operand, y: Tensor) -> Tensor:
+    """`y`, such that a backward pass cannot skip tokens that were quantized. A quantized weight is frozen."""
+    if not isinstance(tokens, Encoded) or not torch.is_grad_enabled():
+        return y
+    source = _source(operation, *tokens._tensors()) if tokens._source is None else tokens._source
+    return y if source is None else y + source.to(y.dtype)
+
+
+def _quantized(
+    operation: str, codes: Sequence[Tensor], recipe: Recipe, out: QuantizedTensor | None, *inputs: Any
+) -> QuantizedTensor:
+    data, scale = codes
     if out is None:
-        return QuantizedTensor._of(data, scale, format, global_scale, swizzled)
-    _written(operation, data.view(out.data.dtype), out.data)
-    _written(operation, scale.view(out.scale.dtype).reshape(out.scale.shape), out.scale)
-    out.global_scale = global_scale
+        out = QuantizedTensor._of(Parts(data, scale, None, recipe.format, recipe.swizzled))
+    else:
+        _written(operation, data.view(out.data.dtype), out.data)
+        _written(operation, scale.view(out.scale.dtype).reshape(out.scale.shape), out.scale)
+    out.global_scale = recipe.global_scale
+    out._source = _source(operation if operation == "quantize" else f"{operation} with quantize", *inputs)
     return out
+
+
+def _check_out(operation: str, out: Any) -> None:
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(f"{operation}: out must be a PyTorch tensor, but is {type(out).__name__}")
+    check(operation, "out", out)
 
 
 def _written(operation: str, result: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
+    _check_out(operation, out)
     if out.shape != result.shape:
         raise ValueError(f"{operation}: out must have shape {tuple(result.shape)}, but has {tuple(out.shape)}")
     if out.dtype != result.dtype:
         raise TypeError(f"{operation}: out must be {result.dtype}, but is {out.dtype}")
-    with torch.no_grad():
-        out.copy_(result)
-    return out
+    return out.copy_(result)

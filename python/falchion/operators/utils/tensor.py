@@ -5,12 +5,11 @@ import sys
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
-from falchion._ops.native import native
+from falchion._ops.backends import framework_of, is_torch, on_torch
+from falchion._ops.native import native, tvm_ffi
 from falchion._ops.numeric import Float4E2M1FN, Numeric, numeric_of
-from falchion._ops.tensors import Tensor, export
-from falchion._ops.tracing import is_torch
+from falchion._ops.tensors import Tensor
 from falchion.operators._options import GlobalOptions
 
 __all__ = ["TensorWrapper"]
@@ -86,8 +85,7 @@ class TensorWrapper:
 
     def _describe_torch(self, operation: str, name: str, tensor: Tensor) -> None:
         torch = sys.modules["torch"]
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{operation}: {name} must be a strided tensor, but its layout is {tensor.layout}")
+        on_torch().check(operation, name, tensor)
         self._is_fake = tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
         self.stride = tuple(map(int, tensor.stride()))
         self._gpu = (tensor.device.index or 0) if tensor.is_cuda else None
@@ -104,7 +102,8 @@ class TensorWrapper:
             return self._parts
         if not (self._is_torch or isinstance(tensor, np.ndarray)):
             return tvm_ffi.from_dlpack(tensor)  # anew for each call, which makes its owner order the streams
-        exported = export(operation, name, tensor, written)
+        # This also serves checks, so it is `run` that tells PyTorch of a write.
+        exported = framework_of(operation, name, tensor).export(operation, name, tensor, written and not self._is_torch)
         if not self._is_torch or GlobalOptions().use_tvm_ffi:
             return exported
         if self._gpu is None:
