@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 
 #include "common/formats/packed_layout.hpp"
 
@@ -11,7 +12,7 @@ namespace falchion::detail {
 template <auto Has>
 inline constexpr auto kFormatsWhere = [] {
   constexpr auto kCollect = [](Format* found) {
-    size_t count = 0;
+    std::size_t count = 0;
     for (uint8_t row = 0; info_of(Format{row}).name != nullptr; ++row) {
       if (!Has(Format{row})) continue;
       if (found != nullptr) found[count] = Format{row};

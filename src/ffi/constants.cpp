@@ -1,5 +1,6 @@
 // The library's tables, which Python reads once so that no rule is written twice.
 #include "common/formats/packed_layout.hpp"
+#include "core/formats.hpp"
 #include "ffi/call.hpp"
 
 namespace falchion::detail::ffi {

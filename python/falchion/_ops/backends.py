@@ -16,7 +16,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
-    is_intercepted = is_torch = is_traced = plain_result = lambda *_: None  # type: ignore[assignment, return-value]
+    is_intercepted = is_torch = is_traced = plain_result = lambda *_, **__: None  # type: ignore[assignment]
 
 
 def framework_of(operation: str, name: str, tensor: object) -> Framework:

@@ -95,7 +95,7 @@ class Needs:
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
         exported, free = [], _ALIGNMENT
-        flat = (flatten(each._parts()) if isinstance(each, Encoded) else [each] for each in arguments)
+        flat: Any = (flatten(each._parts()) if isinstance(each, Encoded) else [each] for each in arguments)
         for argument in itertools.chain.from_iterable(flat):
             if is_torch(argument):
                 strides, offset = argument.stride(), argument.storage_offset()

@@ -29,8 +29,11 @@ def calls(device: str) -> Iterator[Measurement]:
     entrants = {"falchion": [ours] * _CALLS, "PyTorch": [partial(torch.mm, x, dense.T)] * _CALLS}
     yield Measurement((1, *dense.shape), race(entrants, on_gpu=False, rounds=31), "linear")
 
-    w, stack = fc.pack(q), fc.pack(fc.quantize(torch.stack([dense, dense]), "nvfp4"))
-    gain, ids, shares = weight[:256], torch.tensor([[0, 1]], device=device), torch.ones(1, 2, device=device)
+
+def compiled_calls(device: str) -> Iterator[Measurement]:
+    x, dense, gain = (torch.randn(shape, device=device).bfloat16() for shape in ((1, 256), (256, 256), (256,)))
+    w, stack = fc.pack(fc.quantize(dense, "nvfp4")), fc.pack(fc.quantize(torch.stack([dense, dense]), "nvfp4"))
+    ids, shares = torch.tensor([[0, 1]], device=device), torch.ones(1, 2, device=device)
     functions: dict[str, Callable[[Tensor], Tensor]] = {
         "linear": lambda x: fc.linear(x, w),
         "rms_norm": lambda x: fc.rms_norm(x, gain),
@@ -38,7 +41,7 @@ def calls(device: str) -> Iterator[Measurement]:
         "moe": lambda x: fc.moe(x, stack, stack, ids, shares, activation=None),
     }
     for name, function in functions.items():
-        yield Measurement(tuple(x.shape), _compiled_beside_eager(function, x), f"compiled {name}")
+        yield Measurement(tuple(x.shape), _compiled_beside_eager(function, x), name)
 
 
 def _compiled_beside_eager(function: Callable[[Tensor], Tensor], x: Tensor) -> dict[str, float]:

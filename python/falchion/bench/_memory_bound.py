@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 import falchion as fc
-from falchion._ops.native import native
+from falchion._ops.formats import FORMATS
 from falchion._ops.norm_backward import gradients
 from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Measurement, Shapes, check
@@ -109,7 +109,7 @@ def fused(device: str, formats: Sequence[str], shapes: Shapes | None) -> Iterato
 
     for shape in shapes or _QUANTIZE_SHAPES[device]:
         inputs = _Inputs(device, shape)
-        yield from (measure(inputs, format) for format in formats if native.format_info(format)[2] == 1)
+        yield from (measure(inputs, format) for format in formats if FORMATS[format].block_rows == 1)
 
 
 def quantize(device: str, formats: Sequence[str], shapes: Shapes | None) -> Iterator[Measurement]:

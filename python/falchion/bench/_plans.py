@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import falchion as fc
+from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion._ops.operand import Operand
 from falchion._ops.plans import Plan, plans
@@ -74,6 +75,6 @@ def choices(device: str, format: str, layers: Shapes | None, tokens: Sequence[in
 
 def _operand(kind: str, rows: int, columns: int, packed: bool = False) -> Operand:
     dense: Tensor = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16)
-    if kind not in native.formats():
+    if kind not in FORMATS:
         return dense.to(getattr(torch, kind))
     return fc.pack(fc.quantize(dense, kind)) if packed else fc.quantize(dense, kind)

@@ -92,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=[*USUAL_SUITES, "plans", "portable", "model", "perplexity", "first_call"],
+        choices=[*USUAL_SUITES, "compiled", "plans", "portable", "model", "perplexity", "first_call"],
         help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
         "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, perplexity "
         "scores --model in each format, and first_call times new processes (default: all but those five)",

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from falchion._ops.native import native
+from falchion._ops.formats import FORMATS
 from falchion.bench import _experts, _first_call, _gemm, _host, _linear, _memory_bound, _plans
 from falchion.bench._measurement import Figure, Measurement
 from falchion.cli import USUAL_SUITES
@@ -20,7 +20,7 @@ _VARIED = {"model": "weights", "perplexity": "weights", "first_call": "cache"}
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.suite == "fused" and arguments.format and native.format_info(arguments.format)[2] != 1:
+    if arguments.suite == "fused" and arguments.format and FORMATS[arguments.format].block_rows != 1:
         raise ValueError(f"bench: fused needs a format whose scales are local to a row, unlike {arguments.format}")
     device, description = choose_device(arguments.device)
     torch.manual_seed(0)
@@ -60,13 +60,14 @@ def _print_figures(title: str, figures: Sequence[Figure]) -> None:
 
 def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Measurement]:
     shapes, tokens, format = arguments.shapes, arguments.tokens, arguments.format
-    formats = [format] if format else list(native.formats())
+    formats = [format] if format else list(FORMATS)
     return {
         "rms_norm": _memory_bound.rms_norm(device, shapes),
         "backward": _memory_bound.backward(device, shapes),
         "fused": _memory_bound.fused(device, formats, shapes),
         "quantize": _memory_bound.quantize(device, formats, shapes),
         "host": _host.calls(device),
+        "compiled": _host.compiled_calls(device),
         "linear": _linear.linear(device, format or "nvfp4", shapes, tokens),
         "gemm": _gemm.gemm(device, shapes, tokens),
         "grouped": _experts.grouped(device, shapes, tokens),

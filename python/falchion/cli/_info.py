@@ -4,6 +4,7 @@ from importlib import metadata
 from typing import Any
 
 import falchion
+from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion.cli._common import OLDEST_SM, choose_device, print_facts
 
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     facts["compiler"] = _compiler(gpus)
     facts["cache"] = native.cache_folder() or "none: set FALCHION_CACHE_DIR to keep compiled kernels"
     facts["PyTorch"] = next((found.version for found in metadata.distributions(name="torch")), "not installed")
-    print_facts({**facts, "formats": ", ".join(sorted(native.formats()))})
+    print_facts({**facts, "formats": ", ".join(sorted(FORMATS))})
 
 
 def _compiler(gpus: Sequence[Any]) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import track
 
+from falchion._ops.formats import FORMATS
 from falchion._ops.linear import result_shape
 from falchion._ops.native import native
 from falchion._ops.needs import Kernel, Needs, Sketch
@@ -67,12 +68,12 @@ def _needs_of(arguments: argparse.Namespace) -> Needs:
 
 def _add_layer(needs: Needs, n: int, k: int, arguments: argparse.Namespace) -> None:
     format, kind, activation = arguments.format or "nvfp4", arguments.input or "bfloat16", arguments.activation
-    dtype = "bfloat16" if kind in native.formats() else kind
+    dtype = "bfloat16" if kind in FORMATS else kind
     groups = (arguments.experts,) if arguments.experts else ()
     x = Sketch((1, k), dtype)
 
     def weight(*shape: int) -> Operand:
-        if format not in native.formats():
+        if format not in FORMATS:
             return Sketch((*groups, *shape), format)
         needs.quantize(Sketch((*groups, *shape), "float32"), format)
         return needs.pack(needs.quantize(Sketch((*groups, *shape), dtype), format))
@@ -81,7 +82,7 @@ def _add_layer(needs: Needs, n: int, k: int, arguments: argparse.Namespace) -> N
         needs.quantize(x, kind)
     for gain in (None, Sketch((k,), dtype)):
         needs.norms(k, dtype, gain)
-        if kind != dtype and native.format_info(kind)[2] == 1:  # its scales are local to a row
+        if kind != dtype and FORMATS[kind].block_rows == 1:  # its scales are local to a row
             needs.norms(k, dtype, gain, kind)
     w = weight(n, k)
     for bias, batch_invariant in itertools.product((None, Sketch((n,), dtype)), (False, True)):

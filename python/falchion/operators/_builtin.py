@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from falchion._ops.backends import is_torch, on_torch
+from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, quantize
 from falchion._ops.tensors import Tensor
@@ -181,7 +182,7 @@ def _dense(dtype: str, *groups: int) -> Tensor:
 
 
 def _quantized(*groups: int) -> list[QuantizedTensor]:
-    return [quantize(_dense("float32", *groups), format) for format in sorted(native.formats())]
+    return [quantize(_dense("float32", *groups), format) for format in sorted(FORMATS)]
 
 
 @FalchionProvider.register

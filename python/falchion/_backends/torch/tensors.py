@@ -175,7 +175,7 @@ def _check_memory(operation: str, name: str, tensor: Tensor) -> None:
 
 def _static(tensor: Tensor) -> Tensor:
     """As mark_static_address(), without the compiler's import. Its CUDA graphs copy any other input on each replay."""
-    vars(tensor)["_dynamo_static_input_type"] = "unguarded"
+    tensor._dynamo_static_input_type = "unguarded"
     return tensor
 
 
