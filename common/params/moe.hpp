@@ -19,7 +19,7 @@ struct MoeParams {
   Rows weights;
   Rows out;
   Rows gathered;   ///< x's rows by position. These and the next start on multiples of 16 bytes, and are padded to them
-  Rows projected;  ///< the second product's
+  Rows projected;  ///< the second product's, of projected_type()
   int32_t* positions = nullptr;
   int32_t* ends = nullptr;  ///< of each expert's positions
   /// [expert][segment]: how many of a segment's slots go to that expert or a lower one.
@@ -27,6 +27,11 @@ struct MoeParams {
   int experts = 0;
   int top_k = 0;
   int slots = 0;
+
+  /// FP16 has too little range for an expert's result before its weight, or for the activation before `down`.
+  FALCHION_HOST_DEVICE static constexpr DType projected_type(DType x) {
+    return x == DType::kFloat16 ? DType::kFloat32 : x;
+  }
 
   /// More slots than kMostCompared are first counted in segments, at most one for each thread of a CTA.
   [[nodiscard]] FALCHION_HOST_DEVICE int segment_slots() const { return greater(ceil_div(slots, kThreads), 128); }
@@ -36,6 +41,21 @@ struct MoeParams {
 
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* id_address(int slot) const {
     return ids.row(slot / top_k) + slot % top_k * ids.column_stride;
+  }
+};
+
+/// From FP32 rows to FP16, each under a power of two of its own. Rows start on multiples of 16 bytes, and are padded.
+struct RescaleParams {
+  Rows from;
+  Rows to;
+  float* scales = nullptr;
+  GroupOffsets groups;  ///< rows past the last were never written, and are left alone
+
+  [[nodiscard]] FALCHION_HOST_DEVICE int rows() const { return groups.ends[groups.groups - 1]; }
+
+  /// Of the scale that brings a row's largest magnitude to [2^14, 2^15).
+  FALCHION_HOST_DEVICE static int exponent_for(uint32_t peak_bits) {
+    return greater(int(peak_bits >> 23) - 127 - 14, -126);
   }
 };
 

@@ -62,6 +62,11 @@ struct PortableConfig {
 
   bool operator==(const PortableConfig&) const = default;
 
+  /// Whether A may have global scales. Dense tokens have them only between the products of an FP16 mixture of experts.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool scales_rows() const {
+    return a.scaled || (grouped && a.element == DType::kFloat16);
+  }
+
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int element_bytes() const {
     return compute_type == ComputeType::kInt8 ? 1 : compute_type < ComputeType::kTf32 ? 2 : 4;
   }

@@ -131,7 +131,7 @@ int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const O
 
 /// A mixture of experts: each row of x (..., K) goes through gate_up[e], the activation and down[e] for every e in its
 /// row of expert_ids (..., top_k), and `out` is the sum of those results times expert_weights (..., top_k). Both
-/// projections and the sum are rounded to x's type.
+/// projections and the sum are rounded to x's type, but in FP16 the projections keep FP32's range.
 ///
 /// Ids are int32 or int64, and one that names no expert, such as -1, is skipped.
 void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,

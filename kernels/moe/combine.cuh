@@ -13,6 +13,8 @@ FALCHION_DEVICE void combine(const MoeParams& params) {
   using T = TypeOf<D>;
   constexpr int kLength = 16 / sizeof(T);
   using Values = Chunk<T, kLength>;
+  using Wide = TypeOf<MoeParams::projected_type(D)>;
+  using Projected = Chunk<Wide, kLength>;
   constexpr int kAtOnce = 4;  // slots, which share their trips to memory
 
   const int width = int(params.out.width);
@@ -21,7 +23,7 @@ FALCHION_DEVICE void combine(const MoeParams& params) {
   const int column = int(blockIdx.x % parts * MoeParams::kThreads + threadIdx.x) * kLength;
   const int32_t* const positions = params.positions + token * params.top_k;
   const uint8_t* const weights = params.weights.row(token);
-  const uint8_t* const projected = params.projected.data + column * int64_t{sizeof(T)};
+  const uint8_t* const projected = params.projected.data + column * int64_t{sizeof(Wide)};
   uint8_t* const out = params.out.row(token) + column * params.out.column_stride;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -32,14 +34,14 @@ FALCHION_DEVICE void combine(const MoeParams& params) {
   for (int first = 0; first < params.top_k; first += kAtOnce) {
     int position[kAtOnce];
     float weight[kAtOnce];
-    Values values[kAtOnce] = {};
+    Projected values[kAtOnce] = {};
     FALCHION_UNROLL
     for (int i = 0; i < kAtOnce; ++i)
       position[i] = first + i < params.top_k ? positions[first + i] : MoeParams::kSkipped;
     FALCHION_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       if (position[i] == MoeParams::kSkipped) continue;
-      values[i] = *reinterpret_cast<const Values*>(projected + position[i] * params.projected.level[0].stride);
+      values[i] = *reinterpret_cast<const Projected*>(projected + position[i] * params.projected.level[0].stride);
     }
     FALCHION_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {

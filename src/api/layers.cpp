@@ -6,33 +6,17 @@
 namespace falchion::detail {
 namespace {
 
-bool on_cpu(const LayerCall& call) { return call.device.kind == Device::Kind::kCpu; }
-
 /// For rows of one level.
 int64_t bytes_of_rows(const Rows& rows) { return rows.count * rows.level[0].stride; }
 
-/// A layer's own parts of a workspace have been handed out, and its products have the rest.
-struct Placed {
-  TensorSpan for_products;
-  int64_t total_bytes;
-};
+// A layer's own parts come first in its workspace, and its products take turns with the rest.
 
-Placed with_rest(const LayerCall& call, cuda::WorkspaceParts& parts, int64_t bytes) {
-  const uint8_t* const rest = parts.take(bytes);
-  return {TensorSpan::contiguous(rest, DType::kUint8, {bytes}, call.device), parts.bytes_needed()};
-}
-
-// Over a null workspace these only count.
-
-Placed place(const LayerCall& call, QuantizedLinearProblem& problem, void* workspace) {
-  cuda::WorkspaceParts parts(workspace);
+void place(QuantizedLinearProblem& problem, cuda::WorkspaceParts& parts) {
   problem.product.out.data = problem.quantize.params.dense.data = parts.take(bytes_of_rows(problem.product.out));
-  return with_rest(call, parts, call.workspace_bytes(problem.product));
 }
 
-Placed place(const LayerCall& call, MoeProblem& problem, void* workspace) {
-  auto& [params, gate_up, down] = problem;
-  cuda::WorkspaceParts parts(workspace);
+void place(MoeProblem& problem, cuda::WorkspaceParts& parts) {
+  auto& [params, gate_up, rescale, down] = problem;
   const auto integers = [&](int64_t count) { return reinterpret_cast<int32_t*>(parts.take(count * 4)); };
   params.positions = integers(params.slots);
   params.ends = integers(params.experts);
@@ -44,108 +28,111 @@ Placed place(const LayerCall& call, MoeProblem& problem, void* workspace) {
   params.gathered.data = params.projected.data = gate_up.a.data.data = down.out.data =
       parts.take(greater(bytes_of_rows(params.gathered), bytes_of_rows(params.projected)));
   gate_up.out.data = down.a.data.data = parts.take(bytes_of_rows(gate_up.out));
-  return with_rest(call, parts, greater(call.workspace_bytes(gate_up), call.workspace_bytes(down)));
+  if (!rescale) return;
+  down.a.data.data = parts.take(bytes_of_rows(down.a.data));
+  down.a.global_scale.data = parts.take(bytes_of_rows(down.a.global_scale));
+  *rescale = {gate_up.out, down.a.data, reinterpret_cast<float*>(down.a.global_scale.data), *down.groups};
 }
 
-/// Places the problem in the caller's workspace, or on the CPU in `own`, and returns what is left for its products.
+/// A layer with its own parts placed: in the workspace on offer, or on the CPU in memory of its own.
 template <class Problem>
-TensorSpan settle(const LayerCall& call, Problem& problem, const std::optional<TensorSpan>& workspace,
-                  std::unique_ptr<uint8_t[]>& own) {
-  const int64_t needed = place(call, problem, nullptr).total_bytes;
-  if (on_cpu(call)) {
-    own = std::make_unique_for_overwrite<uint8_t[]>(needed);
-    return place(call, problem, own.get()).for_products;
-  }
-  check_workspace_size(call.check, workspace, needed);
-  return place(call, problem, workspace ? workspace->data : nullptr).for_products;
-}
-
-/// A product's best operator, which may run faster with a workspace that it can do without.
-class BestProduct {
+class Placed {
  public:
-  BestProduct(const LayerCall& call, const GemmProblem& problem)
-      : call_(call), problem_(problem), dispatch_(call.check, problem, call.device), best_(dispatch_.best()) {
-    if (call.may_stream && best_.family == &cuda::hopper_gemm_family() && !problem.is_empty()) {
-      plan_ = cuda::plan_given_workspace(call.device.index, problem);
-    }
-    bytes_ = plan_ ? cuda::hopper_plan_workspace_bytes(problem, *plan_) : dispatch_.workspace_bytes(best_);
+  Placed(const Launcher& launcher, Problem given, const cuda::Offer& offer)
+      : problem(std::move(given)), offer_(offer), parts_(offer.data) {
+    place(problem, parts_);
+    if (launcher.queue()) return;
+    own_ = std::make_unique_for_overwrite<uint8_t[]>(parts_.bytes_needed());
+    offer_ = {own_.get(), parts_.bytes_needed()};
+    parts_ = cuda::WorkspaceParts(offer_.data);
+    place(problem, parts_);
   }
 
-  [[nodiscard]] int64_t workspace_bytes() const { return bytes_; }
+  [[nodiscard]] cuda::Offer for_products() const { return parts_.rest_of(offer_); }
 
-  void run(const std::optional<TensorSpan>& workspace, Stream stream) const {
-    if (problem_.groups && on_cpu(call_)) check_offsets(call_.check, *problem_.groups);
-    if (bytes_in(workspace) < bytes_) return dispatch_.run(best_, workspace, stream);
-    void* const data = workspace ? workspace->data : nullptr;
-    if (!plan_) return dispatch_.launch(best_, data, stream);
-    cuda::run_hopper_plan(cuda::Queue(call_.device.index, stream), problem_, *plan_, data);
+  /// The size of a workspace that has room for products that need so much, unless this one has.
+  [[nodiscard]] std::optional<int64_t> wanted_with(int64_t product_bytes) const {
+    cuda::WorkspaceParts all = parts_;
+    all.take(product_bytes);
+    return all.bytes_needed() > offer_.bytes ? std::optional(all.bytes_needed()) : std::nullopt;
   }
+
+  Problem problem;
 
  private:
-  const LayerCall& call_;
-  const GemmProblem& problem_;
-  Dispatch<GemmProblem> dispatch_;
-  Operator<GemmProblem> best_;
-  std::optional<cuda::GemmPlan> plan_;
-  int64_t bytes_;
+  cuda::Offer offer_;
+  cuda::WorkspaceParts parts_;
+  std::unique_ptr<uint8_t[]> own_;
 };
 
-}  // namespace
+// Each of these plans a whole layer. If that fits the offer it runs, and returns 0. If not it returns what it needs.
 
-int64_t LayerCall::workspace_bytes(const GemmProblem& problem) const {
-  return BestProduct(*this, problem).workspace_bytes();
-}
-
-int64_t LayerCall::run_or_ask(const GemmProblem& problem, const std::optional<TensorSpan>& workspace,
-                              Stream stream) const {
-  const BestProduct best(*this, problem);
-  if (best.workspace_bytes() > bytes_in(workspace)) return best.workspace_bytes();
-  best.run(workspace, stream);
+int64_t attempt(const Launcher& launcher, const GemmProblem& problem, const cuda::Offer& offer) {
+  const cuda::AnyPlan plan = launcher.plan_or_fall_back(problem, offer);
+  if (plan->workspace_bytes() > offer.bytes) return plan->workspace_bytes();
+  if (problem.groups && !launcher.queue()) check_offsets(launcher.check(), *problem.groups);
+  plan->run();
   return 0;
 }
 
-int64_t LayerCall::workspace_bytes(QuantizedLinearProblem problem) const {
-  return on_cpu(*this) ? 0 : place(*this, problem, nullptr).total_bytes;
+int64_t attempt(const Launcher& launcher, const QuantizedLinearProblem& problem, const cuda::Offer& offer) {
+  const Placed layer(launcher, problem, offer);
+  const cuda::AnyPlan product = launcher.plan(layer.problem.product, layer.for_products());
+  if (const auto wanted = layer.wanted_with(product->workspace_bytes())) return *wanted;
+  product->run();
+  launcher.plan(layer.problem.quantize)->run();
+  return 0;
 }
 
-int64_t LayerCall::workspace_bytes(MoeProblem problem) const {
-  return on_cpu(*this) ? 0 : place(*this, problem, nullptr).total_bytes;
-}
-
-void LayerCall::run(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
-  BestProduct(*this, problem).run(workspace, stream);
-}
-
-void LayerCall::run(QuantizedLinearProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
-  if (may_stream && bytes_in(workspace) < workspace_bytes(problem)) {
-    return LayerCall{check, device, false}.run(std::move(problem), workspace, stream);
-  }
-  std::unique_ptr<uint8_t[]> own;
-  const TensorSpan rest = settle(*this, problem, workspace, own);
-  run(problem.product, rest, stream);
-  const Dispatch dispatch(check, problem.quantize, device);
-  dispatch.run(dispatch.best(), {}, stream);
-}
-
-void LayerCall::run(MoeProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
-  const MoeParams& params = problem.params;
-  if (params.out.count == 0 || params.out.width == 0) return;
-  std::unique_ptr<uint8_t[]> own;
-  const TensorSpan rest = settle(*this, problem, workspace, own);
-  const auto step = [&](void (*cpu_step)(const MoeParams&), void (*gpu_step)(const cuda::Queue&, const MoeParams&)) {
-    on_cpu(*this) ? cpu_step(params) : gpu_step(cuda::Queue(device.index, stream), params);
-  };
+int64_t attempt(const Launcher& launcher, const MoeProblem& problem, const cuda::Offer& offer) {
+  if (problem.params.out.count == 0 || problem.params.out.width == 0) return 0;
+  const Placed layer(launcher, problem, offer);
+  const auto& [params, gate_up, rescale, down] = layer.problem;
+  const cuda::AnyPlan first = launcher.plan(gate_up, layer.for_products());
+  const cuda::AnyPlan second = launcher.plan(down, layer.for_products());
+  if (const auto wanted = layer.wanted_with(greater(first->workspace_bytes(), second->workspace_bytes())))
+    return *wanted;
   if (params.slots > 0) {
-    step(cpu::route_tokens, cuda::route_tokens);
-    run(problem.gate_up, rest, stream);
-    run(problem.down, rest, stream);
+    launcher.run(params, cpu::route_tokens, cuda::route_tokens);
+    first->run();
+    if (rescale) launcher.run(*rescale, cpu::rescale_rows, cuda::rescale_rows);
+    second->run();
   }
-  step(cpu::combine_experts, cuda::combine_experts);
+  launcher.run(params, cpu::combine_experts, cuda::combine_experts);
+  return 0;
+}
+
+}  // namespace
+
+template <class Problem>
+int64_t LayerCall::workspace_bytes(const Problem& problem) const {
+  constexpr cuda::Offer kNothingFits{.bytes = -1, .can_grow = true};
+  return device.kind == Device::Kind::kCpu ? 0 : attempt(Launcher(check, device, nullptr), problem, kNothingFits);
+}
+
+template <class Problem>
+void LayerCall::run(const Problem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
+  check_workspace_size(check, workspace, attempt(Launcher(check, device, stream), problem, offer_of(workspace, false)));
+}
+
+template <class Problem>
+int64_t LayerCall::run_or_ask(const Problem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const {
+  return attempt(Launcher(check, device, stream), problem, offer_of(workspace, true));
 }
 
 void LayerCall::run(const UngroupedRows& rows, Stream stream) const {
-  if (on_cpu(*this)) return cpu::clear_ungrouped_rows(rows);
-  cuda::clear_ungrouped_rows(cuda::Queue(device.index, stream), rows);
+  Launcher(check, device, stream).run(rows, cpu::clear_ungrouped_rows, cuda::clear_ungrouped_rows);
 }
+
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a type
+#define FALCHION_LAYER(Problem)                                                                 \
+  template int64_t LayerCall::workspace_bytes(const Problem&) const;                            \
+  template void LayerCall::run(const Problem&, const std::optional<TensorSpan>&, Stream) const; \
+  template int64_t LayerCall::run_or_ask(const Problem&, const std::optional<TensorSpan>&, Stream) const
+// NOLINTEND(bugprone-macro-parentheses)
+
+FALCHION_LAYER(GemmProblem);
+FALCHION_LAYER(QuantizedLinearProblem);
+FALCHION_LAYER(MoeProblem);
 
 }  // namespace falchion::detail

@@ -6,23 +6,23 @@
 
 namespace falchion::detail {
 
-/// The operation whose layer it is, and where it runs.
+/// The operation whose layer it is, and where it runs. A Problem is a GemmProblem, a QuantizedLinearProblem or a
+/// MoeProblem.
 struct LayerCall {
   Check check;
   Device device;
-  bool may_stream = true;  ///< whether workspaces make room for stream-K's sums
 
-  /// Zero on the CPU, where run() allocates what it needs.
-  [[nodiscard]] int64_t workspace_bytes(const GemmProblem& problem) const;
-  [[nodiscard]] int64_t workspace_bytes(QuantizedLinearProblem problem) const;
-  [[nodiscard]] int64_t workspace_bytes(MoeProblem problem) const;
+  /// With which it is fastest. Zero on the CPU, where run() allocates what it needs.
+  template <class Problem>
+  [[nodiscard]] int64_t workspace_bytes(const Problem& problem) const;
 
-  void run(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
-  void run(QuantizedLinearProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
-  void run(MoeProblem problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
+  /// As fast as the workspace allows. Throws if it is too small for any plan.
+  template <class Problem>
+  void run(const Problem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
 
-  /// Runs and returns 0, or else returns workspace_bytes() if that is more than it was given.
-  int64_t run_or_ask(const GemmProblem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
+  /// Runs the fastest plan and returns 0, or else returns the size of the workspace that this needs.
+  template <class Problem>
+  int64_t run_or_ask(const Problem& problem, const std::optional<TensorSpan>& workspace, Stream stream) const;
 
   void run(const UngroupedRows& rows, Stream stream) const;
 };

@@ -13,8 +13,7 @@ namespace {
 
 template <class Problem>
 void run_best(const detail::Check& check, const Problem& problem, Device device, Stream stream) {
-  const detail::Dispatch dispatch(check, problem, device);
-  dispatch.run(dispatch.best(), {}, stream);
+  detail::Launcher(check, device, stream).plan(problem)->run();
 }
 
 detail::AnyOperand any(const Operand& operand) {

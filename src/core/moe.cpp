@@ -25,7 +25,10 @@ void check_choices(Argument ids, Argument weights, Argument x) {
 /// Makes a projection a grouped product between rows of the workspace.
 void complete(GemmProblem& p, int64_t slots, DType dtype) {
   p.a = {.data = padded_rows(slots, p.b.columns, dtype), .rows = slots, .columns = p.b.columns};
-  p.out = padded_rows(slots, p.out.width, dtype);
+  // Padded as rows of `dtype` would be, so that a vector of those never spans two rows of a wider type.
+  const int64_t width = p.out.width;
+  p.out = padded_rows(slots, padded_pitch(width, dtype) / bytes_of(dtype), MoeParams::projected_type(dtype));
+  p.out.width = width;
   check_size(kCheck, p);
   p.groups = GroupOffsets{.stride = 1, .groups = int(p.b.matrices), .tokens = int(slots)};
 }
@@ -65,6 +68,11 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
   const int64_t slots = tensors.expert_ids.shape.product();
   complete(gate_up, slots, dtype);
   complete(down, slots, dtype);
+  std::optional<RescaleParams> rescale;
+  if (gate_up.out.dtype != dtype && gate_up.b.matrices > 0) {
+    rescale.emplace();
+    down.a.global_scale = rows_of(TensorSpan::contiguous(nullptr, DType::kFloat32, {slots, 1}));
+  }
   return {{.x = rows_of(tensors.x),
            .ids = rows_of(tensors.expert_ids),
            .weights = rows_of(tensors.expert_weights),
@@ -75,6 +83,7 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
            .top_k = int(tensors.expert_ids.shape.back()),
            .slots = int(slots)},
           gate_up,
+          rescale,
           down};
 }
 

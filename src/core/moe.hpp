@@ -10,6 +10,7 @@ namespace falchion::detail {
 struct MoeProblem {
   MoeParams params;
   GemmProblem gate_up;
+  std::optional<RescaleParams> rescale;  ///< where the first product's result is wider than the second's tokens
   GemmProblem down;
 };
 

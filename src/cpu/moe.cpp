@@ -42,6 +42,21 @@ void route_tokens(const MoeParams& params) {
   });
 }
 
+void rescale_rows(const RescaleParams& params) {
+  parallel_for(params.rows(), params.from.width, [&](int64_t begin, int64_t end) {
+    std::vector<float> values(params.from.width);
+    for (int64_t row = begin; row < end; ++row) {
+      load_row(params.from, row, values.data());
+      uint32_t peak = 0;
+      for (const float value : values) peak = greater(peak, magnitude_bits(value));
+      const int exponent = RescaleParams::exponent_for(peak);
+      for (float& value : values) value *= power_of_two(-exponent);
+      store_row(params.to, row, values.data());
+      params.scales[row] = power_of_two(exponent);
+    }
+  });
+}
+
 void combine_experts(const MoeParams& params) {
   const int64_t width = params.out.width;
   parallel_for(params.out.count, width * params.top_k, [&](int64_t begin, int64_t end) {

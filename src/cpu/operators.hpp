@@ -17,6 +17,7 @@ void unpack(const PackParams& params);
 void copy_quantized(const QuantizedCopy& params);
 void gemm(const GemmProblem& problem);
 void route_tokens(const MoeParams& params);
+void rescale_rows(const RescaleParams& params);
 void combine_experts(const MoeParams& params);
 void clear_ungrouped_rows(const UngroupedRows& params);
 

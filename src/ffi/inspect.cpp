@@ -13,18 +13,6 @@ namespace {
 
 using Record = tvm::ffi::Map<String, Any>;
 
-std::vector<cuda::KernelSource> catalog(int target) {
-  std::vector<cuda::KernelSource> sources = cuda::quantize_catalog(target);
-  const auto append = [&](const auto& more) { sources.insert(sources.end(), more.begin(), more.end()); };
-  append(cuda::rms_norm_catalog(target));
-  append(cuda::moe_catalog());
-  append(cuda::pack_catalog());
-  append(cuda::prepare_catalog(target));
-  append(cuda::portable_gemm_catalog());
-  if (target == 90) append(cuda::hopper_gemm_catalog());
-  return sources;
-}
-
 template <class Visit>
 Any with_narrow_type(const Check& check, const std::string& name, const Visit& visit) {
   if (name == "float16") return visit(Float16{});
@@ -117,7 +105,8 @@ FALCHION_FFI(format_info, "format_info") {
 
 FALCHION_FFI(kernel_names, "kernel_names") {
   Array<String> names;
-  for (const cuda::KernelSource& source : catalog(call.value<int>("target", "an int"))) names.push_back(source.name);
+  for (const cuda::KernelSource& source : cuda::catalog(call.value<int>("target", "an int")))
+    names.push_back(source.name);
   return names;
 }
 
@@ -125,7 +114,7 @@ FALCHION_FFI(kernel_names, "kernel_names") {
 FALCHION_FFI(compile_kernel, "compile_kernel") {
   const int target = call.value<int>("target", "an int");
   const std::string name = call.text("name");
-  for (const cuda::KernelSource& source : catalog(target)) {
+  for (const cuda::KernelSource& source : cuda::catalog(target)) {
     if (source.name != name) continue;
     const cuda::Cubin cubin = cuda::compile(source, target);
     return Array<Any>{tvm::ffi::Bytes(cubin.image), cubin.log};

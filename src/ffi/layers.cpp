@@ -3,43 +3,33 @@
 #include "api/layers.hpp"
 
 #include "api/registry.hpp"
-#include "cuda/ops/gemm/sm90/planner.hpp"
+#include "cuda/ops/gemm/tuning.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
 namespace {
 
-template <class Problem>
-int64_t run_or_ask(const LayerCall& layer, const Problem& problem, const Workspace& workspace) {
-  if (const int64_t needed = layer.workspace_bytes(problem); needed > bytes_in(workspace)) return needed;
-  layer.run(problem, workspace, current_stream(layer.device));
-  return 0;
+template <class Arguments>
+int64_t run_or_ask(const Call& call, const Arguments& layer) {
+  return LayerCall{call.check(), layer.device}.run_or_ask(layer.problem, layer.workspace, current_stream(layer.device));
 }
 
-struct LinearCall : LinearArguments {
-  Check check;
+/// A call of linear whose plans are asked about.
+struct TunedCall : LinearArguments {
+  Launcher launcher;
 
-  explicit LinearCall(Call& call) : LinearArguments(call), check(call.check()) {}
+  explicit TunedCall(Call& call) : LinearArguments(call), launcher(call.check(), device, current_stream(device)) {}
 
-  [[nodiscard]] Dispatch<GemmProblem> dispatch() const { return {check, problem, device}; }
-
-  [[nodiscard]] bool has_plans() const {
-    return !problem.is_empty() && dispatch().best().family == &cuda::hopper_gemm_family();
-  }
-  [[nodiscard]] cuda::Planner& planner() const { return cuda::Planner::of(cuda::Queue(device.index, nullptr)); }
-
-  /// The cost model's choice first.
-  [[nodiscard]] std::vector<cuda::GemmPlan> plans() const {
-    return has_plans() ? cuda::rank_plans(cuda::hopper_shape(problem), planner().machine())
-                       : std::vector<cuda::GemmPlan>();
+  [[nodiscard]] std::vector<cuda::AnyPlan> candidates() const {
+    return launcher.candidates(problem, workspace ? workspace->data : nullptr);
   }
 
-  /// Reads an index into plans(), which follows all the options.
-  [[nodiscard]] cuda::GemmPlan read_plan(Call& call) const {
-    const std::vector<cuda::GemmPlan> all = plans();
+  /// Reads an index into candidates(), which follows all the options.
+  [[nodiscard]] cuda::AnyPlan read_plan(Call& call) const {
+    std::vector<cuda::AnyPlan> all = candidates();
     const auto index = call.value<size_t>("plan", "an int");
-    check.value(index < all.size(), "there are ", all.size(), " plans, but plan ", index, " was asked for");
-    return all[index];
+    call.check().value(index < all.size(), "there are ", all.size(), " plans, but plan ", index, " was asked for");
+    return std::move(all[index]);
   }
 };
 
@@ -65,11 +55,7 @@ struct QuantizedLinearCall {
 }  // namespace
 
 // With offsets it is grouped_linear.
-FALCHION_FFI(linear, "linear") {
-  const LinearCall linear(call);
-  return LayerCall{linear.check, linear.device}.run_or_ask(linear.problem, linear.workspace,
-                                                           current_stream(linear.device));
-}
+FALCHION_FFI(linear, "linear") { return run_or_ask(call, LinearArguments(call)); }
 
 // Returns linear with this w, which is then read only once. It takes a dense x, out and the options. The caller keeps
 // w's tensors alive.
@@ -93,59 +79,52 @@ FALCHION_FFI(clear_ungrouped_rows, "grouped_linear") {
   return {};
 }
 
-FALCHION_FFI(linear_into_quantized, "linear") {
-  const QuantizedLinearCall linear(call);
-  return run_or_ask({call.check(), linear.device}, linear.problem, linear.workspace);
-}
+FALCHION_FFI(linear_into_quantized, "linear") { return run_or_ask(call, QuantizedLinearCall(call)); }
 
 FALCHION_FFI(linear_into_quantized_workspace_bytes, "linear") {
   const QuantizedLinearCall linear(call);
   return LayerCall{call.check(), linear.device}.workspace_bytes(linear.problem);
 }
 
-FALCHION_FFI(moe, "moe") {
-  const MoeArguments moe(call);
-  return run_or_ask({call.check(), moe.device}, moe.problem, moe.workspace);
+FALCHION_FFI(linear_workspace_bytes, "linear") {
+  const LinearArguments linear(call);
+  return LayerCall{call.check(), linear.device}.workspace_bytes(linear.problem);
 }
 
-// The Hopper plan or the other GPU operator that runs, or None on the CPU.
+FALCHION_FFI(moe, "moe") { return run_or_ask(call, MoeArguments(call)); }
+
+// The name of the plan that runs on a GPU, or of the operator where there is nothing to run. None on the CPU.
 FALCHION_FFI(linear_kernel, "linear") {
-  const LinearCall linear(call);
-  if (linear.has_plans()) return linear.planner().best(cuda::hopper_shape(linear.problem), {}).name();
-  const Operator op = linear.dispatch().ranked({}).at(0);
-  return op.family ? Any(op.name()) : Any();
+  const TunedCall linear(call);
+  if (!linear.launcher.queue()) return {};
+  if (linear.problem.is_empty()) return Dispatch(call.check(), linear.problem, linear.device).ranked({}).at(0).name();
+  return linear.launcher.plan(linear.problem, {.can_grow = true})->summary().name;
 }
 
-// The name, predicted microseconds and workspace of each Hopper plan, the cost model's choice first.
+// The name, predicted microseconds and workspace of each plan that tuning may choose, the cost model's choice first.
 FALCHION_FFI(linear_plans, "linear") {
-  const LinearCall linear(call);
+  const TunedCall linear(call);
   Array<Any> plans;
-  for (const cuda::GemmPlan& plan : linear.plans()) {
-    plans.push_back(
-        Array<Any>{plan.name(), plan.microseconds, cuda::hopper_plan_workspace_bytes(linear.problem, plan)});
+  for (const cuda::AnyPlan& plan : linear.candidates()) {
+    const cuda::PlanSummary summary = plan->summary();
+    plans.push_back(Array<Any>{summary.name, summary.microseconds, plan->workspace_bytes()});
   }
   return plans;
 }
 
-FALCHION_FFI(linear_workspace_bytes, "linear") {
-  const LinearCall linear(call);
-  return LayerCall{linear.check, linear.device}.workspace_bytes(linear.problem);
-}
-
 FALCHION_FFI(linear_with_plan, "linear") {
-  const LinearCall linear(call);
-  const cuda::GemmPlan plan = linear.read_plan(call);
-  check_workspace_size(linear.check, linear.workspace, cuda::hopper_plan_workspace_bytes(linear.problem, plan));
-  cuda::run_hopper_plan(cuda::Queue(linear.device.index, current_stream(linear.device)), linear.problem, plan,
-                        linear.workspace ? linear.workspace->data : nullptr);
+  const TunedCall linear(call);
+  const cuda::AnyPlan plan = linear.read_plan(call);
+  check_workspace_size(call.check(), linear.workspace, plan->workspace_bytes());
+  plan->run();
   return {};
 }
 
 FALCHION_FFI(keep_plan, "tune") {
-  const LinearCall linear(call);
-  const std::string plan = linear.read_plan(call).name();
-  const cuda::GemmShape shape = cuda::hopper_shape(linear.problem);
-  cuda::Tuning(cuda::Tuning::default_file()).record(cuda::gpu(linear.device.index).name, shape.name(), shape.m, plan);
+  const TunedCall linear(call);
+  const cuda::PlanSummary plan = linear.read_plan(call)->summary();
+  const cuda::Machine machine(*linear.launcher.queue());
+  cuda::Tuning(cuda::Tuning::default_file()).record(machine.name(), plan.shape, plan.tokens, plan.name);
   return {};
 }
 

@@ -8,8 +8,7 @@ namespace {
 Any run_norm(Call& call) {
   const NormArguments arguments(call);
   const NormParams params = arguments.problem({});
-  const Dispatch dispatch(call.check(), params, arguments.device());
-  dispatch.run(dispatch.best(), {}, current_stream(arguments.device()));
+  Launcher(call.check(), arguments.device(), current_stream(arguments.device())).plan(params)->run();
   return {};
 }
 

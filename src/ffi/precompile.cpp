@@ -74,7 +74,7 @@ FALCHION_FFI(linear_needs, "linear") {
 FALCHION_FFI(moe_needs, "moe") {
   const int target = read_target(call);
   const MoeProblem problem = MoeArguments(call).problem;
-  Sources sources = cuda::moe_kernels(problem.params);
+  Sources sources = cuda::moe_kernels(problem);
   for (const GemmProblem* product : {&problem.gate_up, &problem.down}) {
     std::ranges::move(kernels_of(call, *product, target), std::back_inserter(sources));
   }

@@ -16,7 +16,7 @@ Any with_arguments_type(const std::string& operation, const Visit& visit) {
   return visit.template operator()<GemmArguments>();
 }
 
-/// Reads an operation's name and its arguments, checks them, and calls visit(dispatch, operators, device).
+/// Reads an operation's name and its arguments, checks them, and calls visit(dispatch, operators).
 template <class Visit>
 Any with_dispatch(Call& call, const std::optional<TensorSpan>& workspace, const Visit& visit) {
   return with_arguments_type(call.text("the operation"), [&]<class Arguments>() -> Any {
@@ -24,8 +24,7 @@ Any with_dispatch(Call& call, const std::optional<TensorSpan>& workspace, const 
     const Arguments arguments(call);
     const auto problem = arguments.problem(workspace);
     using Problem = std::remove_const_t<decltype(problem)>;
-    return visit(Dispatch(call.check(), problem, arguments.device()), registered_operators<Problem>(),
-                 arguments.device());
+    return visit(Dispatch(call.check(), problem, arguments.device()), registered_operators<Problem>());
   });
 }
 
@@ -48,12 +47,12 @@ FALCHION_FFI(operators, "operators") {
 }
 
 FALCHION_FFI(check_arguments, "operators") {
-  return with_dispatch(call, {}, [](const auto&, auto, Device) { return Any(); });
+  return with_dispatch(call, {}, [](const auto&, auto) { return Any(); });
 }
 
 FALCHION_FFI(rank_operators, "operators") {
   const std::optional<int> target = target_of(call);
-  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators, Device) {
+  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators) {
     std::vector<int64_t> indices;
     for (const auto& op : dispatch.ranked(target))
       indices.push_back(std::ranges::find(operators, op) - operators.begin());
@@ -64,7 +63,7 @@ FALCHION_FFI(rank_operators, "operators") {
 FALCHION_FFI(operator_obstacle, "operators") {
   const auto index = call.value<size_t>("the operator", "an int");
   const std::optional<int> target = target_of(call);
-  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators, Device) {
+  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators) {
     const std::optional<std::string> obstacle = dispatch.obstacle(operators[index], target);
     return obstacle ? Any(*obstacle) : Any();
   });
@@ -72,34 +71,37 @@ FALCHION_FFI(operator_obstacle, "operators") {
 
 FALCHION_FFI(operator_workspace_bytes, "operators") {
   const auto index = call.value<size_t>("the operator", "an int");
-  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators, Device) {
-    return dispatch.workspace_bytes(operators[index]);
-  });
+  return with_dispatch(
+      call, {}, [&](const auto& dispatch, auto operators) { return dispatch.workspace_bytes(operators[index]); });
 }
 
 FALCHION_FFI(compile_operator, "operators") {
   const auto index = call.value<size_t>("the operator", "an int");
   const int target = call.value<int>("the target", "an int");
-  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators, Device) {
+  return with_dispatch(call, {}, [&](const auto& dispatch, auto operators) {
     Array<String> names;
     for (const std::string& name : dispatch.compile(operators[index], target)) names.push_back(name);
     return names;
   });
 }
 
-// Returns 0 when it has run. If it needs a workspace and has none it does nothing, and returns the size.
+// Returns 0 when it has run. If it is fastest with a workspace and has none it does nothing, and returns the size.
 FALCHION_FFI(run_operator, "operators") {
   const auto index = call.value<size_t>("the operator", "an int");
   const std::optional<int64_t> stream = call.optional<int64_t>("stream", "an int");
   const std::optional<TensorSpan> workspace = call.optional_tensor("workspace");
-  return with_dispatch(call, workspace, [&](const auto& dispatch, auto operators, Device device) -> int64_t {
-    const auto op = operators[index];
-    if (const auto obstacle = dispatch.obstacle(op, {})) {
-      call.check().fail(Error::Kind::kValue, op.name(), " does not support these arguments: ", *obstacle);
+  return with_dispatch(call, workspace, [&](const auto& dispatch, auto operators) -> int64_t {
+    const auto& op = operators[index];
+    if (const auto cause = dispatch.wrong_device(op, {})) {
+      call.check().fail(Error::Kind::kValue, op.name(), " does not support these arguments: ", *cause);
     }
-    if (const int64_t needed = dispatch.workspace_bytes(op); needed > 0 && !workspace) return needed;
+    const Device device = dispatch.device();
     // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has the handle only as a number
-    dispatch.run(op, workspace, stream ? reinterpret_cast<Stream>(*stream) : current_stream(device));
+    const Launcher launcher(call.check(), device, stream ? reinterpret_cast<Stream>(*stream) : current_stream(device));
+    const cuda::AnyPlan plan = launcher.plan_or_fall_back(dispatch.problem(), offer_of(workspace, !workspace), &op);
+    if (plan->workspace_bytes() > 0 && !workspace) return plan->workspace_bytes();
+    check_workspace_size(call.check(), workspace, plan->workspace_bytes());
+    plan->run();
     return 0;
   });
 }

@@ -75,14 +75,11 @@ TEST_F(Layer, RefusesAMisalignedPackedBuffer) {
       error_of([&] { pack(q, misaligned); }).starts_with("pack: a packed buffer must start on a multiple of 16"));
 }
 
-TEST_F(Layer, AGpuCallWithTooLittleWorkspaceSaysHowMuchItNeeds) {
+TEST_F(Layer, AWorkspaceIsSizedWithNoGpu) {
   x.device = out.device = q.data.device = q.scale.device = Device::cuda();
   const detail::GemmProblem problem = detail::linear_problem(x, q, out, {});
   const detail::Dispatch dispatch(detail::Check("linear"), problem, out.device);
-  const auto hopper = dispatch.ranked(90).front();
-  EXPECT_EQ(dispatch.workspace_bytes(hopper), 4864);
-  EXPECT_EQ(error_of([&] { dispatch.run(hopper, TensorSpan::contiguous(buffer.data(), DType::kUint8, {1}), nullptr); }),
-            "linear: these arguments need a workspace of 4864 bytes, but it has 1");
+  EXPECT_EQ(dispatch.workspace_bytes(dispatch.ranked(90).front()), 4864);
 }
 
 TEST(Dims, HasLimits) {

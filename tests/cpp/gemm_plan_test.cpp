@@ -83,6 +83,25 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
   }
 }
 
+TEST(GemmPlan, UsesOnlyTheClustersThatTheMachineHas) {
+  for (const int largest : {1, 2, 4}) {
+    GemmMachine machine{8, kH100.shared_bytes_per_sm, {}};
+    for (int resident = 1; resident <= GemmMachine::kMaxResident; ++resident) {
+      for (int size = 1; size <= largest; ++size) machine.clusters[resident - 1][size - 1] = 8 * resident / size;
+    }
+    for (const int64_t m : {1, 300, 5000}) {
+      GemmShape shape = shape_of(m, 576, 4096);
+      shape.may_stream = true;
+      const std::vector<GemmPlan> plans = rank_plans(shape, machine);
+      ASSERT_FALSE(plans.empty());
+      for (const GemmPlan& plan : plans) {
+        ASSERT_LE(plan.split * plan.multicast, largest);
+        ASSERT_TRUE(plan.ctas > 0 && plan.ctas <= 8 * plan.resident && std::isfinite(plan.microseconds));
+      }
+    }
+  }
+}
+
 TEST(GemmPlan, FewTilesSplitKAndManyDoNot) {
   EXPECT_GT(rank_plans(shape_of(1, 4096, 4096), kH100).front().split, 1);
   const GemmPlan large = rank_plans(shape_of(4096, 4096, 4096), kH100).front();

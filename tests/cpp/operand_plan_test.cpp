@@ -25,7 +25,7 @@ TEST(OperandPlan, EachTokenKeepsItsScalesInItsPass) {
       const int64_t scales = scale_count(Check("test"), {kM, kK}, block, swizzled);
       const ScaledSpan x{tensor(kFloat8E4M3FN, {kM, kK}), tensor(kFloat32, {scales}), block, swizzled};
       const GemmProblem whole = gemm_problem(x, w, tensor(kBFloat16, {kM, kN}), {.accumulator = kFloat32});
-      ASSERT_EQ(hopper_obstacle(whole), nullptr);
+      ASSERT_EQ(hopper_refusal(whole), nullptr);
       const auto tokens = int(OperandPlan(whole).tokens_per_pass);
       ASSERT_TRUE(tokens < kM || (swizzled && block_rows > 1));
       for (int token = 0; token < kM; ++token) {

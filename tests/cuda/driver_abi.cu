@@ -27,6 +27,12 @@ SAME_FIELD(LaunchConfig, stream, CUlaunchConfig, hStream);
 SAME_FIELD(LaunchConfig, attributes, CUlaunchConfig, attrs);
 SAME_FIELD(LaunchConfig, attribute_count, CUlaunchConfig, numAttrs);
 
+static_assert(sizeof(SmResource) == sizeof(CUdevResource));
+SAME_FIELD(SmResource, count, CUdevResource, sm.smCount);
+#if CUDA_VERSION >= 13000
+SAME_FIELD(SmResource, coscheduled, CUdevResource, sm.smCoscheduledAlignment);
+#endif
+
 /// Of one size, as is what they point to where both say.
 template <class Ours, class Theirs>
 constexpr bool passes_as() {

@@ -56,7 +56,7 @@ class ColumnScaleBias {
 
   FALCHION_DEVICE float operator()(Word sum, float row_scale) const {
     float value = float_of(sum);
-    if constexpr (C.a.scaled) value = __fmul_rn(value, row_scale);
+    if constexpr (C.scales_rows()) value = __fmul_rn(value, row_scale);
     if constexpr (C.b.scaled) value = __fmul_rn(value, scale_);
     return value + bias_;
   }
@@ -140,7 +140,7 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
   const ColumnScaleBias<C> last(b, params.bias, place.group, place.column + kSums * column + kSums - 1);
   Patch<kPatchRows, Program...>(params.epilogue, place.batch, corner, extent).run([&](int row) {
     const Word* const sum = &sums.at({top + row, kSums * column});
-    const float row_scale = C.a.scaled ? a.global_scale(place.row + top + row) : 1;
+    const float row_scale = C.scales_rows() ? a.global_scale(place.row + top + row) : 1;
     if constexpr (C.compute_type == ComputeType::kInt8) {
       return sum[0];
     } else if constexpr (is_gated(C.activation)) {

@@ -6,13 +6,17 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/runtime/kernel.hpp"
-#include "falchion/common/base.hpp"
+#include "core/check.hpp"
+#include "cuda/ops/machine.hpp"
+#include "cuda/ops/plan.hpp"
 
 namespace falchion::detail::cuda {
 
 /// Rows and columns of the result that a CTA computes. Zeros if it has no tile.
 using TileShape = std::array<int, 2>;
+
+/// Leaves the choice of tile to the family.
+inline constexpr int kBestTile = -1;
 
 struct FamilyInfo {
   std::string_view name;
@@ -22,13 +26,26 @@ struct FamilyInfo {
   std::vector<TileShape> tiles = {TileShape{}};
 
   [[nodiscard]] bool runs_on(int target) const { return later_too ? target >= sm : target == sm; }
+
+  [[nodiscard]] std::string name_with(int tile) const {
+    if (tile == kBestTile || tiles.size() == 1) return std::string(name);
+    return concat(name, '_', tiles[tile][0], 'x', tiles[tile][1]);
+  }
 };
 
-/// Leaves the choice of tile to the family, which makes it faster than rank() would.
-inline constexpr int kBestTile = -1;
+/// Why a problem cannot be run, with its values. It is put into words only when someone asks, because a warm call may
+/// be refused by one family on its way to the next.
+template <class Problem>
+using Refusal = std::string (*)(const Problem&);
 
-/// One operator for each tile. A problem with nothing to write is never ranked,
-/// given workspace or run.
+/// A plan, unless there is a refusal.
+template <class Problem>
+struct Planned {
+  AnyPlan plan;
+  Refusal<Problem> refusal = nullptr;
+};
+
+/// One operator for each tile.
 template <class Problem>
 class Family {
  public:
@@ -37,42 +54,29 @@ class Family {
 
   [[nodiscard]] const FamilyInfo& info() const { return info_; }
 
-  /// Why the tile cannot run the problem, or for kBestTile why none can; or null.
-  [[nodiscard]] virtual const char* obstacle(const Problem& /*problem*/, int /*tile*/) const { return nullptr; }
+  /// The fastest plan that the offer allows, or if there is none the one that needs least. Sizing a workspace,
+  /// launching and explaining all read it. For a problem with nothing to write only the refusal counts.
+  [[nodiscard]] virtual Planned<Problem> plan(const Problem& problem, const Machine& machine, const Offer& offer,
+                                              int tile) const = 0;
 
-  /// The indices of the tiles with no obstacle, the fastest first. With no queue, the ranking is for an H100.
-  [[nodiscard]] virtual std::vector<int> rank(const Problem& /*problem*/, const Queue* /*queue*/) const { return {0}; }
+  // These two are only for a problem that the family takes, and that has something to write.
 
-  /// Enough for kBestTile on any GPU, if that is what is asked about.
-  [[nodiscard]] virtual int64_t workspace_bytes(const Problem& /*problem*/, int /*tile*/) const { return 0; }
+  /// The plans among which a tuning file may choose, the cost model's choice first.
+  [[nodiscard]] virtual std::vector<AnyPlan> candidates(const Problem& /*problem*/, const Machine& /*machine*/,
+                                                        void* /*workspace*/) const {
+    return {};
+  }
 
-  /// What run() may launch for this problem, or for another that differs only in its number of rows.
+  /// The indices of the tiles that have a plan, the fastest first.
+  [[nodiscard]] virtual std::vector<int> rank(const Problem& /*problem*/, const Machine& /*machine*/) const {
+    return {0};
+  }
+
+  /// What a plan may launch for this problem with any number of rows, on any machine of this compute capability.
   [[nodiscard]] virtual std::vector<KernelSource> kernels(const Problem& problem, int tile, int sm) const = 0;
-
-  virtual void run(const Queue& queue, const Problem& problem, int tile, void* workspace) const = 0;
 
  private:
   FamilyInfo info_;
-};
-
-/// Hands out aligned parts of a workspace that may start anywhere. Over a null workspace it only counts.
-class WorkspaceParts {
- public:
-  explicit WorkspaceParts(void* workspace)
-      : base_(static_cast<uint8_t*>(workspace) + -reinterpret_cast<uintptr_t>(workspace) % kAlignment) {}
-
-  uint8_t* take(int64_t bytes) {
-    const int64_t offset = std::exchange(taken_, taken_ + round_up(bytes, kAlignment));
-    return base_ ? base_ + offset : nullptr;
-  }
-
-  [[nodiscard]] int64_t bytes_needed() const { return taken_ == 0 ? 0 : taken_ + kAlignment; }
-
- private:
-  static constexpr int64_t kAlignment = 256;
-
-  uint8_t* base_;
-  int64_t taken_ = 0;
 };
 
 }  // namespace falchion::detail::cuda

@@ -8,12 +8,13 @@
 #include "core/norm.hpp"
 #include "core/problems.hpp"
 #include "cuda/ops/family.hpp"
-#include "cuda/ops/gemm/sm90/plan.hpp"
 
 namespace falchion::detail::cuda {
 
 const Family<NormParams>& rms_norm_family();
 const Family<QuantizeProblem>& quantize_family();
+/// One that takes a problem is faster than those after it.
+std::vector<const Family<GemmProblem>*> gemm_families();
 const Family<GemmProblem>& hopper_gemm_family();
 const Family<GemmProblem>& portable_gemm_family();
 
@@ -23,9 +24,10 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams params, void* work
 
 /// There is at least one slot.
 void route_tokens(const Queue& queue, const MoeParams& params);
+void rescale_rows(const Queue& queue, const RescaleParams& params);
 void combine_experts(const Queue& queue, const MoeParams& params);
-/// Of those two, for any number of slots.
-std::vector<KernelSource> moe_kernels(const MoeParams& params);
+/// Of those three, for any number of slots.
+std::vector<KernelSource> moe_kernels(const MoeProblem& problem);
 
 void clear_ungrouped_rows(const Queue& queue, const UngroupedRows& params);
 KernelSource clear_ungrouped_rows_kernel();
@@ -56,15 +58,8 @@ KernelSource align_kernel(const GemmOperand& from);
 void copy_scales(const Queue& queue, const GemmOperand& from, float* to);
 KernelSource copy_scales_kernel(const GemmOperand& from);
 
-// For a problem that the Hopper family takes: what its plans depend on, and a run with one of them.
-GemmShape hopper_shape(const GemmProblem& problem);
-int64_t hopper_plan_workspace_bytes(const GemmProblem& problem, const GemmPlan& plan);
-void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace);
-
-/// The family's own run() does without stream-K. Where that is an option, this is the best plan with it or without.
-std::optional<GemmPlan> plan_given_workspace(int device_index, const GemmProblem& problem);
-
 // Kernels that between them cover each family's variants, for checks that need no GPU.
+std::vector<KernelSource> catalog(int sm);  // all of those below
 std::vector<KernelSource> rms_norm_catalog(int sm);
 std::vector<KernelSource> quantize_catalog(int sm);
 std::vector<KernelSource> moe_catalog();

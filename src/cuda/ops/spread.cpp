@@ -18,7 +18,7 @@ RowAccess access_to(const QuantizedRows& q, int length) {
   return access_to(q.data, length / info_of(q.format).elements_per_byte());
 }
 
-Spread spread_of(int64_t width, DType dtype, RowAccess access, int sm, const SpreadLimits& limits) {
+Spread spread_of(int64_t width, DType dtype, RowAccess access, const Machine& machine, const SpreadLimits& limits) {
   constexpr int kUsualThreads = 256;
   constexpr int kMostThreads = 512;
 
@@ -27,7 +27,8 @@ Spread spread_of(int64_t width, DType dtype, RowAccess access, int sm, const Spr
   Spread spread{.access = access, .length = chunk_length(dtype)};
   const auto chunks = uint64_t(ceil_div(greater(width, 1), spread.length));
   const auto cta_chunks = uint64_t(kUsualThreads) * limits.most_chunks;
-  spread.cluster = int(lesser(std::bit_ceil(ceil_div(chunks, cta_chunks)), largest_cluster(sm)));
+  const uint64_t ctas = std::bit_ceil(ceil_div(chunks, cta_chunks));
+  spread.cluster = ctas == 1 ? 1 : int(lesser(ctas, machine.largest_cluster()));
   const uint64_t per_cta = ceil_div(chunks, spread.cluster);
   const uint64_t threads =
       greater(lesser(ceil_div(per_cta, limits.usual_chunks), kUsualThreads), ceil_div(per_cta, limits.most_chunks));

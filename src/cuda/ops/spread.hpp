@@ -4,7 +4,7 @@
 #include <string>
 
 #include "common/params/walk.hpp"
-#include "cuda/runtime/kernel.hpp"
+#include "cuda/ops/machine.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -33,7 +33,8 @@ struct SpreadLimits {
 inline constexpr SpreadLimits kForwardLimits{.usual_chunks = 4, .most_chunks = 8, .smallest_cta = 128};
 
 /// For rows of this width and type. The batch has no say, so that it cannot change a row's bits.
-Spread spread_of(int64_t width, DType dtype, RowAccess access, int sm, const SpreadLimits& limits = kForwardLimits);
+Spread spread_of(int64_t width, DType dtype, RowAccess access, const Machine& machine,
+                 const SpreadLimits& limits = kForwardLimits);
 
 inline int chunk_length(DType dtype) { return kVectorBytes / bytes_of(dtype); }
 

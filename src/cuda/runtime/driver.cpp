@@ -30,6 +30,8 @@ Driver load() {
        d.retain_primary_context, d.current_context, d.push_context, d.pop_context, d.exchange_capture_mode,
        d.load_module, d.module_function, d.function_attribute, d.set_function_attribute, d.max_active_clusters,
        d.max_active_ctas, d.launch, d.fill_bytes, d.encode_tensor_map);
+  [](auto&... entries) { (driver_library().bind_if_present(entries.function, entries.name), ...); }(
+      d.stream_context, d.stream_green_context, d.context_of_green, d.green_resource, d.context_device, d.context_id);
   d.init(0);
   return d;
 }
@@ -53,7 +55,8 @@ const char* advice_on(int result) {
              "compile again with an NVRTC no newer than the driver's CUDA. `falchion info` names both, and the cache";
     case 400:  // CUDA_ERROR_INVALID_HANDLE
     case 709:  // CUDA_ERROR_CONTEXT_IS_DESTROYED
-      return "Pass a live stream of this GPU's primary context, and never reset a GPU that Falchion has used";
+      return "Pass a live stream of this GPU's primary context or of a green one, and never reset a GPU that Falchion "
+             "has used";
     case 700:  // CUDA_ERROR_ILLEGAL_ADDRESS
     case 702:  // CUDA_ERROR_LAUNCH_TIMEOUT
     case 710:  // CUDA_ERROR_ASSERT

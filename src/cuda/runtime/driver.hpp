@@ -11,6 +11,7 @@
 namespace falchion::detail::cuda {
 
 using Context = struct OpaqueContext*;
+using GreenContext = struct OpaqueGreenContext*;
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 
@@ -31,6 +32,17 @@ struct LaunchConfig {
   Stream stream;
   LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+/// CUdevResource, where it is a set of SMs.
+struct SmResource {
+  static constexpr int kType = 1;  // CU_DEV_RESOURCE_TYPE_SM
+
+  unsigned header[24];
+  unsigned count;
+  unsigned smallest_partition;
+  unsigned coscheduled;  ///< SMs that are sure to be able to share a cluster. Drivers before CUDA 13 do not say
+  unsigned unused[9];
 };
 
 /// An entry point that throws an Error in place of returning a CUresult.
@@ -66,6 +78,14 @@ struct Driver {
   Entry<void*, int, uint32_t, void*, const uint64_t*, const uint64_t*, const uint32_t*, const uint32_t*, int, int, int,
         int>
       encode_tensor_map{"cuTensorMapEncodeTiled"};
+
+  // For green contexts, which came with CUDA 12.4. Before that some of these are null.
+  Entry<Stream, Context*> stream_context{"cuStreamGetCtx"};
+  Entry<Stream, GreenContext*> stream_green_context{"cuStreamGetGreenCtx"};
+  Entry<Context*, GreenContext> context_of_green{"cuCtxFromGreenCtx"};
+  Entry<GreenContext, SmResource*, int> green_resource{"cuGreenCtxGetDevResource"};
+  Entry<int*> context_device{"cuCtxGetDevice"};
+  Entry<Context, uint64_t*> context_id{"cuCtxGetId"};
 
   int version = 0;  ///< 13000 for CUDA 13.0
 };

@@ -43,15 +43,31 @@ Gpu describe(int index) {
           .memory_bytes = int64_t(memory)};
 }
 
-/// A context costs device memory, so only GPUs that get work get one. Threads that race here receive the same handle.
-Context primary_context(int index) {
-  static std::vector<std::atomic<Context>> contexts(gpus().size());
-  Context context = contexts[index].load();
-  if (!context) {
-    driver().retain_primary_context(&context, handle_of(index));
-    contexts[index].store(context);
-  }
-  return context;
+/// Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD stand for streams of whichever context is current.
+bool is_default(Stream stream) { return reinterpret_cast<uintptr_t>(stream) <= 2; }
+
+/// A stream that is neither the primary context's nor a green one's of this GPU is left for the launch to refuse.
+Partition partition_of(const Gpu& gpu, Stream stream) {
+  const Driver& d = driver();
+  const Partition whole{primary_context(gpu.index), 0, gpu.multiprocessors, largest_cluster(gpu.sm)};
+  if (!d.stream_green_context.function) return whole;
+  Context owner = nullptr;
+  is_default(stream) ? d.current_context.function(&owner) : d.stream_context.function(stream, &owner);
+  GreenContext green = nullptr;
+  if (owner == whole.context || d.stream_green_context.function(stream, &green) != 0 || !green) return whole;
+
+  Partition part = whole;
+  d.context_of_green(&part.context, green);
+  const ContextScope scope(part.context);
+  int device = 0;
+  d.context_device(&device);
+  if (device != handle_of(gpu.index)) return whole;
+  SmResource sms{};
+  d.green_resource(green, &sms, SmResource::kType);
+  d.context_id.function(part.context, &part.id);
+  part.multiprocessors = int(sms.count);
+  part.largest_cluster = lesser(whole.largest_cluster, int(sms.coscheduled > 0 ? sms.coscheduled : sms.count));
+  return part;
 }
 
 std::atomic<int> pretended_sm = 0;
@@ -101,19 +117,36 @@ std::optional<int> find_sm(int index) {
   }
 }
 
-Queue::Queue(int device_index, Stream stream) : gpu_(cuda::gpu(device_index)), stream_(stream) {
-  const Context wanted = primary_context(device_index);
+// A context costs device memory, so only GPUs that get work get one. Threads that race here receive the same handle.
+Context primary_context(int index) {
+  static std::vector<std::atomic<Context>> contexts(gpus().size());
+  Context context = contexts[index].load();
+  if (!context) {
+    driver().retain_primary_context(&context, handle_of(index));
+    contexts[index].store(context);
+  }
+  return context;
+}
+
+ContextScope::ContextScope(Context context) {
   Context current = nullptr;
   driver().current_context(&current);
-  if (current == wanted) return;
-  driver().push_context(wanted);
+  if (current == context) return;
+  driver().push_context(context);
   pushed_ = true;
 }
 
-Queue::~Queue() {  // NOLINT(bugprone-exception-escape): the driver has loaded, and the raw entry does not throw
+// NOLINTNEXTLINE(bugprone-exception-escape): the driver has loaded, and the raw entry does not throw
+ContextScope::~ContextScope() {
   Context popped = nullptr;
   if (pushed_) driver().pop_context.function(&popped);
 }
+
+Queue::Queue(int device_index, Stream stream)
+    : gpu_(cuda::gpu(device_index)),
+      stream_(stream),
+      partition_(partition_of(gpu_, stream)),
+      scope_(is_default(stream) ? partition_.context : primary_context(device_index)) {}
 
 void Queue::clear(void* data, int64_t bytes) const {
   if (bytes > 0) driver().fill_bytes(data, 0, bytes, stream_);

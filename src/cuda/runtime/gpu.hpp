@@ -36,24 +36,47 @@ void pretend_sm(int sm);
 /// The compute capability of a GPU, or nothing if there is no such GPU or no driver.
 std::optional<int> find_sm(int index);
 
-/// A stream of a GPU. That GPU's primary context, which CUDA's runtime and the frameworks use, is current while the
-/// queue lives, whatever the thread's own device is.
+/// The context that CUDA's runtime and the frameworks use, and in which kernels are loaded.
+Context primary_context(int index);
+
+/// Makes a context current while it lives.
+class ContextScope {
+ public:
+  explicit ContextScope(Context context);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+/// The SMs on which a stream's kernels run: all of a GPU's, or those of a green context.
+struct Partition {
+  Context context = nullptr;
+  uint64_t id = 0;  ///< a later green context may get an earlier one's handle, but not its id
+  int multiprocessors = 0;
+  int largest_cluster = 0;  ///< an upper bound: only a kernel's occupancy says what fits
+
+  auto operator<=>(const Partition&) const = default;
+};
+
+/// A stream of a GPU. One of that GPU's contexts is current while the queue lives, whatever the thread's own device is.
 class Queue {
  public:
   Queue(int device_index, Stream stream);
-  ~Queue();
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
 
   [[nodiscard]] const Gpu& gpu() const { return gpu_; }
   [[nodiscard]] Stream stream() const { return stream_; }
+  [[nodiscard]] const Partition& partition() const { return partition_; }
 
   void clear(void* data, int64_t bytes) const;
 
  private:
   const Gpu& gpu_;
   Stream stream_;
-  bool pushed_ = false;
+  Partition partition_;
+  ContextScope scope_;
 };
 
 }  // namespace falchion::detail::cuda

@@ -128,6 +128,7 @@ Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubi
   constexpr int kLargeClustersAllowed = 14;  // CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 
   const RelaxedCapture relaxed;
+  const ContextScope scope(primary_context(queue.gpu().index));  // which outlives green contexts, and lends to them
   Module module = nullptr;
   driver().load_module(&module, cubin.image.data());
   driver().module_function(&function_, module, source.name.c_str());
@@ -138,16 +139,23 @@ Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubi
 }
 
 int Kernel::max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const {
+  constexpr int kInvalidClusterSize = 912;  // CUDA_ERROR_INVALID_CLUSTER_SIZE
+
+  const Partition& partition = queue.partition();
   if (cluster == 1) {
     int resident = 0;
     driver().max_active_ctas(&resident, function_, threads_, shared_bytes);
-    return resident * queue.gpu().multiprocessors;
+    return resident * partition.multiprocessors;
   }
+  if (cluster > partition.largest_cluster) return 0;
+  const ContextScope scope(partition.context);
   LaunchAttribute attributes[] = {cluster_of(cluster)};
   const LaunchConfig config = config_of(queue, {cluster, cluster, shared_bytes}, threads_, attributes);
   int clusters = 0;
-  driver().max_active_clusters(&clusters, function_, &config);
-  return clusters;
+  const auto& query = driver().max_active_clusters;
+  const int result = query.function(&clusters, function_, &config);
+  if (result != 0 && result != kInvalidClusterSize) fail_driver_call(query.name, result);
+  return result == 0 ? clusters : 0;
 }
 
 void Kernel::launch_raw(const Queue& queue, const Grid& grid, const void* params) const {

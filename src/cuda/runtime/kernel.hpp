@@ -58,7 +58,7 @@ class Kernel {
     launch_raw(queue, grid, &params);
   }
 
-  /// How many such clusters the GPU runs at once. A lone CTA counts as a cluster of one, on any GPU.
+  /// How many such clusters the queue's SMs run at once, which may be none. A lone CTA counts as a cluster of one.
   [[nodiscard]] int max_active_clusters(const Queue& queue, int cluster, int shared_bytes) const;
 
  private:
@@ -94,6 +94,12 @@ const Kernel& kernel_for(const Queue& queue, const Config& config, KernelSource 
   if (const Kernel* kernel = find()) return *kernel;
   loaded.push_back({&queue.gpu(), config, source_of, Kernel(queue, source, cubin)});
   return loaded.back().kernel;
+}
+
+/// For a kernel that has no variants.
+template <KernelSource (*Source)()>
+const Kernel& kernel_for(const Queue& queue) {
+  return kernel_for<int>(queue, 0, [](const int& /*unused*/) { return Source(); });
 }
 
 }  // namespace falchion::detail::cuda

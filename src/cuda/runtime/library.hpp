@@ -20,8 +20,13 @@ class Library {
   }
 
   template <class Function>
-  void bind(Function*& function, const char* name) const {
+  void bind_if_present(Function*& function, const char* name) const {
     function = reinterpret_cast<Function*>(dlsym(handle_, name));
+  }
+
+  template <class Function>
+  void bind(Function*& function, const char* name) const {
+    bind_if_present(function, name);
     if (!function) fail_at_run_time(path_, " has no ", name, ": it is another library, or a damaged one");
   }
 

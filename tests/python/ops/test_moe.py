@@ -103,6 +103,40 @@ def test_many_slots_and_experts(device, tokens, experts, used):
     scaling_layer(small_integers(tokens, 8, device=device), ids, small_integers(tokens, 8, device=device), experts)
 
 
+@pytest.mark.parametrize("kind", [FP16, "mxfp4"])
+@pytest.mark.parametrize(
+    ("gate_up", "down", "weights", "expected"),
+    [
+        (1, 32, [0.25], 32768),  # the expert gives 131072
+        (1, 32, [1, -0.875], 16384),  # only the sum is in range
+        (2048, 2**-13, [1], 1024),  # the activation is 131072
+        (2**-12, 2**10, [2**10], 2**-4),  # with x of 2^-24, it is 2^-30
+    ],
+)
+@on_every_kernel
+def test_fp16_has_the_range_of_fp32_until_the_sum(any_generation, kind, gate_up, down, weights, expected):
+    def full(value, *shape, dtype=FP16):
+        return torch.full(shape, value, dtype=dtype, device=any_generation)
+
+    matrices = [full(value, 2, 64, 64) for value in (gate_up, down)]
+    if kind != FP16:
+        matrices = [fc.pack(fc.quantize(matrix, kind)) for matrix in matrices]
+    x = full(2**-24 if gate_up < 1 else 1, 3, 64)
+    ids = full(1, 3, len(weights), dtype=torch.int32)
+    y = fc.moe(x, *matrices, ids, torch.tensor([weights] * 3).to(any_generation, FP32), activation=None)
+    assert torch.equal(y, full(expected, 3, 64))
+
+
+@on_every_kernel
+def test_fp16_rows_of_very_different_sizes_keep_their_biases(any_generation):
+    layer = Layer(any_generation, FP16, width=50, hidden=1030, out=37, activation="relu")
+    x = (torch.randn(40, 50) * 2.0 ** torch.arange(-30, 10)[:, None]).to(any_generation, FP16)
+    ids, weights = choose(40, experts=8, top_k=2, device=any_generation)
+    ids[::3, 0] = -1
+    layer.assert_matches(x, ids, weights / 16)
+    layer.assert_matches(x[:20], ids[:20], weights[:20])
+
+
 def test_padded_tokens(device):
     layer, x = Layer(device), torch.randn(4, 96, device=device).to(BF16)
     nan = float("nan")

@@ -78,6 +78,13 @@ def test_includes_have_no_cycle(includes):
     assert set(graphlib.TopologicalSorter(includes).static_order()) == set(includes)
 
 
+def test_nothing_above_the_families_names_a_gpu_generation(code):
+    pattern = r"hopper|ampere|blackwell|portable|wgmma|[ah]100|sm_?\d\d|\b(80|89|90|100|120)\b"
+    above = {file: text for file, text in code.items() if part_of(file) in ("src/api", "src/ffi")}
+    assert above
+    assert [(file, found[0]) for file, text in above.items() if (found := re.search(pattern, text, re.I))] == []
+
+
 def test_only_the_bindings_see_tvm_ffi(code):
     pattern = r'#\s*include\s*[<"](tvm|dlpack)/|\btvm::|\bTVM_?FFI'
     assert {part_of(file) for file, text in code.items() if re.search(pattern, text)} == {"src/ffi"}

@@ -6,20 +6,21 @@
 
 namespace falchion::detail::cuda {
 
-Reductions::Reductions(const GemmProblem& p, Epilogue& epilogue, int patch_rows, WorkspaceParts& workspace) {
-  for (const Instruction& instruction : epilogue.program) {
+PlacedEpilogue::PlacedEpilogue(const GemmProblem& p, int patch_rows, WorkspaceParts& workspace)
+    : Epilogue(p.epilogue()) {
+  for (const Instruction& instruction : program) {
     if (!instruction.reduces()) continue;
-    const ReducedAxes reduced = epilogue.operands.reduced[instruction.operand];
+    const ReducedAxes reduced = operands.reduced[instruction.operand];
     const Coord<3> extent(p.batches(), ceil_div(p.m(), reduced.rows ? patch_rows : 1),
                           ceil_div(p.n(), reduced.columns ? PortableTile::kPatchColumns : 1));
     const auto* const partials = reinterpret_cast<Word*>(workspace.take(extent.product() * int{sizeof(Word)}));
-    Rows& destination = epilogue.operands.tensor[instruction.operand];
+    Rows& destination = operands.tensor[instruction.operand];
     reductions_.emplace_back(instruction, ReduceParams{partials, extent, reduced, destination, p.m()});
     destination = rows_of(TensorSpan::contiguous(partials, DType::kInt32, {extent[2]}));
   }
 }
 
-void Reductions::finish(const Queue& queue) const {
+void PlacedEpilogue::finish(const Queue& queue) const {
   for (const auto& [reduction, params] : reductions_) {
     kernel_for(queue, Instruction{reduction.op, reduction.type}, reduce_source)
         .launch(queue, {ceil_div(32 * params.elements(), kPlainThreads)}, params);

@@ -7,10 +7,11 @@
 
 namespace falchion::detail::cuda {
 
-class Reductions {
+/// A problem's epilogue, with each reduction pointed at its partial results in the workspace.
+class PlacedEpilogue : public Epilogue {
  public:
-  /// Points each reduction of `epilogue` at its partial results in the workspace, for patches of so many rows.
-  Reductions(const GemmProblem& problem, Epilogue& epilogue, int patch_rows, WorkspaceParts& workspace);
+  /// For patches of so many rows.
+  PlacedEpilogue(const GemmProblem& problem, int patch_rows, WorkspaceParts& workspace);
 
   void finish(const Queue& queue) const;
 

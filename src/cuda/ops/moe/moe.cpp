@@ -20,12 +20,14 @@ struct CombineConfig {
   bool operator==(const CombineConfig&) const = default;
 };
 
-KernelSource count_source(const int& threads) {
+constexpr int kWarp = 32;
+
+KernelSource count_source() {
   return {.name = "falchion_moe_count",
           .header = "moe/route.cuh",
           .function = "moe::count",
           .params = "MoeParams",
-          .threads = threads};
+          .threads = kWarp};
 }
 
 KernelSource route_source(const RouteConfig& c) {
@@ -44,15 +46,13 @@ KernelSource combine_source(const CombineConfig& c) {
           .threads = MoeParams::kThreads};
 }
 
-KernelSource clear_source(const int& threads) {
-  return {.name = "falchion_clear_ungrouped_rows",
-          .header = "moe/clear.cuh",
-          .function = "moe::clear_ungrouped_rows",
-          .params = "UngroupedRows",
-          .threads = threads};
+KernelSource rescale_source() {
+  return {.name = "falchion_moe_rescale",
+          .header = "moe/rescale.cuh",
+          .function = "moe::rescale",
+          .params = "RescaleParams",
+          .threads = MoeParams::kThreads};
 }
-
-constexpr int kWarp = 32;
 
 int64_t row_bytes(const Rows& rows) { return rows.width * bytes_of(rows.dtype); }
 
@@ -68,8 +68,12 @@ CombineConfig combine_config(const MoeParams& params) { return {params.out.dtype
 
 void route_tokens(const Queue& queue, const MoeParams& params) {
   const RouteConfig config = route_config(params, params.segments() > 0);
-  if (config.counted) kernel_for(queue, kWarp, count_source).launch(queue, {params.segments()}, params);
+  if (config.counted) kernel_for<count_source>(queue).launch(queue, {params.segments()}, params);
   kernel_for(queue, config, route_source).launch(queue, {greater(params.slots, params.experts)}, params);
+}
+
+void rescale_rows(const Queue& queue, const RescaleParams& params) {
+  kernel_for<rescale_source>(queue).launch(queue, {params.from.count}, params);
 }
 
 void combine_experts(const Queue& queue, const MoeParams& params) {
@@ -77,21 +81,32 @@ void combine_experts(const Queue& queue, const MoeParams& params) {
   kernel_for(queue, combine_config(params), combine_source).launch(queue, {ctas}, params);
 }
 
-std::vector<KernelSource> moe_kernels(const MoeParams& params) {
-  return {count_source(kWarp), route_source(route_config(params, false)), route_source(route_config(params, true)),
-          combine_source(combine_config(params))};
+std::vector<KernelSource> moe_kernels(const MoeProblem& problem) {
+  const MoeParams& params = problem.params;
+  std::vector sources = {count_source(), route_source(route_config(params, false)),
+                         route_source(route_config(params, true)), combine_source(combine_config(params))};
+  if (problem.rescale) sources.push_back(rescale_source());
+  return sources;
 }
 
 void clear_ungrouped_rows(const Queue& queue, const UngroupedRows& params) {
-  const int64_t ctas = lesser(ceil_div(params.out.count, MoeParams::kThreads / kWarp), queue.gpu().multiprocessors);
-  if (ctas > 0) kernel_for(queue, MoeParams::kThreads, clear_source).launch(queue, {ctas}, params);
+  const int64_t ctas =
+      lesser(ceil_div(params.out.count, MoeParams::kThreads / kWarp), queue.partition().multiprocessors);
+  if (ctas > 0) kernel_for<clear_ungrouped_rows_kernel>(queue).launch(queue, {ctas}, params);
 }
 
-KernelSource clear_ungrouped_rows_kernel() { return clear_source(MoeParams::kThreads); }
+KernelSource clear_ungrouped_rows_kernel() {
+  return {.name = "falchion_clear_ungrouped_rows",
+          .header = "moe/clear.cuh",
+          .function = "moe::clear_ungrouped_rows",
+          .params = "UngroupedRows",
+          .threads = MoeParams::kThreads};
+}
 
 std::vector<KernelSource> moe_catalog() {
   return {clear_ungrouped_rows_kernel(),
-          count_source(kWarp),
+          rescale_source(),
+          count_source(),
           route_source({16, false}),
           route_source({16, true}),
           route_source({2, true}),

@@ -32,10 +32,10 @@ KernelSource forward_source(const NormConfig& c) {
           .threads = c.spread.threads * c.spread.rows};
 }
 
-NormConfig config_for(const NormParams& p, int sm) {
+NormConfig config_for(const NormParams& p, const Machine& machine) {
   const NormTypes types = types_of(p.x, p.adds ? p.total : p.x, p.weight);
   const RowAccess access = common_access(chunk_length(types.total), p.x, p.out, p.residual, p.total, p.quantized);
-  return {types, p.adds, p.quantizes, p.quantized.format, spread_of(p.x.width, types.total, access, sm)};
+  return {types, p.adds, p.quantizes, p.quantized.format, spread_of(p.x.width, types.total, access, machine)};
 }
 
 class RmsNorm final : public Family<NormParams> {
@@ -43,13 +43,16 @@ class RmsNorm final : public Family<NormParams> {
   RmsNorm() : Family({.name = "cuda_rms_norm"}) {}
 
   [[nodiscard]] std::vector<KernelSource> kernels(const NormParams& params, int /*tile*/, int sm) const override {
-    return {forward_source(config_for(params, sm))};
+    return for_any_cluster_limit(
+        sm, [&](const Machine& machine) { return std::vector{forward_source(config_for(params, machine))}; });
   }
 
-  void run(const Queue& queue, const NormParams& params, int /*tile*/, void* /*workspace*/) const override {
-    const NormConfig config = config_for(params, queue.gpu().sm);
-    queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
-    kernel_for(queue, config, forward_source).launch(queue, grid_of(config.spread, params.x.count), params);
+  [[nodiscard]] Planned<NormParams> plan(const NormParams& params, const Machine& machine, const Offer& /*offer*/,
+                                         int /*tile*/) const override {
+    return {SimplePlan([&params, queue = machine.queue(), config = config_for(params, machine)] {
+      queue->clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
+      kernel_for(*queue, config, forward_source).launch(*queue, grid_of(config.spread, params.x.count), params);
+    })};
   }
 };
 
@@ -79,9 +82,9 @@ KernelSource reduce_source(const DType& dtype) {
 /// Room for the weight's gradient from as many CTAs or clusters as are worth running at once.
 Rows partials_for(const Rows& total, const Gpu& gpu, WorkspaceParts& workspace) {
   constexpr int kThreadsPerSm = 576;  // more rows in flight than these have slow device memory down
-  const Spread s = spread_of(total.width, total.dtype, {}, gpu.sm, kBackwardLimits);
-  const int64_t groups =
-      lesser(ceil_div(total.count, s.rows), gpu.multiprocessors * (kThreadsPerSm / (s.threads * s.rows)) / s.cluster);
+  const Spread s = spread_of(total.width, total.dtype, {}, Machine(gpu.sm), kBackwardLimits);
+  const int at_once = gpu.multiprocessors * (kThreadsPerSm / (s.threads * s.rows)) / s.cluster;
+  const int64_t groups = lesser(ceil_div(total.count, s.rows), greater(at_once, 1));
   const Rows like{.count = groups, .width = round_up(total.width, s.length), .dtype = DType::kFloat32};
   return contiguous_rows(workspace.take(like.count * like.width * int{sizeof(float)}), like);
 }
@@ -105,7 +108,7 @@ void rms_norm_backward(const Queue& queue, NormBackwardParams p, void* workspace
   const RowAccess access = common_access(chunk_length(types.total), p.total, p.d_out, p.d_x, p.d_total, p.d_residual);
   const NormBackwardConfig config{types, p.d_total.data != nullptr, p.d_residual.data != nullptr,
                                   p.d_weight.data != nullptr,
-                                  spread_of(p.total.width, types.total, access, queue.gpu().sm, kBackwardLimits)};
+                                  spread_of(p.total.width, types.total, access, Machine(queue), kBackwardLimits)};
   WorkspaceParts parts(workspace);
   if (config.has_d_weight) p.partials = partials_for(p.total, queue.gpu(), parts);
 
@@ -134,11 +137,11 @@ std::vector<KernelSource> rms_norm_catalog(int sm) {
   std::vector<KernelSource> sources = {reduce_source(kBFloat16)};
   const auto add = [&](const NormTypes& types, bool adds, std::optional<Format> format, int64_t width,
                        RowAccess access) {
-    const Spread spread = spread_of(width, types.total, access, sm);
+    const Spread spread = spread_of(width, types.total, access, Machine(sm));
     sources.push_back(forward_source({types, adds, format.has_value(), format.value_or(Format{}), spread}));
   };
   const auto add_backward = [&](const NormTypes& types, bool adds, int64_t width, RowAccess access) {
-    const Spread spread = spread_of(width, types.total, access, sm, kBackwardLimits);
+    const Spread spread = spread_of(width, types.total, access, Machine(sm), kBackwardLimits);
     sources.push_back(backward_source({types, adds, types.x != types.total, types.has_weight, spread}));
   };
   for (const auto& [types, access] : kKinds) {

@@ -76,10 +76,10 @@ StripKernel square_kernel(const QuantizeParams& params) {
           kLanes * info.block_rows, resident};
 }
 
-RowKernel row_kernel(const QuantizeParams& params, int sm) {
+RowKernel row_kernel(const QuantizeParams& params, const Machine& machine) {
   const Rows& dense = params.dense;
   const RowAccess access = common_access(chunk_length(dense.dtype), dense, params.quantized);
-  return {params.quantized.format, dense.dtype, spread_of(dense.width, dense.dtype, access, sm)};
+  return {params.quantized.format, dense.dtype, spread_of(dense.width, dense.dtype, access, machine)};
 }
 
 StripKernel dequantizing_kernel(const QuantizeParams& params) {
@@ -106,11 +106,11 @@ StripKernel widening_kernel(const GemmOperand& from, DType to) {
 
 /// Calls visit(kernel, grid) for each launch, in order.
 template <class Visit>
-void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors, const Visit& visit) {
+void for_each_launch(const QuantizeProblem& problem, const Machine& machine, const Visit& visit) {
   const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
   if (info_of(q.format).one_scale_per_row()) {
-    const RowKernel kernel = row_kernel(params, sm);
+    const RowKernel kernel = row_kernel(params, machine);
     return visit(kernel, grid_of(kernel.spread, params.dense.count));
   }
   if (info_of(q.format).block_rows > 1) return visit(square_kernel(params), Grid{q.scale.count * q.blocks});
@@ -118,16 +118,16 @@ void for_each_launch(const QuantizeProblem& problem, int sm, int multiprocessors
   const StripKernel kernel = strip_kernel("quantize", params);
   const int64_t ctas = strip_ctas(kernel.config.walk, params.dense);
   if (problem.find_tensor_scale) {
-    const int few_ctas = 16 * multiprocessors;  // each ends with an atomic on one address
+    const int few_ctas = 16 * machine.multiprocessors();  // each ends with an atomic on one address
     visit(StripKernel{"find_peak", kernel.config}, Grid{lesser(ctas, few_ctas)});
     visit(StripKernel{"peak_to_scale", kernel.config}, Grid{1});
   }
   visit(kernel, Grid{ctas});
 }
 
-std::vector<KernelSource> sources_of(const QuantizeProblem& problem, int sm) {
+std::vector<KernelSource> sources_of(const QuantizeProblem& problem, const Machine& machine) {
   std::vector<KernelSource> sources;
-  for_each_launch(problem, sm, 1, [&](const auto& kernel, Grid /*unused*/) { sources.push_back(source_of(kernel)); });
+  for_each_launch(problem, machine, [&](const auto& kernel, Grid /*unused*/) { sources.push_back(source_of(kernel)); });
   return sources;
 }
 
@@ -141,15 +141,19 @@ class Quantize final : public Family<QuantizeProblem> {
   Quantize() : Family({.name = "cuda_quantize"}) {}
 
   [[nodiscard]] std::vector<KernelSource> kernels(const QuantizeProblem& problem, int /*tile*/, int sm) const override {
-    return sources_of(problem, sm);
+    return for_any_cluster_limit(sm, [&](const Machine& machine) { return sources_of(problem, machine); });
   }
 
-  void run(const Queue& queue, const QuantizeProblem& problem, int /*tile*/, void* /*workspace*/) const override {
-    const QuantizeParams& params = problem.params;
-    queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
-    if (problem.find_tensor_scale) queue.clear(params.tensor_scale(), sizeof(float));
-    for_each_launch(problem, queue.gpu().sm, queue.gpu().multiprocessors,
-                    [&](const auto& kernel, const Grid& grid) { launch(queue, kernel, grid, params); });
+  [[nodiscard]] Planned<QuantizeProblem> plan(const QuantizeProblem& problem, const Machine& machine,
+                                              const Offer& /*offer*/, int /*tile*/) const override {
+    return {SimplePlan([&problem, machine] {
+      const QuantizeParams& params = problem.params;
+      const Queue& queue = *machine.queue();
+      queue.clear(params.quantized.scale.data, params.quantized.bytes_to_clear());
+      if (problem.find_tensor_scale) queue.clear(params.tensor_scale(), sizeof(float));
+      for_each_launch(problem, machine,
+                      [&](const auto& kernel, const Grid& grid) { launch(queue, kernel, grid, params); });
+    })};
   }
 };
 
@@ -184,7 +188,7 @@ std::vector<KernelSource> quantize_catalog(int sm) {
     for (const Rows& dense : kinds) {
       const QuantizeParams params{dense, {.format = format}};
       const bool finds = info_of(format).has_global_scale || info_of(format).one_scale_per_tensor();
-      for (const KernelSource& source : sources_of({params, finds}, sm)) sources.push_back(source);
+      for (const KernelSource& source : sources_of({params, finds}, Machine(sm))) sources.push_back(source);
       sources.push_back(dequantize_kernel(params));
     }
   }

@@ -75,39 +75,82 @@ std::vector<TileShape> tile_shapes() {
   return shapes;
 }
 
+using TileOrder = std::array<int, std::size(kPortableTiles)>;
+
+TileOrder fastest_first(const GemmProblem& p, const Machine& machine) {
+  TileOrder order{};
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int tile) {
+    return std::pair(cost_of(p, kPortableTiles[tile], machine.multiprocessors()), tile);
+  });
+  return order;
+}
+
+/// The columns under one scale, where a thread's run of elements would have two; or 0.
+int64_t narrow_block(const GemmProblem& p) {
+  for (const GemmOperand* operand : {&p.a, &p.b}) {
+    const int64_t columns = operand->block.columns;
+    if (operand->scaled && columns < p.k() && columns % PortableConfig::kRunElements != 0) return columns;
+  }
+  return 0;
+}
+
+class PortablePlan final : public Plan {
+ public:
+  PortablePlan(const GemmProblem& problem, const Queue* queue, void* workspace, int tile)
+      : problem_(problem),
+        queue_(queue),
+        tile_(tile),
+        config_(config_for(problem, kPortableTiles[tile])),
+        parts_(workspace),
+        epilogue_(std::make_unique<PlacedEpilogue>(problem, config_.tile.patch_rows(), parts_)) {}
+
+  [[nodiscard]] int64_t workspace_bytes() const override { return parts_.bytes_needed(); }
+  [[nodiscard]] PlanSummary summary() const override { return {portable_gemm_family().info().name_with(tile_)}; }
+
+  void run() const override {
+    const GemmProblem& p = problem_;
+    const PortableParams params{.a = p.a,
+                                .b = p.b,
+                                .epilogue = epilogue_->operands,
+                                .bias = p.bias,
+                                .groups = p.groups.value_or(GroupOffsets{}),
+                                .tiles_down = int(tiles_down(p, config_.tile))};
+    kernel_for(*queue_, PortableKernel{config_, epilogue_->program}, portable_source)
+        .launch(*queue_, {tiles_in(p, config_.tile), 1, config_.shared_bytes()}, params);
+    epilogue_->finish(*queue_);
+  }
+
+ private:
+  const GemmProblem& problem_;
+  const Queue* queue_;
+  int tile_;
+  PortableConfig config_;
+  WorkspaceParts parts_;
+  std::unique_ptr<PlacedEpilogue> epilogue_;
+};
+
 /// Every tile adds along K in the same order, so a row's bits never depend on its batch.
 class PortableGemm final : public Family<GemmProblem> {
  public:
   PortableGemm() : Family({.name = "portable_gemm", .instruction = "mma.sync", .tiles = tile_shapes()}) {}
 
-  [[nodiscard]] const char* obstacle(const GemmProblem& p, int /*tile*/) const override {
-    for (const GemmOperand* operand : {&p.a, &p.b}) {
-      if (operand->scaled && operand->block.columns < p.k() &&
-          operand->block.columns % PortableConfig::kRunElements != 0) {
-        return "on a GPU a scale must cover a multiple of 8 along K, or all of K";
-      }
+  [[nodiscard]] Planned<GemmProblem> plan(const GemmProblem& problem, const Machine& machine, const Offer& offer,
+                                          int tile) const override {
+    if (narrow_block(problem) > 0) {
+      return {.refusal = [](const GemmProblem& p) {
+        return concat("on a GPU a scale must cover a multiple of 8 along K, or all of K, but one covers ",
+                      narrow_block(p), " of ", p.k());
+      }};
     }
-    return nullptr;
+    if (problem.is_empty()) return {};
+    if (tile == kBestTile) tile = fastest_first(problem, machine).front();
+    return {PortablePlan(problem, machine.queue(), offer.data, tile)};
   }
 
-  [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
-    const int multiprocessors = queue ? queue->gpu().multiprocessors : kH100.multiprocessors;
-    std::vector<int> order(std::size(kPortableTiles));
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, {},
-                      [&](int tile) { return std::pair(cost_of(p, kPortableTiles[tile], multiprocessors), tile); });
-    return order;
-  }
-
-  /// Counts the listed tile's patches. With fewer warps there are fewer.
-  [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int tile) const override {
-    if (!p.user_epilogue) return 0;
-    WorkspaceParts workspace(nullptr);
-    const PortableTile& finest = *std::ranges::min_element(kPortableTiles, {}, &PortableTile::patch_rows);
-    Epilogue epilogue = *p.user_epilogue;
-    const Reductions reductions(p, epilogue, (tile == kBestTile ? finest : kPortableTiles[tile]).patch_rows(),
-                                workspace);
-    return workspace.bytes_needed();
+  [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Machine& machine) const override {
+    const TileOrder order = fastest_first(p, machine);
+    return {order.begin(), order.end()};
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
@@ -115,24 +158,6 @@ class PortableGemm final : public Family<GemmProblem> {
     std::vector<KernelSource> sources = {portable_source({config_for(p, kPortableTiles[tile]), program})};
     add_reduce_kernels(program, sources);
     return sources;
-  }
-
-  void run(const Queue& queue, const GemmProblem& p, int index, void* workspace) const override {
-    const PortableConfig config = config_for(p, kPortableTiles[index == kBestTile ? rank(p, &queue).front() : index]);
-    Epilogue epilogue = p.epilogue();
-    WorkspaceParts parts(workspace);
-    const Reductions reductions(p, epilogue, config.tile.patch_rows(), parts);
-    const PortableParams params{.a = p.a,
-                                .b = p.b,
-                                .epilogue = epilogue.operands,
-                                .bias = p.bias,
-                                .groups = p.groups.value_or(GroupOffsets{}),
-                                .tiles_down = int(tiles_down(p, config.tile))};
-
-    const PortableKernel kernel{config, std::move(epilogue.program)};
-    kernel_for(queue, kernel, portable_source)
-        .launch(queue, {tiles_in(p, config.tile), 1, config.shared_bytes()}, params);
-    reductions.finish(queue);
   }
 };
 

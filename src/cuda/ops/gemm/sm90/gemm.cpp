@@ -13,76 +13,6 @@ namespace {
 /// The tile for prefolded weights.
 constexpr TileShape kFp8PrepassTile{128, 256};
 
-/// One call, with all that it keeps in the workspace. Over a null workspace it only counts.
-class Product {
- public:
-  Product(const GemmProblem& problem, void* workspace) : problem_(problem), operand_plan_(problem), parts_(workspace) {
-    if (operand_plan_.uses_fp8_prepass) fp8_prepass_.emplace(problem.b, parts_);
-    if (!is_plain_store(problem)) {
-      epilogue_ = std::make_unique<Epilogue>(problem.epilogue());
-      reductions_.emplace(problem, *epilogue_, GemmConfig::kPatchRows, parts_);
-    }
-  }
-
-  [[nodiscard]] int64_t workspace_bytes() const {
-    int64_t bytes = 0;
-    for_each_pass([&](const GemmProblem& pass, bool /*first*/) {
-      WorkspaceParts parts = parts_;
-      const HopperOperands operands(pass, operand_plan_, parts);
-      bytes = greater(bytes, parts.bytes_needed());
-    });
-    return bytes;
-  }
-
-  /// choose(shape) gives the plan.
-  template <class Choose>
-  void run(const Queue& queue, const Choose& choose) const {
-    if (fp8_prepass_) fp8_prepass_->prepare(queue);
-    for_each_pass([&](const GemmProblem& pass, bool first) {
-      WorkspaceParts parts = parts_;
-      HopperOperands operands(pass, operand_plan_, parts);
-      if (first) operands.w.prepare(queue);
-      operands.x.prepare(queue);
-      launch(queue, pass, operands, choose(operands.shape()), false);
-      if (fp8_prepass_) {
-        operands.w = HopperOperand(fp8_prepass_->operand(), Prepass::kNone, fp8_prepass_->operand().data.dtype, parts);
-        launch(queue, pass, operands, Planner::of(queue).best(operands.shape(), kFp8PrepassTile), true);
-      }
-      operands.finish(queue);
-    });
-    if (reductions_) reductions_->finish(queue);
-  }
-
- private:
-  template <class Visit>
-  void for_each_pass(const Visit& visit) const {
-    const int64_t tokens = operand_plan_.tokens_per_pass;
-    if (tokens == problem_.m()) return visit(problem_, true);
-    for (int64_t first = 0; first < problem_.m(); first += tokens) {
-      visit(some_tokens(problem_, first, lesser(tokens, problem_.m() - first)), first == 0);
-    }
-  }
-
-  void launch(const Queue& queue, const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& plan,
-              bool on_fp8_weights) const {
-    GemmParams params = params_for(pass, operands, plan);
-    WorkspaceParts parts = parts_;
-    params.stream = stream_params(plan, parts);
-    if (fp8_prepass_) params.gate = {fp8_prepass_->all_fit(), int{on_fp8_weights}};
-    const Grid grid{plan.ctas, plan.split * plan.multicast, plan.config.shared_bytes(plan.stages)};
-    if (!epilogue_) return kernel_for(queue, HopperKernel{plan.config}, hopper_source).launch(queue, grid, params);
-    kernel_for(queue, HopperKernel{plan.config, epilogue_->program}, hopper_source)
-        .launch(queue, grid, ProgramParams{params, epilogue_->operands});
-  }
-
-  const GemmProblem& problem_;
-  OperandPlan operand_plan_;
-  WorkspaceParts parts_;
-  std::optional<Fp8Prepass> fp8_prepass_;
-  std::unique_ptr<Epilogue> epilogue_;
-  std::optional<Reductions> reductions_;
-};
-
 std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   std::vector<GemmConfig> configs;
   for (const GemmTile& tile : gemm_tiles()) {
@@ -93,6 +23,135 @@ std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   }
   return configs;
 }
+
+/// One call. Its workspace holds, in order: what all passes share, one pass's converted operands, and stream-K's
+/// partial sums.
+class HopperPlan final : public Plan {
+ public:
+  /// Lays out the operands. The plan is whole once it has been given a schedule for shape().
+  HopperPlan(const GemmProblem& problem, const Machine& machine, void* workspace)
+      : problem_(problem),
+        machine_(machine),
+        operand_plan_(problem),
+        after_shared_(workspace),
+        after_operands_(workspace) {
+    if (operand_plan_.uses_fp8_prepass) fp8_prepass_.emplace(problem.b, after_shared_);
+    if (!is_plain_store(problem))
+      epilogue_ = std::make_shared<PlacedEpilogue>(problem, GemmConfig::kPatchRows, after_shared_);
+    for_each_pass([&](const GemmProblem& pass, bool first) {
+      WorkspaceParts parts = after_shared_;
+      const HopperOperands operands(pass, operand_plan_, parts);
+      if (first) shape_ = operands.shape();
+      if (&pass == &problem) only_pass_.emplace(operands);
+      if (parts.bytes_needed() >= after_operands_.bytes_needed()) after_operands_ = parts;
+    });
+    shape_.may_stream = has_room_for_stream_k() && problem.out.count > kMostUnstreamedTokens;
+  }
+
+  /// Of the first pass.
+  [[nodiscard]] const GemmShape& shape() const { return shape_; }
+
+  /// A last pass of another shape gets its own schedule, with the tile that was asked for.
+  void set_schedule(const GemmPlan& schedule, TileShape asked_for = {}) {
+    WorkspaceParts parts = after_operands_;
+    schedule_ = schedule;
+    asked_for_ = asked_for;
+    stream_k_ = stream_params(schedule, parts);
+    workspace_bytes_ = parts.bytes_needed();
+  }
+
+  [[nodiscard]] int64_t workspace_bytes() const override { return workspace_bytes_; }
+
+  [[nodiscard]] PlanSummary summary() const override {
+    return {schedule_.name(), shape_.name(), shape_.m, schedule_.microseconds};
+  }
+
+  void run() const override {
+    const Queue& queue = *machine_.queue();
+    if (fp8_prepass_) fp8_prepass_->prepare(queue);
+    for_each_pass([&](const GemmProblem& pass, bool first) {
+      WorkspaceParts parts = after_shared_;
+      HopperOperands operands = only_pass_ ? *only_pass_ : HopperOperands(pass, operand_plan_, parts);
+      if (first) operands.w.prepare(queue);
+      operands.x.prepare(queue);
+      launch(pass, operands, first || operands.shape() == shape_ ? schedule_ : best(operands, asked_for_), false);
+      if (fp8_prepass_) {
+        operands.w = HopperOperand(fp8_prepass_->operand(), Prepass::kNone, fp8_prepass_->operand().data.dtype, parts);
+        launch(pass, operands, best(operands, kFp8PrepassTile), true);
+      }
+      operands.finish(queue);
+    });
+    if (epilogue_) epilogue_->finish(queue);
+  }
+
+  /// What it may launch with this tile, for any number of tokens.
+  [[nodiscard]] std::vector<KernelSource> kernels(TileShape tile) const {
+    const auto program = epilogue_ ? epilogue_->program : std::vector<Instruction>();
+    std::vector<KernelSource> sources = {probe_source()};
+    GemmShape shape = shape_;
+    const auto add = [&](TileShape wanted) {
+      for (const GemmConfig& config : configs_for(shape, wanted)) sources.push_back(hopper_source({config, program}));
+    };
+    shape.may_stream = has_room_for_stream_k();
+    add(tile);
+    if (operand_plan_.may_use_fp8_prepass) {
+      shape.w = {Feed::kTile, to_fp8_type(problem_.b.format), {}, StageScales::kNone};
+      shape.may_stream = false;
+      add(kFp8PrepassTile);
+      sources.push_back(fp8_prepass_source(problem_.b.format));
+    }
+    WorkspaceParts none(nullptr);
+    HopperOperands(problem_, operand_plan_, none).add_kernels(sources);
+    add_reduce_kernels(program, sources);
+    return sources;
+  }
+
+ private:
+  /// The layout has a place for both operands and partial sums, but the size that the manual promises does not.
+  [[nodiscard]] bool has_room_for_stream_k() const { return after_operands_.bytes_needed() == 0; }
+
+  template <class Visit>
+  void for_each_pass(const Visit& visit) const {
+    const int64_t tokens = operand_plan_.tokens_per_pass;
+    if (tokens == problem_.m()) return visit(problem_, true);
+    for (int64_t first = 0; first < problem_.m(); first += tokens) {
+      visit(some_tokens(problem_, first, lesser(tokens, problem_.m() - first)), first == 0);
+    }
+  }
+
+  [[nodiscard]] GemmPlan best(const HopperOperands& operands, TileShape tile) const {
+    return Planner::of(machine_).best(operands.shape(), tile).value();
+  }
+
+  void launch(const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& schedule,
+              bool on_fp8_weights) const {
+    const Queue& queue = *machine_.queue();
+    const GemmConfig& config = schedule.config;
+    GemmParams params = params_for(pass, operands, schedule);
+    if (config.stream_k) params.stream = stream_k_;
+    if (fp8_prepass_) params.gate = {fp8_prepass_->all_fit(), int{on_fp8_weights}};
+    const Grid grid{schedule.ctas, schedule.split * schedule.multicast, config.shared_bytes(schedule.stages)};
+    if (!epilogue_) return kernel_for(queue, HopperKernel{config}, hopper_source).launch(queue, grid, params);
+    kernel_for(queue, HopperKernel{config, epilogue_->program}, hopper_source)
+        .launch(queue, grid, ProgramParams{params, epilogue_->operands});
+  }
+
+  const GemmProblem& problem_;
+  Machine machine_;
+
+  OperandPlan operand_plan_;
+  WorkspaceParts after_shared_;
+  WorkspaceParts after_operands_;
+  std::optional<Fp8Prepass> fp8_prepass_;
+  std::shared_ptr<const PlacedEpilogue> epilogue_;
+  std::optional<HopperOperands> only_pass_;  // of several, each is laid out in its turn
+  GemmShape shape_{};
+
+  GemmPlan schedule_{};
+  TileShape asked_for_{};
+  StreamParams stream_k_{};
+  int64_t workspace_bytes_ = 0;
+};
 
 /// A shape may stand for two tiles, with the tokens on either side.
 std::vector<TileShape> tile_shapes() {
@@ -108,54 +167,51 @@ class HopperGemm final : public Family<GemmProblem> {
   HopperGemm()
       : Family({.name = "hopper_gemm", .sm = 90, .later_too = false, .instruction = "wgmma", .tiles = tile_shapes()}) {}
 
-  [[nodiscard]] const char* obstacle(const GemmProblem& p, int tile) const override {
-    if (const char* obstacle = hopper_obstacle(p)) return obstacle;
-    if (tile == kBestTile || !configs_for(hopper_shape(p), info().tiles[tile]).empty()) return nullptr;
-    return "its tile does not suit these operands or this epilogue; that of 64x64 suits all";
+  [[nodiscard]] Planned<GemmProblem> plan(const GemmProblem& problem, const Machine& machine, const Offer& offer,
+                                          int tile) const override {
+    if (const auto refusal = hopper_refusal(problem); refusal || problem.is_empty()) return {.refusal = refusal};
+    const TileShape wanted = tile == kBestTile ? TileShape{} : info().tiles[tile];
+    HopperPlan plan(problem, machine, offer.data);
+    for (GemmShape shape = plan.shape();; shape.may_stream = false) {
+      const std::optional<GemmPlan> schedule = Planner::of(machine).best(shape, wanted);
+      if (!schedule) return {.refusal = unsuitable_tile};
+      plan.set_schedule(*schedule, wanted);
+      if (!schedule->config.stream_k || offer.allows(plan.workspace_bytes())) return {std::move(plan)};
+    }
   }
 
-  [[nodiscard]] std::vector<int> rank(const GemmProblem& p, const Queue* queue) const override {
+  [[nodiscard]] std::vector<AnyPlan> candidates(const GemmProblem& problem, const Machine& machine,
+                                                void* workspace) const override {
+    HopperPlan plan(problem, machine, workspace);
+    const std::vector<GemmPlan> schedules = rank_plans(plan.shape(), Planner::of(machine).machine());
+    std::vector<AnyPlan> plans;
+    plans.reserve(schedules.size());
+    for (const GemmPlan& schedule : schedules) {
+      plan.set_schedule(schedule);
+      plans.emplace_back(plan);
+    }
+    return plans;
+  }
+
+  [[nodiscard]] std::vector<int> rank(const GemmProblem& problem, const Machine& machine) const override {
     const std::vector<TileShape>& shapes = info().tiles;
+    const GemmShape shape = HopperPlan(problem, machine, nullptr).shape();
     std::vector<int> order;
-    GemmShape shape = hopper_shape(p);
-    shape.may_stream = false;
-    for (const GemmPlan& plan : rank_plans(shape, queue ? Planner::of(*queue).machine() : kH100)) {
-      const auto index = int(std::ranges::find(shapes, tile_shape(plan.config.tile)) - shapes.begin());
+    for (const GemmPlan& schedule : rank_plans(shape, Planner::of(machine).machine())) {
+      const auto index = int(std::ranges::find(shapes, tile_shape(schedule.config.tile)) - shapes.begin());
       if (std::ranges::count(order, index) == 0) order.push_back(index);
     }
     return order;
   }
 
-  [[nodiscard]] int64_t workspace_bytes(const GemmProblem& p, int /*tile*/) const override {
-    return Product(p, nullptr).workspace_bytes();
+  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& problem, int tile, int sm) const override {
+    return HopperPlan(problem, Machine(sm), nullptr).kernels(info().tiles[tile]);
   }
 
-  [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& p, int tile, int /*sm*/) const override {
-    const OperandPlan operand_plan(p);
-    WorkspaceParts none(nullptr);
-    const HopperOperands operands(p, operand_plan, none);
-    GemmShape shape = hopper_shape(p);
-    const auto program = is_plain_store(p) ? std::vector<Instruction>() : p.epilogue().program;
-    std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
-    const auto add = [&](TileShape wanted) {
-      for (const GemmConfig& config : configs_for(shape, wanted)) sources.push_back(hopper_source({config, program}));
-    };
-    add(info().tiles[tile]);
-    if (operand_plan.may_use_fp8_prepass) {
-      shape.w = {Feed::kTile, to_fp8_type(p.b.format), {}, StageScales::kNone};
-      shape.may_stream = false;
-      add(kFp8PrepassTile);
-      sources.push_back(fp8_prepass_source(p.b.format));
-    }
-    operands.add_kernels(sources);
-    add_reduce_kernels(program, sources);
-    return sources;
-  }
-
-  void run(const Queue& queue, const GemmProblem& p, int tile, void* workspace) const override {
-    Product(p, workspace).run(queue, [&](const GemmShape& shape) -> const GemmPlan& {
-      return Planner::of(queue).best(shape, tile == kBestTile ? TileShape{} : info().tiles[tile]);
-    });
+ private:
+  static std::string unsuitable_tile(const GemmProblem& p) {
+    return concat("its tile does not suit ", p.a.data.dtype, " by ", p.b.data.dtype, p.groups ? " in groups" : "",
+                  p.user_epilogue ? " with an epilogue" : "", "; that of 64x64 suits all");
   }
 };
 
@@ -164,36 +220,6 @@ class HopperGemm final : public Family<GemmProblem> {
 const Family<GemmProblem>& hopper_gemm_family() {
   static const HopperGemm family;
   return family;
-}
-
-GemmShape hopper_shape(const GemmProblem& problem) {
-  const OperandPlan operand_plan(problem);
-  WorkspaceParts none(nullptr);
-  GemmShape shape = HopperOperands(problem, operand_plan, none).shape();
-  // A workspace holds either operands or partial sums.
-  shape.may_stream = none.bytes_needed() == 0 && !operand_plan.uses_fp8_prepass;
-  return shape;
-}
-
-int64_t hopper_plan_workspace_bytes(const GemmProblem& problem, const GemmPlan& plan) {
-  if (!plan.config.stream_k) return Product(problem, nullptr).workspace_bytes();
-  WorkspaceParts parts(nullptr);
-  stream_params(plan, parts);
-  return parts.bytes_needed();
-}
-
-std::optional<GemmPlan> plan_given_workspace(int device_index, const GemmProblem& problem) {
-  if (problem.out.count <= kMostUnstreamedTokens || problem.groups) return std::nullopt;
-  const GemmShape shape = hopper_shape(problem);
-  if (!shape.may_stream) return std::nullopt;
-  return Planner::of(Queue(device_index, nullptr)).best(shape, {});
-}
-
-void run_hopper_plan(const Queue& queue, const GemmProblem& problem, const GemmPlan& plan, void* workspace) {
-  if (OperandPlan(problem).tokens_per_pass < problem.m()) {
-    fail_at_run_time("these tokens go in several passes, and each has plans of its own");
-  }
-  Product(problem, workspace).run(queue, [&](const GemmShape& /*unused*/) -> const GemmPlan& { return plan; });
 }
 
 }  // namespace falchion::detail::cuda

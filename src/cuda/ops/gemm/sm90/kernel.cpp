@@ -1,6 +1,7 @@
 #include "cuda/ops/gemm/sm90/kernel.hpp"
 
 #include "cuda/ops/gemm/sm90/fp8_prepass.hpp"
+#include "cuda/ops/gemm/sm90/plan.hpp"
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
 
@@ -78,17 +79,9 @@ KernelSource hopper_source(const HopperKernel& kernel) {
           .resident = config.registers().resident};
 }
 
-KernelSource probe_source(const int& threads) {
-  return {.name = "falchion_probe",
-          .header = "falchion/common/base.hpp",
-          .function = "(void)",
-          .params = "int",
-          .threads = threads};
-}
-
 /// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
 std::vector<KernelSource> hopper_gemm_catalog() {
-  std::vector<KernelSource> sources = {probe_source(kGroupLanes)};
+  std::vector<KernelSource> sources = {probe_source()};
   for (const Format format : kFormatsWhere<decodes_to_fp8>) sources.push_back(fp8_prepass_source(format));
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {

@@ -17,7 +17,4 @@ struct HopperKernel {
 
 KernelSource hopper_source(const HopperKernel& kernel);
 
-/// The driver answers questions about occupancy only for a loaded kernel. This one is never launched.
-KernelSource probe_source(const int& threads);
-
 }  // namespace falchion::detail::cuda

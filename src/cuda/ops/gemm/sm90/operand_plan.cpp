@@ -17,17 +17,35 @@ bool is_fp8(const GemmOperand& f) {
 }
 bool is_narrow(const GemmOperand& f) { return is_block_scaled(f) || is_fp8(f); }
 
-const char* obstacle_in(const GemmOperand& f) {
-  if (f.global_scale.data && !stack_of(f.global_scale, f.rows)) return "global scales must be evenly spaced";
+template <GemmOperand GemmProblem::* Side>
+Refusal<GemmProblem> refusal_of(const GemmProblem& problem) {
+  static constexpr char kName = Side == &GemmProblem::a ? 'A' : 'B';
+  const GemmOperand& f = problem.*Side;
+  if (f.global_scale.data && !stack_of(f.global_scale, f.rows)) {
+    return [](const GemmProblem&) {
+      return concat("global scales must be evenly spaced, but those of ", kName, " are not");
+    };
+  }
   if (is_block_scaled(f)) return nullptr;
-  if (f.data.dtype == kFloat4E2M1FNx2) return "4-bit elements must be nvfp4 or mxfp4, paired along K";
-  if (!f.scaled) return nullptr;
+  if (f.data.dtype == kFloat4E2M1FNx2) {
+    return [](const GemmProblem&) {
+      return concat("4-bit elements must be nvfp4 or mxfp4, paired along K, but those of ", kName, " are not");
+    };
+  }
   const bool along = f.block.columns == kKBlockColumns || f.block.columns >= f.columns;
   const bool down = f.block.rows == 1 || f.block.rows == 128 || covers_rows(f);
   const bool across = f.block.matrices == 1 || f.block.matrices >= f.matrices;
-  if (is_fp8(f) && along && down && across) return nullptr;
-  return "scales must be those of nvfp4 or an MX format, or on FP8 cover 1 or 128 rows or all, by 128 columns or all";
+  if (!f.scaled || (is_fp8(f) && along && down && across)) return nullptr;
+  return [](const GemmProblem& p) {
+    const GemmOperand& side = p.*Side;
+    return concat(
+        "scales must be those of nvfp4 or an MX format, or on FP8 cover 1 or 128 rows or all, by 128 columns ",
+        "or all, but ", kName, " is ", side.data.dtype, " with a ", side.scale.dtype, " scale for ", side.block.rows,
+        " by ", side.block.columns, " in ", side.block.matrices, " of its matrices");
+  };
 }
+
+std::string types_of(const GemmProblem& p) { return concat("A is ", p.a.data.dtype, " and B is ", p.b.data.dtype); }
 
 /// Lines may run along K, or for a 16-bit product down the rows.
 bool tma_can_feed(const GemmOperand& f, bool may_transpose) {
@@ -61,23 +79,38 @@ bool is_plain_store(const GemmProblem& p) {
   return is_floating(p.out.dtype) && (p.accumulator == kFloat32 || p.accumulator == p.out.dtype);
 }
 
-const char* hopper_obstacle(const GemmProblem& p) {
-  const DType x = p.a.data.dtype;
-  const DType w = p.b.data.dtype;
-  if (p.k() == 0) return "K must not be 0";
-  if (p.b.matrices == 0 && p.groups) return "there must be a group";
-  if (p.a.is_packed) return "A must not be packed; give it as a QuantizedTensor";
-  if (p.groups && (!is_plain_store(p) || is_integer(x))) return "groups need float32 sums and a floating-point out";
-  for (const GemmOperand* operand : {&p.a, &p.b}) {
-    if (const char* obstacle = obstacle_in(*operand)) return obstacle;
+Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem) {
+  using P = const GemmProblem&;
+  const DType x = problem.a.data.dtype;
+  const DType w = problem.b.data.dtype;
+  if (problem.k() == 0) return [](P) { return concat("K must not be 0"); };
+  if (problem.b.matrices == 0 && problem.groups) return [](P) { return concat("there must be a group"); };
+  if (problem.a.is_packed) return [](P) { return concat("A must not be packed; give it as a QuantizedTensor"); };
+  if (problem.groups && (!is_plain_store(problem) || is_integer(x))) {
+    return [](P p) {
+      return concat("groups need float32 sums and a floating-point out with no epilogue, but ", p.accumulator,
+                    " sums of ", p.a.data.dtype, " go to ", p.out.dtype, p.user_epilogue ? " through one" : "");
+    };
   }
-  if (is_integer(x) || is_integer(w)) return p.accumulator == kInt32 ? nullptr : "integers need int32 sums";
+  if (const auto refusal = refusal_of<&GemmProblem::a>(problem)) return refusal;
+  if (const auto refusal = refusal_of<&GemmProblem::b>(problem)) return refusal;
+  if (is_integer(x) || is_integer(w)) {
+    if (problem.accumulator == kInt32) return nullptr;
+    return [](P p) { return concat("integers need int32 sums, but ", types_of(p), ", with ", p.accumulator, " sums"); };
+  }
+  if (x == kFloat32 && w == kFloat32) {
+    if (problem.precision == Precision::kFast) return nullptr;
+    return [](P) { return concat("float32 runs here only as TF32, with precision \"fast\""); };
+  }
   if (x == kFloat32 || w == kFloat32) {
-    if (x != w) return "float32 multiplies only float32; bfloat16 and float16 multiply narrower types";
-    return p.precision == Precision::kFast ? nullptr : "float32 runs here only as TF32, with precision \"fast\"";
+    return [](P p) { return concat("float32 multiplies only float32, but ", types_of(p)); };
   }
-  if (is_narrow(p.b) || x == w || is_fp8(p.a) || (is_block_scaled(p.a) && w == kBFloat16)) return nullptr;
-  return "A must be exact in the type of B, which here means B of bfloat16, or both of float16";
+  if (is_narrow(problem.b) || x == w || is_fp8(problem.a) || (is_block_scaled(problem.a) && w == kBFloat16))
+    return nullptr;
+  return [](P p) {
+    return concat("A must be exact in the type of B, which here means B of bfloat16, or both of float16, but ",
+                  types_of(p));
+  };
 }
 
 OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {

@@ -3,11 +3,12 @@
 
 #include "common/gemm/config.hpp"
 #include "core/gemm.hpp"
+#include "cuda/ops/family.hpp"
 
 namespace falchion::detail::cuda {
 
 /// Why no prepass can bring the problem to the kernel, or null. It does not depend on the number of tokens.
-const char* hopper_obstacle(const GemmProblem& problem);
+Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem);
 
 /// What an operand goes through on its way into the workspace.
 enum class Prepass : uint8_t {
@@ -20,7 +21,7 @@ enum class Prepass : uint8_t {
 
 /// The products are in FP8 if both sides can be. Otherwise tokens take the weights' type, or BF16.
 struct OperandPlan {
-  /// For a problem with no obstacle.
+  /// For a problem that is not refused.
   explicit OperandPlan(const GemmProblem& problem);
 
   Prepass x = Prepass::kNone;

@@ -53,6 +53,7 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
   // Each group may end in a tile that is not full.
   const int64_t clusters = shape.batches * lesser(token_tiles + shape.groups, shape.m) * row_tiles;
   const int capacity = machine.clusters[resident - 1][split * multicast - 1];
+  if (capacity == 0) return std::nullopt;
   if (split > 1) {
     const bool inbox_fits = !config.inbox_reuses_stages() || config.inbox_bytes() <= stages * config.stage_bytes();
     if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kKBlockColumns)) return std::nullopt;
@@ -127,9 +128,10 @@ std::string GemmPlan::name() const {
   return concat(kernel_name(config), " split=", split, " pair=", multicast, " resident=", resident, " stages=", stages);
 }
 
-std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine) {
+std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine, TileShape only) {
   std::vector<GemmPlan> plans;
   for (const GemmTile& tile : kTiles) {
+    if (only != TileShape{} && tile_shape(tile) != only) continue;
     const std::optional<GemmConfig> whole = config_for(shape, tile);
     if (!whole) continue;
     const std::optional<GemmConfig> cut = config_for(shape, tile, KCut::kCluster);

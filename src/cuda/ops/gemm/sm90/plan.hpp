@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/gemm/config.hpp"
+#include "cuda/ops/family.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -39,7 +40,7 @@ struct GemmMachine {
   int multiprocessors;
   int shared_bytes_per_sm;
   /// clusters[r - 1][s - 1] clusters of s CTAs run at once when an SM holds r CTAs. A cluster must lie within one
-  /// group of SMs, and the sizes of those groups differ from chip to chip.
+  /// group of SMs, and the sizes of those groups differ from chip to chip. In a green context none may fit.
   std::array<std::array<int, kMaxSplit>, kMaxResident> clusters;
 
   /// What each of `resident` CTAs can have. The driver keeps 1 KiB for itself in each.
@@ -71,6 +72,8 @@ struct GemmPlan {
 
 std::span<const GemmTile> gemm_tiles();
 
+inline TileShape tile_shape(const GemmTile& tile) { return {tile.tokens(), tile.weight_rows()}; }
+
 /// Of one matrix. A pair of CTAs counts as one.
 struct TileCounts {
   int64_t tokens;
@@ -93,7 +96,7 @@ enum class KCut : uint8_t {
 std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, KCut cut = KCut::kNone);
 std::string kernel_name(const GemmConfig& config);
 
-/// Every plan that can run a shape with no empty side, the fastest first.
-std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine);
+/// Every plan that can run a shape with no empty side, the fastest first: with one tile, or for zeros with any.
+std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine, TileShape only = {});
 
 }  // namespace falchion::detail::cuda

@@ -3,19 +3,16 @@
 #include <algorithm>
 #include <map>
 
-#include "cuda/ops/gemm/sm90/kernel.hpp"
-
 namespace falchion::detail::cuda {
 namespace {
 
 GemmMachine machine_of(const Queue& queue) {
-  GemmMachine machine{queue.gpu().multiprocessors, queue.gpu().shared_bytes_per_sm, {}};
-  const Kernel& probe = kernel_for(queue, kGroupLanes, probe_source);
+  GemmMachine machine{queue.partition().multiprocessors, queue.gpu().shared_bytes_per_sm, {}};
   for (int resident = 1; resident <= GemmMachine::kMaxResident; ++resident) {
-    machine.clusters[resident - 1][0] = resident * machine.multiprocessors;
+    const int ctas = machine.clusters[resident - 1][0] = resident * machine.multiprocessors;
     for (int split = 2; split <= kMaxSplit; ++split) {
       machine.clusters[resident - 1][split - 1] =
-          probe.max_active_clusters(queue, split, machine.shared_bytes(resident));
+          lesser(probe(queue).max_active_clusters(queue, split, machine.shared_bytes(resident)), ctas / split);
     }
   }
   return machine;
@@ -34,22 +31,24 @@ size_t Planner::Hash::operator()(const Question& question) const {
   return hash;
 }
 
-Planner& Planner::of(const Queue& queue) {
-  thread_local std::map<int, Planner> planners;
-  return planners.try_emplace(queue.gpu().index, queue).first->second;
+Planner& Planner::of(const Machine& machine) {
+  thread_local std::map<Partition, Planner> planners;
+  return planners.try_emplace(machine.queue() ? machine.queue()->partition() : Partition{}, machine).first->second;
 }
 
-Planner::Planner(const Queue& queue) : gpu_name_(queue.gpu().name), machine_(machine_of(queue)) {}
+Planner::Planner(const Machine& machine)
+    : name_(machine.name()),
+      machine_(machine.queue() ? machine_of(*machine.queue()) : kH100),
+      tuning_(machine.queue() ? Tuning::default_file() : "") {}
 
-const GemmPlan& Planner::best(const GemmShape& shape, TileShape tile) {
+std::optional<GemmPlan> Planner::best(const GemmShape& shape, TileShape tile) {
   if (const auto known = answers_.find({shape, tile}); known != answers_.end()) return known->second;
-  const std::vector<GemmPlan> plans = rank_plans(shape, machine_);
-  const auto fits = [&](const GemmPlan& plan) { return tile == TileShape{} || tile_shape(plan.config.tile) == tile; };
-  const std::string* const tuned = tuning_.find(gpu_name_, shape.name(), shape.m);
-  const auto found =
-      std::ranges::find_if(plans, [&](const GemmPlan& plan) { return tuned && fits(plan) && plan.name() == *tuned; });
+  const std::vector<GemmPlan> plans = rank_plans(shape, machine_, tile);
+  const std::string* const tuned = tuning_.find(name_, shape.name(), shape.m);
+  auto found = tuned ? std::ranges::find(plans, *tuned, &GemmPlan::name) : plans.end();
+  if (found == plans.end()) found = plans.begin();
   if (answers_.size() == kMostAnswers) answers_.clear();
-  return answers_[{shape, tile}] = found != plans.end() ? *found : *std::ranges::find_if(plans, fits);
+  return answers_[{shape, tile}] = plans.empty() ? std::nullopt : std::optional(*found);
 }
 
 }  // namespace falchion::detail::cuda

@@ -1,4 +1,4 @@
-#include "cuda/ops/gemm/sm90/tuning.hpp"
+#include "cuda/ops/gemm/tuning.hpp"
 
 #include <fstream>
 #include <iomanip>
