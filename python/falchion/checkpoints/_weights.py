@@ -126,10 +126,11 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
 
 def _spellings(format: str, scale_shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Producers differ in their axes of length 1."""
-    if format == "fp8_tensor":
+    info = FORMATS[format]
+    if info.block_rows == 0:
         return [(), (1,), (1, 1)]
-    if format == "fp8_row":
+    if info.block == 0:
         return [scale_shape, scale_shape[:1]]
-    if format == "fp8_128x128":
+    if info.block_rows > 1:
         return [scale_shape, (scale_shape[0], 1, scale_shape[1], 1)]
     return [scale_shape]

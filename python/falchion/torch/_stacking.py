@@ -4,11 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-
-# Rows that take turns cannot share a scale with their old neighbours, so each gets a copy of it.
-_ROW_BY_ROW = {"fp8_128x128": "fp8_1x128", "fp8_tensor": "fp8_row"}
 
 
 def stack_experts(matrices: Iterable[Tensor | QuantizedTensor], experts: int, turns: int = 1) -> Tensor:
@@ -31,10 +29,12 @@ def stack_experts(matrices: Iterable[Tensor | QuantizedTensor], experts: int, tu
 
 
 def _row_by_row(q: QuantizedTensor) -> tuple[str, list[Tensor]]:
-    rows, scale = q.shape[0], q.scale
-    if q.format == "fp8_128x128":
-        scale = scale.repeat_interleave(128, 0)[:rows]
-    elif q.format in ("fp8_tensor", "fp8_row"):
+    """Rows that take turns cannot share a scale with their old neighbours, so each gets a copy of it."""
+    rows, scale, info = q.shape[0], q.scale, FORMATS[q.format]
+    format = next(name for name, other in FORMATS.items() if other == info._replace(block_rows=1))
+    if info.block_rows > 1:
+        scale = scale.repeat_interleave(info.block_rows, 0)[:rows]
+    elif info.block == 0:
         scale = scale.reshape(-1).expand(rows)
     global_scale = None if q.global_scale is None else q.global_scale.reshape(-1).expand(rows)
-    return _ROW_BY_ROW.get(q.format, q.format), [q.data, scale, global_scale]
+    return format, [q.data, scale, global_scale]

@@ -7,7 +7,7 @@
 
 namespace falchion::detail::cuda {
 
-/// Only the GPU knows whether every row folds. So the product is launched on these weights and on the packed ones, and
+/// Only the GPU knows whether every row fits. So the product is launched on these weights and on the packed ones, and
 /// all_fit() stops one of the two at once.
 class Fp8Prepass {
  public:

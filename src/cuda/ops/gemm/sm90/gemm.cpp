@@ -10,7 +10,7 @@
 namespace falchion::detail::cuda {
 namespace {
 
-/// The tile for prefolded weights.
+/// The tile for weights that the prepass has decoded to FP8.
 constexpr TileShape kFp8PrepassTile{128, 256};
 
 std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {

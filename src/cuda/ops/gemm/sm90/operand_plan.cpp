@@ -8,7 +8,7 @@ namespace {
 
 using enum DType;
 
-/// From here on, folding the weights first takes less time than it saves.
+/// From here on, decoding the weights to FP8 first takes less time than it saves.
 constexpr int64_t kFp8PrepassTokens = 1280;
 
 bool is_mx(const GemmOperand& f) { return is_block_scaled(f) && f.scale.dtype == kFloat8E8M0FNU; }

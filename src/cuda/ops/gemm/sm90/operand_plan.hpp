@@ -15,7 +15,7 @@ enum class Prepass : uint8_t {
   kNone,
   kCopy,   ///< for strides that TMA cannot follow
   kWiden,  ///< tokens, to 16 bits
-  kAlign,  ///< MX tokens, to FP8 under one exponent for each span
+  kAlign,  ///< MX tokens, to FP8 under one exponent for each k-block
   kPack,   ///< block-scaled weights
 };
 

@@ -89,7 +89,7 @@ inline constexpr int kMostUnstreamedTokens = 64;
 enum class KCut : uint8_t {
   kNone,
   kCluster,  ///< equally, over a cluster that has only this tile
-  kStream,   ///< wherever one persistent CTA's share of all the spans ends
+  kStream,   ///< wherever one persistent CTA's share of all the k-blocks ends
 };
 
 /// The kernel for a tile, if there is one. That does not depend on the number of tokens.
