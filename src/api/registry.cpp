@@ -171,7 +171,9 @@ cuda::AnyPlan Launcher::plan_or_fall_back(const Problem& problem, const cuda::Of
   for (const cuda::Family<Problem>* family : entry<Problem>().on_gpu) {
     if (!family->info().runs_on(queue_->gpu().sm)) continue;
     auto [other, refusal] = family->plan(problem, cuda::Machine(*queue_), offer, cuda::kBestTile);
-    if (!refusal && other->workspace_bytes() == 0) return std::move(other);
+    if (refusal || other->workspace_bytes() > 0) continue;
+    best = std::move(other);
+    break;
   }
   return best;
 }

@@ -83,19 +83,25 @@ class AnyPlan {
   AnyPlan() : AnyPlan(SimplePlan([] {})) {}
 
   template <std::derived_from<Plan> Held>
-  AnyPlan(Held plan)
+  AnyPlan(Held&& plan)  // NOLINT(bugprone-forwarding-reference-overload): only a plan that is an rvalue
       : move_([](Plan& from, void* to) -> Plan* { return new (to) Held(std::move(static_cast<Held&>(from))); }),
         plan_(move_(plan, room_)) {
     static_assert(sizeof(Held) <= sizeof(room_) && alignof(Held) <= alignof(std::max_align_t));
   }
 
   AnyPlan(AnyPlan&& other) noexcept : move_(other.move_), plan_(move_(*other.plan_, room_)) {}
+  AnyPlan& operator=(AnyPlan&& other) noexcept {
+    plan_->~Plan();
+    move_ = other.move_;
+    plan_ = move_(*other.plan_, room_);
+    return *this;
+  }
   ~AnyPlan() { plan_->~Plan(); }
 
   const Plan* operator->() const { return plan_; }
 
  private:
-  alignas(std::max_align_t) std::byte room_[2048];
+  alignas(std::max_align_t) std::byte room_[1024];
   Plan* (*move_)(Plan& from, void* to);
   Plan* plan_;
 };

@@ -79,6 +79,17 @@ def test_the_buffer_depends_on_neither_strides_nor_device(device, format, layout
     assert same_bits(fc.pack(moved)._buffer, fc.pack(q)._buffer)
 
 
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("shape", [(1, 2), (70, 1216), (3, 131, 330)])
+def test_every_byte_of_the_buffer_is_written(device, format, shape):
+    q = any_bytes(format, *shape, device=device)
+    first, second = fc.pack(q), fc.pack(q)
+    for byte, w in ((0, first), (255, second)):
+        w._buffer.fill_(byte)
+        fc.pack(q, out=w)
+    assert same_bits(first._buffer, second._buffer)
+
+
 @pytest.mark.parametrize("format", [*FORMATS, "mxfp8_e5m2", "fp8_1x128", "fp8_row"])
 @pytest.mark.parametrize("shape", [(128, 512), (2, 131, 330)])
 def test_swizzled_scales_pack_alike_and_come_back_swizzled(device, format, shape):

@@ -1,6 +1,7 @@
 """Plans in which a tile's sums pass from one CTA to another through the workspace."""
 
 import falchion as fc
+import falchion.operators as ops
 import pytest
 import torch
 from falchion._ops.native import native
@@ -50,6 +51,19 @@ def test_the_workspace_may_hold_anything(layer):
         assert native.linear(*arguments, whole[1:-1]) == 0
         assert same_bits(out, expected)
         assert whole[0] == whole[-1] == byte
+
+
+def test_the_operator_api_streams_where_it_has_room(layer):
+    x, w, values = layer
+    out = x.new_empty(128, 25600)
+    args = ops.GemmArguments(x, w, out, fc.Float32)
+    operator = ops.get_operators(args)[0]
+    assert operator.get_workspace_size(args) > 0
+    operator.run(args)
+    assert same_bits(out, fc.linear(x, w))
+    out.zero_()
+    operator.run(args, workspace=torch.empty(1, dtype=torch.uint8, device="cuda"))
+    assert_rounded(out, *layer_reference(x, values))
 
 
 def test_a_graph_never_meets_the_sums_of_its_last_replay(layer):

@@ -151,9 +151,9 @@ def grouped():
 def moe():
     """Above 1024 choices they are counted first."""
     gate_up, down = (make("mxfp4", 5, *shape, packed=True) for shape in [(80, 72), (72, 40)])
-    for tokens in (3, 260):
+    for tokens, dtype in ((3, BF16), (260, BF16), (5, FP16)):
         ids, weights = torch.randint(-1, 5, (tokens, 4)), torch.rand(tokens, 4)
-        yield fc.moe, (make(BF16, tokens, 72), gate_up, down, ids, weights), {}
+        yield fc.moe, (make(dtype, tokens, 72), gate_up, down, ids, weights), {}
 
 
 SUMS = "def f(accum):\n D = accum\n T = sum(accum)\n R = max(accum)\n return D, T, R"

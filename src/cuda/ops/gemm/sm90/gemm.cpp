@@ -33,9 +33,10 @@ class HopperPlan final : public Plan {
       : problem_(problem),
         machine_(machine),
         operand_plan_(problem),
+        start_(workspace),
         after_shared_(workspace),
         after_operands_(workspace) {
-    if (operand_plan_.uses_fp8_prepass) fp8_prepass_.emplace(problem.b, after_shared_);
+    if (operand_plan_.uses_fp8_prepass) Fp8Prepass(problem.b, after_shared_);  // takes its place: see run()
     if (!is_plain_store(problem))
       epilogue_ = std::make_shared<PlacedEpilogue>(problem, GemmConfig::kPatchRows, after_shared_);
     for_each_pass([&](const GemmProblem& pass, bool first) {
@@ -67,21 +68,12 @@ class HopperPlan final : public Plan {
   }
 
   void run() const override {
-    const Queue& queue = *machine_.queue();
-    if (fp8_prepass_) fp8_prepass_->prepare(queue);
-    for_each_pass([&](const GemmProblem& pass, bool first) {
-      WorkspaceParts parts = after_shared_;
-      HopperOperands operands = only_pass_ ? *only_pass_ : HopperOperands(pass, operand_plan_, parts);
-      if (first) operands.w.prepare(queue);
-      operands.x.prepare(queue);
-      launch(pass, operands, first || operands.shape() == shape_ ? schedule_ : best(operands, asked_for_), false);
-      if (fp8_prepass_) {
-        operands.w = HopperOperand(fp8_prepass_->operand(), Prepass::kNone, fp8_prepass_->operand().data.dtype, parts);
-        launch(pass, operands, best(operands, kFp8PrepassTile), true);
-      }
-      operands.finish(queue);
-    });
-    if (epilogue_) epilogue_->finish(queue);
+    if (!operand_plan_.uses_fp8_prepass) return run_passes(nullptr);
+    // It is large and rare, and would make every plan slow to move. So the plan keeps only its place.
+    WorkspaceParts parts = start_;
+    const Fp8Prepass fp8(problem_.b, parts);
+    fp8.prepare(*machine_.queue());
+    run_passes(&fp8);
   }
 
   /// What it may launch with this tile, for any number of tokens.
@@ -123,13 +115,30 @@ class HopperPlan final : public Plan {
     return Planner::of(machine_).best(operands.shape(), tile).value();
   }
 
-  void launch(const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& schedule,
-              bool on_fp8_weights) const {
+  void run_passes(const Fp8Prepass* fp8) const {
+    const Queue& queue = *machine_.queue();
+    for_each_pass([&](const GemmProblem& pass, bool first) {
+      WorkspaceParts parts = after_shared_;
+      HopperOperands operands = only_pass_ ? *only_pass_ : HopperOperands(pass, operand_plan_, parts);
+      if (first) operands.w.prepare(queue);
+      operands.x.prepare(queue);
+      const GemmPlan schedule = first || operands.shape() == shape_ ? schedule_ : best(operands, asked_for_);
+      launch(pass, operands, schedule, {fp8 ? fp8->all_fit() : nullptr, 0});
+      if (fp8) {
+        operands.w = HopperOperand(fp8->operand(), Prepass::kNone, fp8->operand().data.dtype, parts);
+        launch(pass, operands, best(operands, kFp8PrepassTile), {fp8->all_fit(), 1});
+      }
+      operands.finish(queue);
+    });
+    if (epilogue_) epilogue_->finish(queue);
+  }
+
+  void launch(const GemmProblem& pass, const HopperOperands& operands, const GemmPlan& schedule, Gate gate) const {
     const Queue& queue = *machine_.queue();
     const GemmConfig& config = schedule.config;
     GemmParams params = params_for(pass, operands, schedule);
     if (config.stream_k) params.stream = stream_k_;
-    if (fp8_prepass_) params.gate = {fp8_prepass_->all_fit(), int{on_fp8_weights}};
+    params.gate = gate;
     const Grid grid{schedule.ctas, schedule.split * schedule.multicast, config.shared_bytes(schedule.stages)};
     if (!epilogue_) return kernel_for(queue, HopperKernel{config}, hopper_source).launch(queue, grid, params);
     kernel_for(queue, HopperKernel{config, epilogue_->program}, hopper_source)
@@ -140,9 +149,9 @@ class HopperPlan final : public Plan {
   Machine machine_;
 
   OperandPlan operand_plan_;
+  WorkspaceParts start_;
   WorkspaceParts after_shared_;
   WorkspaceParts after_operands_;
-  std::optional<Fp8Prepass> fp8_prepass_;
   std::shared_ptr<const PlacedEpilogue> epilogue_;
   std::optional<HopperOperands> only_pass_;  // of several, each is laid out in its turn
   GemmShape shape_{};
@@ -188,7 +197,7 @@ class HopperGemm final : public Family<GemmProblem> {
     plans.reserve(schedules.size());
     for (const GemmPlan& schedule : schedules) {
       plan.set_schedule(schedule);
-      plans.emplace_back(plan);
+      plans.emplace_back(HopperPlan(plan));
     }
     return plans;
   }
