@@ -3,6 +3,7 @@
 With the mock driver, host memory passes for a GPU's. Every call then goes its real way up to the launch.
 """
 
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -12,7 +13,6 @@ import sys
 import falchion as fc
 import numpy as np
 from falchion._backends.numpy import NumPy
-from falchion._backends.torch.tensors import Torch
 from falchion._ops import linear as _linear
 from falchion._ops import norm as _norm
 from falchion._ops import plans as _plans
@@ -36,7 +36,10 @@ def pass_host_memory_off_as_a_gpus():
 
     export_numpy = NumPy.export
     NumPy.export = lambda *arguments: (*export_numpy(*arguments)[:-1], 0)
-    Torch.export = export_torch
+    with contextlib.suppress(ImportError):
+        from falchion._backends.torch.tensors import Torch
+
+        Torch.export = export_torch
     # The short way and workspaces skip the export.
     _linear.plain_result = _norm.plain_result = lambda *_: None
     Call.workspace = lambda call, size: (1 << 60, "uint8", (size,), (1,), 0)
