@@ -21,9 +21,8 @@ void place(MoeProblem& problem, cuda::WorkspaceParts& parts) {
   params.positions = integers(params.slots);
   params.ends = integers(params.experts);
   params.counts = integers(int64_t{params.experts} * params.segments());
-  for (GemmProblem* product : {&gate_up, &down}) {
-    product->groups = GroupOffsets{params.ends, 1, params.experts, params.slots};
-  }
+  const GroupOffsets groups{params.ends, 1, params.experts, params.slots};
+  gate_up.groups = down.groups = groups;
   // The second product writes over what the first has finished reading.
   params.gathered.data = params.projected.data = gate_up.a.data.data = down.out.data =
       parts.take(greater(bytes_of_rows(params.gathered), bytes_of_rows(params.projected)));
@@ -31,7 +30,7 @@ void place(MoeProblem& problem, cuda::WorkspaceParts& parts) {
   if (!rescale) return;
   down.a.data.data = parts.take(bytes_of_rows(down.a.data));
   down.a.global_scale.data = parts.take(bytes_of_rows(down.a.global_scale));
-  *rescale = {gate_up.out, down.a.data, reinterpret_cast<float*>(down.a.global_scale.data), *down.groups};
+  *rescale = {gate_up.out, down.a.data, reinterpret_cast<float*>(down.a.global_scale.data), groups};
 }
 
 /// A layer with its own parts placed: in the workspace on offer, or on the CPU in memory of its own.

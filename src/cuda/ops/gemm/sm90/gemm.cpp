@@ -112,6 +112,7 @@ class HopperPlan final : public Plan {
   }
 
   [[nodiscard]] GemmPlan best(const HopperOperands& operands, TileShape tile) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): whether a tile has a plan does not depend on the tokens
     return Planner::of(machine_).best(operands.shape(), tile).value();
   }
 
