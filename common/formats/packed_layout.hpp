@@ -33,7 +33,7 @@ struct RowSummary {
   static constexpr uint8_t kNan = 255;
   static constexpr uint8_t kInfinite = 255;  ///< the exponent_range of a row that holds an Inf code
 
-  uint8_t top;             ///< kNan if the row holds a NaN; otherwise its largest MX scale, or 0 for other formats
+  uint8_t top;             ///< kNan if the row holds a NaN; otherwise its largest scale. For E4M3, 0 means unknown
   uint8_t exponent_range;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite
 };
 

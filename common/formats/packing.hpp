@@ -250,6 +250,10 @@ class RowPair {
       static_assert(kNibbles, "only the codes of MX formats are searched for NaN");
       FALCHION_UNROLL
       for (int row = 0; row < 2; ++row) {
+        FALCHION_UNROLL
+        for (int block = 0; block < kBlocks; ++block) {
+          ranges[row].top = greater(ranges[row].top, int(scales[row] >> 8 * block & Scales::kMagnitude));
+        }
         if (at_least(scales[row], kE4M3Nan)) ranges[row].top = RowSummary::kNan;
       }
     }

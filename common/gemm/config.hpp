@@ -48,12 +48,25 @@ FALCHION_HOST_DEVICE constexpr bool decodes_to_fp8(Format format) {
   return info_of(format).is_mx() && info_of(format).block == kSliceBytes;
 }
 
-/// For such a format: 4-bit codes have room to spare in FP8, so their scales move into them with no rounding.
-FALCHION_HOST_DEVICE constexpr bool is_exact_in_fp8(Format format) { return info_of(format).elements_per_byte() == 2; }
+/// Smaller blocks, whose scales are not powers of two, reach FP8 only if each weight is rounded.
+FALCHION_HOST_DEVICE constexpr bool rounds_to_fp8(Format format) {
+  return has_decoder(format) && !info_of(format).is_mx();
+}
 
-/// The type that such a format is decoded to. For 4-bit codes it is E5M2, which has the wider range.
+FALCHION_HOST_DEVICE constexpr bool reaches_fp8(Format format) {
+  return decodes_to_fp8(format) || rounds_to_fp8(format);
+}
+
+/// 4-bit MX codes have room to spare in FP8, so their scales move into them with no rounding.
+FALCHION_HOST_DEVICE constexpr bool is_exact_in_fp8(Format format) {
+  return decodes_to_fp8(format) && info_of(format).elements_per_byte() == 2;
+}
+
+/// The type that a format becomes. For exact 4-bit codes it is E5M2, which has the wider range.
 FALCHION_HOST_DEVICE constexpr DType to_fp8_type(Format format) {
-  return is_exact_in_fp8(format) ? DType::kFloat8E5M2 : info_of(format).element;
+  return is_exact_in_fp8(format) ? DType::kFloat8E5M2
+         : rounds_to_fp8(format) ? DType::kFloat8E4M3FN
+                                 : info_of(format).element;
 }
 
 struct GemmSide {
@@ -128,13 +141,13 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool left_in_registers() const {
     return packed() || bytes_of(left.element) != bytes_of(right.element);
   }
+  /// A tile of FP8 weights, for 16-bit tokens.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool widens() const { return left_in_registers() && !packed(); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool has_stage_scales() const {
     return left.scales != StageScales::kNone || right.scales != StageScales::kNone;
   }
   /// The tensor cores sum each k-block from zero, and that sum is scaled and added to the accumulators in FP32.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
-    return in_fp8() || has_stage_scales() || (left_in_registers() && !packed());
-  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const { return in_fp8() || has_stage_scales(); }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
     const bool large = width > 128 || width < tile.width;
@@ -162,7 +175,7 @@ struct GemmConfig {
   /// Two lines halve the work at the barriers, where that still leaves five stages.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_columns() const {
     const int two = lesser(2 * line_columns(), kKBlockColumns);
-    return promotes() || left_bytes(two) + right_bytes(two) <= 42 * 1024 ? two : line_columns();
+    return promotes() || widens() || left_bytes(two) + right_bytes(two) <= 42 * 1024 ? two : line_columns();
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_bytes() const { return right_bytes(stage_columns()); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int left_bytes() const { return left_bytes(stage_columns()); }
@@ -215,9 +228,10 @@ struct GemmConfig {
   /// With fewer a consumer spills.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()           ? 0
-                        : !packed()                    ? 56
+                        : widens()                     ? (promotes() ? 56 : 48)
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8
+                        : rounds_to_fp8(left.format)   ? 12
                                                        : 24;
     const int schedule = grouped ? (packed() ? 8 : 4) : stream_k ? 16 : 0;
     // A program's addresses stay in registers through the main loop. One that decodes and promotes has none to spare.

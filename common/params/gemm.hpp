@@ -80,6 +80,7 @@ struct GemmParams {
   PerRow bias;
   ResultParams out;
   Gate gate;  ///< for FP8 products without groups
+  float swiglu_limit;
 };
 
 struct ProgramParams {
@@ -93,6 +94,7 @@ struct Fp8PrepassParams {
 
   const uint8_t* packed;
   PackedLayout layout;
+  PerRow global_scale;
   uint8_t* codes;
   int64_t pitch;
   float* scales;

@@ -27,6 +27,8 @@ struct MoeParams {
   int experts = 0;
   int top_k = 0;
   int slots = 0;
+  bool weights_on_input = false;
+  float* input_weights = nullptr;  ///< then each position's weight, which the first product applies
 
   /// FP16 has too little range for an expert's result before its weight, or for the activation before `down`.
   FALCHION_HOST_DEVICE static constexpr DType projected_type(DType x) {

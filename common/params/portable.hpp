@@ -62,10 +62,8 @@ struct PortableConfig {
 
   bool operator==(const PortableConfig&) const = default;
 
-  /// Whether A may have global scales. Dense tokens have them only between the products of an FP16 mixture of experts.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool scales_rows() const {
-    return a.scaled || (grouped && a.element == DType::kFloat16);
-  }
+  /// Whether A may have global scales. Dense tokens have them only inside a mixture of experts.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool scales_rows() const { return a.scaled || grouped; }
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int element_bytes() const {
     return compute_type == ComputeType::kInt8 ? 1 : compute_type < ComputeType::kTf32 ? 2 : 4;
@@ -85,6 +83,7 @@ struct PortableParams {
   Rows bias;
   GroupOffsets groups;
   int tiles_down;  ///< of one batch. For groups it is the most that any offsets can need
+  float swiglu_limit;
 };
 
 /// The second half of a reduction, which combines the partial results in a fixed order.

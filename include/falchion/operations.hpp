@@ -77,6 +77,7 @@ using Operand = std::variant<TensorSpan, QuantizedTensor, PackedWeight>;
 enum class Precision : uint8_t {
   kExact,  ///< every operand enters the tensor cores with its true value
   kFast,   ///< a GPU may move MX blocks onto one exponent for each 128, and round FP32 to TF32
+  kFp8,    ///< a GPU may round 16-bit tokens and quantized weights to FP8, wherever that is faster
 };
 
 struct LinearOptions {
@@ -122,6 +123,10 @@ struct MoeOptions {
   std::optional<TensorSpan> gate_up_bias = std::nullopt;  ///< each as in grouped_linear()
   std::optional<TensorSpan> down_bias = std::nullopt;
   std::optional<TensorSpan> workspace = std::nullopt;  ///< at least moe_workspace_bytes() contiguous bytes
+  Precision precision = Precision::kExact;
+  float swiglu_limit = detail::kGptOssLimit;  ///< where kGptOssSwiglu clamps. It may be infinite
+  bool weights_on_input = false;              ///< a routing weight multiplies the expert's input, and not its result
+  bool batch_invariant = false;
 };
 
 /// Zero on the CPU. It does not read the ids.

@@ -47,6 +47,7 @@ FALCHION_DEVICE void combine(const MoeParams& params) {
     for (int i = 0; i < kAtOnce; ++i) {
       const int choice = lesser(first + i, params.top_k - 1);
       weight[i] = load_float(weights + choice * params.weights.column_stride, params.weights.dtype);
+      if (params.weights_on_input) weight[i] = 1;
     }
     FALCHION_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {

@@ -161,6 +161,11 @@ FALCHION_DEVICE void route(const MoeParams& params) {
     if (index < params.slots) params.positions[index] = expert < params.experts ? tally.position : MoeParams::kSkipped;
   }
   if (expert == params.experts) return;
+  if (params.weights_on_input && threadIdx.x == 0) {
+    const uint8_t* const weight =
+        params.weights.row(slot / params.top_k) + slot % params.top_k * params.weights.column_stride;
+    params.input_weights[tally.position] = load_float(weight, params.weights.dtype);
+  }
 
   auto* const row = reinterpret_cast<Unit*>(params.gathered.data + tally.position * params.gathered.level[0].stride);
   FALCHION_UNROLL

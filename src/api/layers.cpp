@@ -27,6 +27,10 @@ void place(MoeProblem& problem, cuda::WorkspaceParts& parts) {
   params.gathered.data = params.projected.data = gate_up.a.data.data = down.out.data =
       parts.take(greater(bytes_of_rows(params.gathered), bytes_of_rows(params.projected)));
   gate_up.out.data = down.a.data.data = parts.take(bytes_of_rows(gate_up.out));
+  if (params.weights_on_input) {
+    gate_up.a.global_scale.data = parts.take(bytes_of_rows(gate_up.a.global_scale));
+    params.input_weights = reinterpret_cast<float*>(gate_up.a.global_scale.data);
+  }
   if (!rescale) return;
   down.a.data.data = parts.take(bytes_of_rows(down.a.data));
   down.a.global_scale.data = parts.take(bytes_of_rows(down.a.global_scale));

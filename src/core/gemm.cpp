@@ -84,7 +84,8 @@ GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOp
 Precision parse_precision(const Check& check, std::string_view name) {
   if (name == "exact") return Precision::kExact;
   if (name == "fast") return Precision::kFast;
-  check.fail(Error::Kind::kValue, "precision must be one of exact, fast, but is '", name, "'");
+  if (name == "fp8") return Precision::kFp8;
+  check.fail(Error::Kind::kValue, "precision must be one of exact, fast, fp8, but is '", name, "'");
 }
 
 GemmProblem gemm_problem(const AnyOperand& a, const AnyOperand& b, const TensorSpan& out, const GemmOptions& options) {

@@ -21,6 +21,7 @@ struct GemmProblem {
   DType accumulator;
   std::shared_ptr<const Epilogue> user_epilogue;  ///< if there is one, it does all the writing
   Activation activation = Activation::kNone;
+  float swiglu_limit = kGptOssLimit;
   Precision precision = Precision::kExact;
   bool batch_invariant = false;
   std::optional<GroupOffsets> groups = std::nullopt;

@@ -33,6 +33,12 @@ void complete(GemmProblem& p, int64_t slots, DType dtype) {
   p.groups = GroupOffsets{.stride = 1, .groups = int(p.b.matrices), .tokens = int(slots)};
 }
 
+/// Gives each of a product's tokens a factor in the workspace. Rounding them to FP8 would need that place for its own.
+void scale_tokens(GemmProblem& p) {
+  p.a.global_scale = rows_of(TensorSpan::contiguous(nullptr, DType::kFloat32, {p.m(), 1}));
+  if (p.precision == Precision::kFp8) p.precision = Precision::kExact;
+}
+
 }  // namespace
 
 MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
@@ -50,6 +56,7 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
                down.b.matrices);
   kCheck.value(gate_up.out.width == down.b.columns, "gate_up and the activation give ", gate_up.out.width,
                " columns but down has K = ", down.b.columns);
+  kCheck.value(options.swiglu_limit > 0, "swiglu_limit must be positive, but is ", options.swiglu_limit);
   check_choices({"expert_ids", tensors.expert_ids}, {"expert_weights", tensors.expert_weights}, x);
   check_dense_output(kCheck, out, with_width(tensors.x.shape, down.n()), x);
   kCheck.type(tensors.out.dtype == dtype, "out is ", tensors.out.dtype, " but x is ", dtype);
@@ -66,12 +73,17 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
   inputs.check_workspace(kCheck, options.workspace, out);
 
   const int64_t slots = tensors.expert_ids.shape.product();
-  complete(gate_up, slots, dtype);
-  complete(down, slots, dtype);
+  for (GemmProblem* product : {&gate_up, &down}) {
+    complete(*product, slots, dtype);
+    product->precision = options.precision;
+    product->batch_invariant = options.batch_invariant;
+  }
+  gate_up.swiglu_limit = options.swiglu_limit;
+  if (options.weights_on_input) scale_tokens(gate_up);
   std::optional<RescaleParams> rescale;
   if (gate_up.out.dtype != dtype && gate_up.b.matrices > 0) {
     rescale.emplace();
-    down.a.global_scale = rows_of(TensorSpan::contiguous(nullptr, DType::kFloat32, {slots, 1}));
+    scale_tokens(down);
   }
   return {{.x = rows_of(tensors.x),
            .ids = rows_of(tensors.expert_ids),
@@ -81,7 +93,8 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
            .projected = down.out,
            .experts = int(down.b.matrices),
            .top_k = int(tensors.expert_ids.shape.back()),
-           .slots = int(slots)},
+           .slots = int(slots),
+           .weights_on_input = options.weights_on_input},
           gate_up,
           rescale,
           down};

@@ -11,29 +11,34 @@ namespace {
 /// x * sigmoid(t)
 float gate_by(float x, float t) { return x / (1 + expf(-t)); }
 
+float gelu(float x) { return on_floats<Op::kGelu>(x, x); }
+
 float gelu_tanh(float x) { return gate_by(x, 2 * 0.797884561F * (x + 0.044715F * x * x * x)); }
 
-float gpt_oss_swiglu(float gate, float up) {
-  gate = on_floats<Op::kMinimum>(gate, kGptOssLimit);
-  up = on_floats<Op::kMaximum>(on_floats<Op::kMinimum>(up, kGptOssLimit), -kGptOssLimit);
+float gpt_oss_swiglu(float gate, float up, float limit) {
+  gate = on_floats<Op::kMinimum>(gate, limit);
+  up = on_floats<Op::kMaximum>(on_floats<Op::kMinimum>(up, limit), -limit);
   return gate_by(gate, kGptOssSlope * gate) * (up + 1);
 }
 
-void activate_row(Activation activation, Word* row, int64_t width) {
+void activate_row(const GemmProblem& problem, Word* row, int64_t width) {
   const auto each = [=](auto function) {
     for (int64_t j = 0; j < width; ++j) row[j] = bits_of(function(float_of(row[j])));
   };
   const auto each_pair = [=](auto function) {
     for (int64_t j = 0; j < width / 2; ++j) row[j] = bits_of(function(float_of(row[2 * j]), float_of(row[2 * j + 1])));
   };
-  switch (activation) {
+  switch (problem.activation) {
     case Activation::kNone: return;
     case Activation::kRelu: return each([](float x) { return on_floats<Op::kRelu>(x, x); });
-    case Activation::kGelu: return each([](float x) { return on_floats<Op::kGelu>(x, x); });
+    case Activation::kGelu: return each(gelu);
     case Activation::kGeluTanh: return each(gelu_tanh);
     case Activation::kSilu: return each([](float x) { return gate_by(x, x); });
     case Activation::kSwiglu: return each_pair([](float gate, float up) { return gate_by(gate, gate) * up; });
-    case Activation::kGptOssSwiglu: return each_pair(gpt_oss_swiglu);
+    case Activation::kGptOssSwiglu:
+      return each_pair([&](float gate, float up) { return gpt_oss_swiglu(gate, up, problem.swiglu_limit); });
+    case Activation::kGeglu: return each_pair([](float gate, float up) { return gelu(gate) * up; });
+    case Activation::kGegluTanh: return each_pair([](float gate, float up) { return gelu_tanh(gate) * up; });
   }
 }
 
@@ -54,7 +59,7 @@ void activate(const GemmProblem& problem, const OperandMatrix& a, const OperandM
       const float by_row = a.global_scale(sums.first_row + int(i));
       Word* const row = sums.first + i * sums.pitch;
       for (int64_t j = 0; j < n; ++j) row[j] = bits_of(float_of(row[j]) * by_row * by_column[j] + bias[j]);
-      activate_row(problem.activation, row, n);
+      activate_row(problem, row, n);
     }
   });
 }

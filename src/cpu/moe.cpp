@@ -34,10 +34,14 @@ void route_tokens(const MoeParams& params) {
 
   parallel_for(params.slots, params.x.width, [&](int64_t begin, int64_t end) {
     std::vector<float> values(params.x.width);
+    std::vector<float> weights(params.top_k);
     for (int64_t slot = begin; slot < end; ++slot) {
       if (params.positions[slot] == MoeParams::kSkipped) continue;
       load_row(params.x, slot / params.top_k, values.data());
       store_row(params.gathered, params.positions[slot], values.data());
+      if (!params.weights_on_input) continue;
+      load_row(params.weights, slot / params.top_k, weights.data());
+      params.input_weights[params.positions[slot]] = weights[slot % params.top_k];
     }
   });
 }
@@ -60,11 +64,11 @@ void rescale_rows(const RescaleParams& params) {
 void combine_experts(const MoeParams& params) {
   const int64_t width = params.out.width;
   parallel_for(params.out.count, width * params.top_k, [&](int64_t begin, int64_t end) {
-    std::vector<float> weights(params.top_k);
+    std::vector<float> weights(params.top_k, 1);
     std::vector<float> values(width);
     std::vector<float> sums(width);
     for (int64_t token = begin; token < end; ++token) {
-      load_row(params.weights, token, weights.data());
+      if (!params.weights_on_input) load_row(params.weights, token, weights.data());
       std::ranges::fill(sums, 0.0F);
       for (int choice = 0; choice < params.top_k; ++choice) {
         const int position = params.positions[token * params.top_k + choice];

@@ -43,8 +43,12 @@ MoeArguments::MoeArguments(Call& call) {
   const TensorSpan ids = call.indices("expert_ids");
   const TensorSpan weights = call.tensor("expert_weights");
   const TensorSpan out = call.tensor("the result");
-  const MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"),
-                           call.optional_tensor("down_bias"), call.optional_tensor("workspace")};
+  MoeOptions options{read_activation(call), call.optional_tensor("gate_up_bias"), call.optional_tensor("down_bias")};
+  options.precision = parse_precision(call.check(), call.text("precision"));
+  options.swiglu_limit = call.number("swiglu_limit");
+  options.weights_on_input = call.flag("weights_on_input");
+  options.batch_invariant = call.flag("batch_invariant");
+  options.workspace = call.optional_tensor("workspace");
   problem = moe_problem({x, gate_up, down, ids, weights, out}, options);
   device = x.device;
   workspace = options.workspace;

@@ -66,7 +66,8 @@ struct LinearArguments {
   explicit LinearArguments(Call& call);
 };
 
-/// x, gate_up, down, the ids, their weights, out, the activation, the two biases and the workspace.
+/// x, gate_up, down, the ids, their weights, out, the activation, the two biases, MoeOptions' other fields, and last
+/// the workspace.
 struct MoeArguments {
   MoeProblem problem;
   Device device;

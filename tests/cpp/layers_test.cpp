@@ -67,8 +67,8 @@ TEST_F(Experts, AResultMayBeQuantized) {
 }
 
 TEST_F(Experts, RefusesAnActivationThatDoesNotExist) {
-  EXPECT_EQ(error_of([&] { linear(x, floats(matrices, {2, 2}), out, {.activation = Activation(7)}); }),
-            "linear: activation number 7 does not exist");
+  EXPECT_EQ(error_of([&] { linear(x, floats(matrices, {2, 2}), out, {.activation = Activation(70)}); }),
+            "linear: activation number 70 does not exist");
 }
 
 }  // namespace

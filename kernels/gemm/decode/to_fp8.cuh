@@ -1,7 +1,7 @@
 // Turns packed MX weights into wgmma's 8-bit register operand, by adding each block's exponent to its codes' own.
 //
 // Exponents are taken relative to the row's largest scale, which the epilogue multiplies back. A row whose exponent
-// range is too wide for FP8 is decoded `Blockwise`: its codes stay as they are, and each block is promoted on its own.
+// range is too wide for FP8 is decoded blockwise: its codes stay as they are, and each block is promoted on its own.
 //
 // A slice is one block. Lane t of a quad needs columns 4t to 4t + 3 of every 16, which in the packed layout are one
 // half of the registers of two neighbouring lanes.
@@ -13,26 +13,52 @@
 
 namespace falchion::detail::gemm {
 
-template <Format F, bool Blockwise>
-class ToFp8Source {
-  static_assert(decodes_to_fp8(F));
-  using Traits = FormatTraits<F>;
-  static constexpr bool kNibbles = Traits::kPerByte == 2;
-  static constexpr int kWords = kStepSlices / Traits::kPerByte;  // in one half of a lane's registers
-  /// E5M2 has 27 exponents at which all of E2M1 is normal. FP8 is shifted in FP16.
-  static constexpr int kTopField = kNibbles ? 27 : Float16::kBias;
+/// A lane's part of a k-block, as an 8-bit wgmma wants it.
+template <Format F>
+struct Fp8KBlock {
+  static constexpr int kWords = kStepSlices / FormatTraits<F>::kPerByte;  // in one half of a lane's registers
 
   struct alignas(4 * kWords) Half {
     uint32_t word[kWords];
   };
 
+  Half codes[2][2];  ///< by step and by lane
+  LaneScales<F> scales[2];
+
+  FALCHION_DEVICE static Fp8KBlock load(const uint8_t* units, int lane) {
+    Fp8KBlock k_block;
+    FALCHION_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
+      FALCHION_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
+        k_block.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
+      }
+      k_block.scales[step] = LaneScales<F>::load(unit, lane);
+    }
+    return k_block;
+  }
+};
+
+/// What becomes of a block's exponent.
+enum class Exponents : uint8_t {
+  kInRange,    ///< it moves into the codes, and the row's range is known to fit
+  kClamped,    ///< the same, and a block that lies too far below the row's largest is taken to lie at the limit
+  kBlockwise,  ///< it stays outside the codes
+};
+
+template <Format F, Exponents E = Exponents::kInRange>
+class ToFp8Source {
+  static_assert(decodes_to_fp8(F));
+  static constexpr bool kBlockwise = E == Exponents::kBlockwise;
+  static constexpr bool kNibbles = FormatTraits<F>::kPerByte == 2;
+  /// E5M2 has 27 exponents at which all of E2M1 is normal. FP8 is shifted in FP16.
+  static constexpr int kTopField = kNibbles ? 27 : Float16::kBias;
+
  public:
   using Element = TypeOf<to_fp8_type(F)>;
-
-  struct KBlock {
-    Half codes[2][2];  ///< by step and by lane
-    LaneScales<F> scales[2];
-  };
+  using KBlock = Fp8KBlock<F>;
 
   /// The widest RowSummary::exponent_range that fits. MXFP4 then loses nothing. MXFP8 fills its type already, so any
   /// shift may round its smallest codes.
@@ -45,26 +71,11 @@ class ToFp8Source {
 
   /// What a row's accumulators must be multiplied by.
   [[nodiscard]] FALCHION_DEVICE float correction(int row) const {
-    return Blockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
+    return kBlockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
   }
 
   FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
-    return load(reader.left(stage), reader.thread.lane);
-  }
-
-  FALCHION_DEVICE static KBlock load(const uint8_t* units, int lane) {
-    KBlock k_block;
-    FALCHION_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
-      FALCHION_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
-        k_block.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
-      }
-      k_block.scales[step] = LaneScales<F>::load(unit, lane);
-    }
-    return k_block;
+    return KBlock::load(reader.left(stage), reader.thread.lane);
   }
 
   FALCHION_DEVICE static float scale(const KBlock& k_block, int row, int slice) {
@@ -79,7 +90,11 @@ class ToFp8Source {
       const int field = k_block.scales[slice / 2].get(row, block) + to_field_[row];
       if constexpr (kNibbles) {
         const uint32_t codes = ptx::pick_bytes(first.word[block], second.word[block], row == 0 ? 0x6420 : 0x7531);
-        look_up(codes, Blockwise ? kUnitField : field, fragment[row], fragment[2 + row]);
+        look_up(codes,
+                kBlockwise                 ? kUnitField
+                : E == Exponents::kClamped ? greater(field, 1)
+                                           : field,
+                fragment[row], fragment[2 + row]);
       } else {
         FALCHION_UNROLL
         for (int i = 0; i < 2; ++i) {
@@ -107,7 +122,7 @@ class ToFp8Source {
 
   /// The row's two codes from each word, times the FP16 power of two whose exponent field is given.
   FALCHION_DEVICE static uint32_t shift(uint32_t first, uint32_t second, int row, int field) {
-    if constexpr (Blockwise) return ptx::pick_bytes(first, second, row == 0 ? 0x5410 : 0x7632);
+    if constexpr (kBlockwise) return ptx::pick_bytes(first, second, row == 0 ? 0x5410 : 0x7632);
     const uint32_t factor = ptx::broadcast(greater(field, 0) << Float16::kMantissaBits, 0);
     const auto shifted = [&](uint32_t word) -> uint32_t {
       return ptx::narrow_fp8<Element>(ptx::multiply<Float16>(ptx::widen_fp8<Element>(word >> 16 * row), factor));

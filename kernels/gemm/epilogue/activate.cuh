@@ -35,10 +35,12 @@ FALCHION_DEVICE float activate(float x) {
 
 template <Activation A>
   requires(is_gated(A))
-FALCHION_DEVICE float activate(float gate, float up) {
+FALCHION_DEVICE float activate(float gate, float up, float limit) {
   if constexpr (A == Activation::kSwiglu) return activate<Activation::kSilu>(gate) * up;
-  gate = ptx::minimum(gate, kGptOssLimit);
-  up = ptx::maximum(ptx::minimum(up, kGptOssLimit), -kGptOssLimit);
+  if constexpr (A == Activation::kGeglu) return activate<Activation::kGelu>(gate) * up;
+  if constexpr (A == Activation::kGegluTanh) return activate<Activation::kGeluTanh>(gate) * up;
+  gate = ptx::minimum(gate, limit);
+  up = ptx::maximum(ptx::minimum(up, limit), -limit);
   return gate_by(gate, gate * (-kGptOssSlope * kLog2E)) * (up + 1);
 }
 

@@ -144,7 +144,7 @@ FALCHION_DEVICE void portable(const PortableParams& params) {
     if constexpr (C.compute_type == ComputeType::kInt8) {
       return sum[0];
     } else if constexpr (is_gated(C.activation)) {
-      return bits_of(activate<C.activation>(first(sum[0], row_scale), last(sum[1], row_scale)));
+      return bits_of(activate<C.activation>(first(sum[0], row_scale), last(sum[1], row_scale), params.swiglu_limit));
     } else {
       return bits_of(activate<C.activation>(first(sum[0], row_scale)));
     }

@@ -1,10 +1,10 @@
-// Decodes packed MX weights to a plain FP8 matrix with a scale for each row, ahead of a product with many tokens.
+// Decodes packed weights to a plain FP8 matrix with a scale for each row, ahead of a product with many tokens.
 //
 // Those tokens can then be wgmma's left operand, where a thread needs two of their scales for each k-block and not 64.
 #pragma once
 
 #include "common/params/gemm.hpp"
-#include "gemm/decode/to_fp8.cuh"
+#include "gemm/decode/round_to_fp8.cuh"
 #include "ptx/barrier.cuh"
 
 namespace falchion::detail::gemm {
@@ -46,7 +46,7 @@ FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
 /// A CTA is one warpgroup, and takes a few k-blocks of one group of rows.
 template <Format F>
 FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
-  using Source = ToFp8Source<F, false>;
+  using Source = Fp8Source<F, Exponents::kClamped>;
   const PackedLayout& layout = params.layout;
   const int lane = int(threadIdx.x);
   const auto k_blocks = uint32_t(layout.steps() / 2);
@@ -60,7 +60,7 @@ FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
   typename Source::KBlock packed[Fp8PrepassParams::kKBlocks];
   FALCHION_UNROLL
   for (int i = 0; i < Fp8PrepassParams::kKBlocks; ++i) {
-    packed[i] = Source::load(
+    packed[i] = Source::KBlock::load(
         params.packed + layout.unit_offset(group, 2 * int64_t{lesser(first_k_block + i, k_blocks - 1)}), lane);
   }
   const SummaryPair summary = *reinterpret_cast<const SummaryPair*>(params.packed + layout.summary_offset(first_row));
@@ -83,10 +83,15 @@ FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
   FALCHION_UNROLL
   for (int h = 0; h < 2; ++h) {
     if (first_k_block == 0 && lane % 4 == 0 && first_row + h < layout.rows) {
-      params.scales[first_row + h] = summary.unless_nan(h, source.correction(h));
+      const auto* const global = params.global_scale.data + (first_row + h) * params.global_scale.stride;
+      const float scale =
+          source.correction(h) * (params.global_scale.data ? *reinterpret_cast<const float*>(global) : 1);
+      params.scales[first_row + h] = summary.unless_nan(h, scale);
     }
   }
-  if (blockIdx.x == 0) judge_rows<Source>(params);
+  if constexpr (decodes_to_fp8(F)) {
+    if (blockIdx.x == 0) judge_rows<Source>(params);
+  }
 }
 
 }  // namespace falchion::detail::gemm

@@ -29,10 +29,12 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
   constexpr Format kFormat = C.left.format;
   const int exponent_range = greater(summary.row[0].exponent_range, summary.row[1].exponent_range);
   if constexpr (C.in_fp8()) {
-    const ToFp8Source<kFormat, false> source(summary);
-    if (reader.thread.any(exponent_range > source.max_exponent_range(params.may_round))) {
-      promote_blocks(reader, summary, work.k_blocks, accumulators);
-      return {};
+    const Fp8Source<kFormat> source(summary);
+    if constexpr (decodes_to_fp8(kFormat)) {
+      if (reader.thread.any(exponent_range > source.max_exponent_range(params.may_round))) {
+        promote_blocks(reader, summary, work.k_blocks, accumulators);
+        return {};
+      }
     }
     with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.k_blocks, accumulators); });
     return {source.correction(0), source.correction(1)};
@@ -70,6 +72,8 @@ FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader,
   } else if constexpr (C.promotes()) {
     using Source = Either<C.left_in_registers(), WideningSource<C>, TileSource<C>>;
     with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.k_blocks, accumulators); });
+  } else if constexpr (C.widens()) {
+    with_width(work, [&]<int Width>() { accumulate_widened<Width>(reader, work.k_blocks, accumulators); });
   } else if constexpr (is_integer(C.right.element)) {
     uint32_t integers[C.tile.width / 2];
     ptx::clear(integers);

@@ -4,7 +4,8 @@
 // A warpgroup waits for its own products, so it is the others on the SM that keep the tensor cores busy meanwhile.
 #pragma once
 
-#include "gemm/decode/to_fp8.cuh"
+#include "gemm/decode/round_to_fp8.cuh"
+#include "gemm/sm90/accumulate.cuh"
 #include "gemm/sm90/reader.cuh"
 #include "ptx/tma.cuh"
 
@@ -19,39 +20,6 @@ struct TileSource {
   using KBlock = Reader<C>::LeftTile;
 
   FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
-};
-
-/// A tile of FP8, for 16-bit tokens.
-template <GemmConfig C>
-struct WideningSource {
-  using Element = Reader<C>::Right;
-
-  struct KBlock {
-    uint16_t pair[Reader<C>::kSlices][4];
-  };
-
-  FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) {
-    const uint8_t* const tile = reader.left(stage);
-    const int mine = ptx::swizzled(reader.thread.left_row(0), reader.thread.lane % 4 * 2);
-    KBlock k_block;
-    FALCHION_UNROLL
-    for (int i = 0; i < 4 * Reader<C>::kSlices; ++i) {
-      const uint8_t* const slice = tile + (mine ^ i / 4 * 16);
-      k_block.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
-    }
-    return k_block;
-  }
-
-  FALCHION_DEVICE static void decode(const KBlock& k_block, int slice, Fragment& fragment) {
-    FALCHION_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(k_block.pair[slice][r]);
-      if constexpr (kSame<Element, BFloat16>) {
-        const float2 values = ptx::widen<Float16>(fragment[r]);
-        fragment[r] = ptx::narrow<BFloat16>(values.x, values.y);
-      }
-    }
-  }
 };
 
 /// Packed weights, for 16-bit tokens.
@@ -187,7 +155,7 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_bloc
 template <GemmConfig C>
 FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,
                                     Accumulators<C>& accumulators) {
-  using Source = ToFp8Source<C.left.format, true>;
+  using Source = ToFp8Source<C.left.format, Exponents::kBlockwise>;
   constexpr int kPart = C.tile.width > 64 ? 32 : C.tile.width;
   const Source source(summary);
   float part[kPart / 2];

@@ -52,10 +52,10 @@ class Store {
 
  private:
   /// A gated cell has one result, which comes first.
-  FALCHION_DEVICE static Pair results(float2 cell) {
+  [[nodiscard]] FALCHION_DEVICE Pair results(float2 cell) const {
     return Pair::from([&](int i) {
       if constexpr (kGated) {
-        return i == 0 ? activate<C.activation>(cell.x, cell.y) : 0;
+        return i == 0 ? activate<C.activation>(cell.x, cell.y, params_.swiglu_limit) : 0;
       } else {
         return activate<C.activation>(i == 0 ? cell.x : cell.y);
       }
@@ -119,7 +119,7 @@ class Store {
     }
   }
 
-  FALCHION_DEVICE static void results_of(const Accumulators<C>& accumulators, int chunk, ChunkResults& words) {
+  FALCHION_DEVICE void results_of(const Accumulators<C>& accumulators, int chunk, ChunkResults& words) const {
     FALCHION_UNROLL
     for (int j = 0; j < C.chunk_width() / 8; ++j) {
       const auto cells = Cells<C>::of(Cells<C>::octet(accumulators, chunk * C.chunk_width() / 8 + j));

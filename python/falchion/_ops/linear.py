@@ -35,9 +35,12 @@ def linear(
     Either side is FP32, FP16 or BF16, or quantized. The result is of `x`'s type, or BF16 where `x` is quantized, unless
     `out_dtype` or `out` says otherwise. The fast way is a `w` from `pack`.
 
-    `activation` is "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu" or "gpt_oss_swiglu", which read even rows of `w`
-    as gate and odd rows as up, and halve the width. With `precision="fast"` a GPU may move MX blocks onto one exponent
-    for each 128, and round FP32 to TF32. With `batch_invariant` a row's bits do not depend on its batch.
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu"; or "swiglu", "geglu", "geglu_tanh" or "gpt_oss_swiglu", which
+    read even rows of `w` as gate and odd rows as up, and halve the width. With `batch_invariant` a row's bits do not
+    depend on its batch.
+
+    With `precision="fp8"` a GPU may round 16-bit tokens and quantized weights to FP8, wherever that is faster. With
+    "fast" it may move MX blocks onto one exponent for each 128, and round FP32 to TF32.
 
     With `quantize` the result is what `falchion.quantize` would make of that, and `out` is a QuantizedTensor.
     PyTorch's autograd follows a dense result to the dense arguments.

@@ -87,11 +87,34 @@ class Needs:
             out = Sketch(result_shape(x, w, activation), x.dtype)
             self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant, None)
 
-    def moe(self, dtype: str, gate_up: Operand, down: Operand, activation: str | None, *biases: Tensor | None) -> None:
+    def moe(
+        self,
+        dtype: str,
+        gate_up: Operand,
+        down: Operand,
+        activation: str | None,
+        *biases: Tensor | None,
+        precision: str = "exact",
+        batch_invariant: bool = False,
+    ) -> None:
         x = Sketch((_ROWS, gate_up.shape[-1]), dtype)
         choices = Sketch((_ROWS, 1), "int64"), Sketch((_ROWS, 1), dtype)
         out = Sketch(result_shape(x, down, None), dtype)
-        self._add(native.moe_needs, x, gate_up, down, *choices, out, activation, *biases, None)
+        self._add(
+            native.moe_needs,
+            x,
+            gate_up,
+            down,
+            *choices,
+            out,
+            activation,
+            *biases,
+            precision,
+            1.0,
+            False,
+            batch_invariant,
+            None,
+        )
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
         exported, free = [], _ALIGNMENT

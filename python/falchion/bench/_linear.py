@@ -34,16 +34,20 @@ class _Case:
         return [partial(torch.mm, self.x, w.T, out=self.out) for w in self.dense]
 
 
-def linear(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
+def linear(
+    device: str, format: str, precision: str, layers: Shapes | None, tokens: Sequence[int] | None
+) -> Iterator[Measurement]:
     humming = Humming(format)
-    for case in _cases(device, format, layers, tokens):
+    for case in _cases(device, format, layers, tokens, precision):
         entrants: dict[str, Calls] = {
-            "falchion": [partial(fc.linear, case.x, w, out=case.out) for w in case.packed],
+            "falchion": [partial(fc.linear, case.x, w, precision=precision, out=case.out) for w in case.packed],
             "BF16": case.rival(),
         }
         if device == "cuda":
             entrants |= humming.entrants(case.x, case.dense[0], case.out, len(case.packed))
-        yield Measurement(case.shape, race(entrants, device == "cuda"), format)
+        yield Measurement(
+            case.shape, race(entrants, device == "cuda"), format if precision == "exact" else f"{format} {precision}"
+        )
 
 
 def portable(device: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
@@ -65,7 +69,9 @@ def weight_sets(tokens: int) -> int | None:
     return 4 if tokens >= 1024 else None
 
 
-def _cases(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[_Case]:
+def _cases(
+    device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None, precision: str = "exact"
+) -> Iterator[_Case]:
     for n, k in layers or LAYERS[device]:
         dense = torch.randn(n, k, device=device).bfloat16()
         q = fc.quantize(dense, format)
@@ -73,7 +79,7 @@ def _cases(device: str, format: str, layers: Shapes | None, tokens: Sequence[int
         rivals = [dense.clone() for _ in range(input_sets(dense.nbytes))]
         for m in tokens or _TOKENS[device]:
             x = torch.randn(m, k, device=device).bfloat16()
-            out = fc.linear(x, packed[0])
+            out = fc.linear(x, packed[0], precision=precision)
             rows, sets = sample_rows(x), weight_sets(m)
-            check("linear", out[rows], x[rows].float() @ fc.dequantize(q).T, 4e-3)
+            check("linear", out[rows], x[rows].float() @ fc.dequantize(q).T, 4e-2 if precision == "fp8" else 4e-3)
             yield _Case(x, out, packed[:sets], rivals[:sets])

@@ -106,6 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for perplexity (default: %(default)s)"
     )
+    bench.add_argument("--precision", default="exact", help="for linear, as in the function (default: exact)")
     bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"

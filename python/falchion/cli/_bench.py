@@ -68,7 +68,7 @@ def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator
         "quantize": _memory_bound.quantize(device, formats, shapes),
         "host": _host.calls(device),
         "compiled": _host.compiled_calls(device),
-        "linear": _linear.linear(device, format or "nvfp4", shapes, tokens),
+        "linear": _linear.linear(device, format or "nvfp4", arguments.precision, shapes, tokens),
         "gemm": _gemm.gemm(device, shapes, tokens),
         "grouped": _experts.grouped(device, shapes, tokens),
         "moe": _experts.moe(device, shapes, tokens),

@@ -102,10 +102,10 @@ VALUE_ERRORS = {
     "linear: w is in packed layout 0": lambda a: a.linear(w=a.spoiled("w", _packed=(0, *a.w.shape))),
     "linear: the packed layout of an nvfp4 weight": lambda a: a.linear(w=a.spoiled("w", _buffer=a.q.data.flatten())),
     "linear: an nvfp4 tensor of shape (64, 64) has scales": lambda a: a.linear(w=a.spoiled("q", scale=a.q.scale[1:])),
-    "linear: activation must be one of relu, gelu, gelu_tanh, silu, swiglu, gpt_oss_swiglu, but is 'tanh'": (
+    "linear: activation must be one of relu, gelu, gelu_tanh, silu, swiglu, gpt_oss_swiglu, geglu, geglu_tanh, but": (
         lambda a: fc.linear(a.x, a.w, activation="tanh")
     ),
-    "linear: precision must be one of exact, fast, but is 'tf32'": lambda a: fc.linear(a.x, a.w, precision="tf32"),
+    "linear: precision must be one of exact, fast, fp8, but is 'tf32'": lambda a: fc.linear(a.x, a.w, precision="tf32"),
     "linear: swiglu pairs each gate row with an up row, so it needs an even N, but w has N = 3": lambda a: a.linear(
         w=a.x[:3], activation="swiglu"
     ),

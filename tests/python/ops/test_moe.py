@@ -189,3 +189,45 @@ def test_numpy():
     ids, weights = np.array([[1, 0], [-1, 1]]), np.array([[1, 2], [3, 4]], np.float16)
     y = fc.moe(np.ones((2, 8), np.float32), gate_up, down, ids, weights, activation="relu")
     assert y.tolist() == [[96] * 3, [128] * 3]
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@on_every_kernel
+def test_weights_on_the_input(any_generation, dtype):
+    layer, x = Layer(any_generation, activation="swiglu"), torch.randn(9, 96, device=any_generation).to(dtype)
+    ids, weights = choose(9, experts=8, top_k=2, device=any_generation)
+    ids[0, 1], weights[0, 1] = -1, torch.nan
+    y = fc.moe(x, layer.gate_up, layer.down, ids, weights, gate_up_bias=layer.biases[0], weights_on_input=True)
+    inputs, ones = x.double()[:, None] * weights[..., None], torch.ones_like(weights)[..., None]
+    each = moe_reference(inputs, layer.first, layer.second, ids[..., None], ones, "swiglu", layer.biases[0])
+    assert_moe(y, each.sum(1))
+
+
+@pytest.mark.parametrize("limit", [0.5, torch.inf])
+@on_every_kernel
+def test_another_limit(any_generation, limit):
+    x = 8 * torch.randn(5, 64, device=any_generation).to(BF16)
+    eye = torch.eye(64, device=any_generation, dtype=BF16)[None]
+    ids, weights = choose(5, experts=1, top_k=1, device=any_generation)
+    y = fc.moe(x, eye, eye[:, :32, :32], ids, weights, activation="gpt_oss_swiglu", swiglu_limit=limit)
+    gate, up = x[:, ::2].double().clamp(max=limit), x[:, 1::2].double().clamp(-limit, limit)
+    assert_moe(y, gate * torch.sigmoid(1.702 * gate) * (up + 1))
+
+
+@pytest.mark.parametrize("limit", [0, -1, torch.nan])
+def test_a_limit_is_positive(limit):
+    eye = torch.eye(4)[None]
+    with pytest.raises(ValueError, match="moe: swiglu_limit must be positive"):
+        fc.moe(eye[0], eye, eye, *choose(4, experts=1, top_k=1, device="cpu"), activation=None, swiglu_limit=limit)
+
+
+def test_the_options_reach_a_compiled_call(device):
+    layer, x = Layer(device), torch.randn(9, 96, device=device).to(BF16)
+    choices = choose(9, experts=8, top_k=2, device=device)
+
+    def both(x):
+        arguments = x, layer.gate_up, layer.down, *choices
+        return [fc.moe(*arguments, activation="gpt_oss_swiglu", **more) for more in options]
+
+    options = {"swiglu_limit": 0.5}, {"weights_on_input": True}
+    assert all(map(same_bits, torch.compile(both, fullgraph=True, backend="eager")(x), both(x)))

@@ -28,8 +28,10 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "swiglu": lambda z: functional.silu(z[..., ::2]) * z[..., 1::2],
     "gpt_oss_swiglu": gpt_oss_swiglu,
+    "geglu": lambda z: functional.gelu(z[..., ::2]) * z[..., 1::2],
+    "geglu_tanh": lambda z: functional.gelu(z[..., ::2], approximate="tanh") * z[..., 1::2],
 }
-GATED = ["swiglu", "gpt_oss_swiglu"]
+GATED = ["swiglu", "gpt_oss_swiglu", "geglu", "geglu_tanh"]
 
 # One pair for each main loop, source of the left operand and kind of stage scales.
 LOOPS = [
@@ -38,6 +40,7 @@ LOOPS = [
     (FP16, "mxfp4", "exact"),
     (BF16, "mxfp8", "exact"),
     (BF16, "fp8_128x128", "exact"),
+    (BF16, "fp8_row", "exact"),
     ("fp8_1x128", "fp8_128x128", "exact"),
     ("fp8_128x128", "fp8_1x128", "exact"),
     ("fp8_row", "fp8_row", "exact"),

@@ -129,6 +129,10 @@ def _through_activation(
         d_z = _aten.gelu_backward(d, z, approximate="none" if activation == "gelu" else "tanh")
     elif activation == "swiglu":
         d_z = torch.stack((_aten.silu_backward(d * up, gate), d * _aten.silu(gate)), -1)
+    elif activation in ("geglu", "geglu_tanh"):
+        approximate = "none" if activation == "geglu" else "tanh"
+        d_gate = _aten.gelu_backward(d * up, gate, approximate=approximate)
+        d_z = torch.stack((d_gate, d * _aten.gelu(gate, approximate=approximate)), -1)
     elif activation == "gpt_oss_swiglu":
         limit, scaled = GPT_OSS_LIMIT, GPT_OSS_SLOPE * gate.clamp(max=GPT_OSS_LIMIT)
         d_gate = _aten.silu_backward(d * (up.clamp(-limit, limit) + 1), scaled) * (gate <= limit)

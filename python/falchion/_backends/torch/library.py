@@ -5,6 +5,7 @@ apart and put together here, and everything else sees whole values. Exported pro
 order: a new argument goes last, with a default.
 """
 
+import ast
 import re
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -54,10 +55,15 @@ class Operator:
 
     def __init__(self, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
         self.name, parameters, returns = re.split(r"\(|\) -> ", schema, maxsplit=2)
-        self._kinds, self._names = zip(*(parameter.split() for parameter in parameters.split(", ")), strict=True)
-        spread = [_COMPOUNDS.get(k, k + " {0}").format(n) for k, n in zip(self._kinds, self._names, strict=True)]
+        declared = [parameter.partition("=") for parameter in parameters.split(", ")]
+        self._kinds, self._names = zip(*(head.split() for head, _, _ in declared), strict=True)
+        self._defaults = [ast.literal_eval(default) for _, _, default in declared if default]
+        spread = [
+            _COMPOUNDS[kind].format(name) if kind in _COMPOUNDS else "".join(parameter)
+            for kind, name, parameter in zip(self._kinds, self._names, declared, strict=True)
+        ]
         self._widths = [each.count(",") + 1 for each in spread]
-        self._arguments = [argument.split()[1] for argument in ", ".join(spread).split(", ")]
+        self._arguments = [re.split("[ =]", argument)[1] for argument in ", ".join(spread).split(", ")]
         self._run = run
         implementations: Any = (run, fake)
         if len(self._arguments) > len(self._names):
@@ -105,6 +111,8 @@ class Operator:
 
     def join(self, flat: Sequence[Any]) -> list[Any]:
         """The whole values in an operator's arguments."""
+        if missing := len(self._arguments) - len(flat):  # the dispatcher drops last arguments that have their defaults
+            flat = [*flat, *self._defaults[-missing:]]
         values, start = [], 0
         for kind, width in zip(self._kinds, self._widths, strict=True):
             if kind == "Operand":

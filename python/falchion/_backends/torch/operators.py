@@ -160,7 +160,8 @@ grouped_linear = Operator(
 )
 moe = Operator(
     "moe(Tensor x, Operand gate_up, Operand down, Tensor expert_ids, Tensor expert_weights, str? activation, "
-    "Tensor? gate_up_bias, Tensor? down_bias) -> Tensor",
+    'Tensor? gate_up_bias, Tensor? down_bias, str precision="exact", float swiglu_limit=7.0, '
+    "bool weights_on_input=False, bool batch_invariant=False) -> Tensor",
     run_moe,
     lambda x, gate_up, down, *_: x.new_empty(result_shape(x, down, None)),
 )

@@ -115,7 +115,8 @@ class PortablePlan final : public Plan {
                                 .epilogue = epilogue_->operands,
                                 .bias = p.bias,
                                 .groups = p.groups.value_or(GroupOffsets{}),
-                                .tiles_down = int(tiles_down(p, config_.tile))};
+                                .tiles_down = int(tiles_down(p, config_.tile)),
+                                .swiglu_limit = p.swiglu_limit};
     kernel_for(*queue_, PortableKernel{config_, epilogue_->program}, portable_source)
         .launch(*queue_, {tiles_in(p, config_.tile), 1, config_.shared_bytes()}, params);
     epilogue_->finish(*queue_);

@@ -19,6 +19,7 @@ constexpr LoopCost kTiles8{178, 0.24F, 65, 1.41F};
 constexpr LoopCost kDecoding{234, 0.92F, 168, 2.19F};
 constexpr LoopCost kWidening{249, 1.96F, 260, 2.69F};
 constexpr LoopCost kToFp8{238, 1.23F, 177, 1.31F};
+constexpr LoopCost kRounding{330, 1.23F, 270, 1.31F};
 
 constexpr float kOwnScale = 0.62F;          // more for each right row that has its own scale
 constexpr float kFill = 0.01F;              // per byte from the L2 into an SM
@@ -36,11 +37,13 @@ constexpr float kOutOfStep = 1.08F;         // its wide or FP8 tiles lose by not
 constexpr float kMulticast = 2400;          // for two CTAs that wait for each other,
 constexpr float kMulticastPower = 0.99F;    // which draw less power
 constexpr float kNoHeadStart = 841;         // when the next kernel finds no room to start early
+constexpr float kPrepass = 2200;            // for a kernel before the product,
+constexpr float kPrepassMemory = 0.00036F;  // and for each byte that it moves
 // CTAs that each spare place adds to the busiest SM, by uneven placement: with room for two, and for more.
 constexpr float kCrowding[] = {0.064F, 0.574F};
 
 LoopCost loop_cost(const GemmConfig& config) {
-  if (config.packed() && config.in_fp8()) return kToFp8;
+  if (config.packed() && config.in_fp8()) return rounds_to_fp8(config.left.format) ? kRounding : kToFp8;
   if (config.left_in_registers()) return config.promotes() ? kWidening : kDecoding;
   if (config.in_fp8()) return kTiles8;
   const float scale = float(bytes_of(config.right.element)) / 2;
@@ -87,6 +90,8 @@ float streamed_k_blocks(const GemmPlan& plan, int64_t k_blocks) {
 }
 
 }  // namespace
+
+float predict_prepass_nanoseconds(float bytes) { return kPrepass + kPrepassMemory * bytes; }
 
 float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan) {
   const GemmConfig& config = plan.config;

@@ -7,4 +7,7 @@ namespace falchion::detail::cuda {
 
 float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan);
 
+/// A kernel before the product, which reads and writes so many bytes in all.
+float predict_prepass_nanoseconds(float bytes);
+
 }  // namespace falchion::detail::cuda

@@ -5,24 +5,30 @@
 
 namespace falchion::detail::cuda {
 
-Fp8Prepass::Fp8Prepass(const GemmOperand& packed, WorkspaceParts& workspace)
-    : operand_{.data = padded_rows(packed.rows, packed.columns, to_fp8_type(packed.format)),
-               .scale = padded_rows(packed.rows, 1, DType::kFloat32),
-               .rows = packed.rows,
-               .columns = packed.columns,
-               .block = {.columns = packed.columns},
-               .scaled = true} {
-  const int64_t pitch = operand_.data.level[0].stride;
-  operand_.data.data = workspace.take(packed.rows * pitch);
-  operand_.scale.level[0].stride = sizeof(float);
-  operand_.scale.data = workspace.take(packed.rows * int{sizeof(float)});
-  params_ = {.packed = packed.data.data,
-             .layout = packed.packed_layout(),
-             .codes = operand_.data.data,
-             .pitch = pitch,
-             .scales = reinterpret_cast<float*>(operand_.scale.data),
-             .all_fit = reinterpret_cast<int*>(workspace.take(sizeof(int)))};
+GemmOperand fp8_rows(const GemmOperand& like, DType element, WorkspaceParts& workspace) {
+  const int64_t count = like.matrices * like.rows;
+  GemmOperand operand{.data = padded_rows(count, like.columns, element),
+                      .scale = padded_rows(count, 1, DType::kFloat32),
+                      .matrices = like.matrices,
+                      .rows = like.rows,
+                      .columns = like.columns,
+                      .block = {.columns = like.columns},
+                      .scaled = true};
+  operand.data.data = workspace.take(count * operand.data.level[0].stride);
+  operand.scale.level[0].stride = sizeof(float);
+  operand.scale.data = workspace.take(count * int{sizeof(float)});
+  return operand;
 }
+
+Fp8Prepass::Fp8Prepass(const GemmOperand& packed, WorkspaceParts& workspace)
+    : operand_(fp8_rows(packed, to_fp8_type(packed.format), workspace)),
+      params_{.packed = packed.data.data,
+              .layout = packed.packed_layout(),
+              .global_scale = {packed.global_scale.data, packed.global_scale.level[0].stride},
+              .codes = operand_.data.data,
+              .pitch = operand_.data.level[0].stride,
+              .scales = reinterpret_cast<float*>(operand_.scale.data),
+              .all_fit = reinterpret_cast<int*>(workspace.take(sizeof(int)))} {}
 
 void Fp8Prepass::prepare(const Queue& queue) const {
   const PackedLayout& layout = params_.layout;

@@ -1,4 +1,4 @@
-// Packed MX weights as FP8 in the workspace, with a scale for each row.
+// Packed weights as FP8 in the workspace, with a scale for each row.
 #pragma once
 
 #include "common/gemm/operand.hpp"
@@ -7,8 +7,13 @@
 
 namespace falchion::detail::cuda {
 
-/// Only the GPU knows whether every row fits. So the product is launched on these weights and on the packed ones, and
-/// all_fit() stops one of the two at once.
+KernelSource fp8_prepass_source(const Format& format);
+
+/// Room for a matrix or a stack of FP8 rows, as many and as wide as those of `like`, with an FP32 scale for each.
+GemmOperand fp8_rows(const GemmOperand& like, DType element, WorkspaceParts& workspace);
+
+/// Only the GPU knows whether every row fits FP8 exactly. So a product that must be exact is launched on these weights
+/// and on the packed ones, and all_fit() stops one of the two at once.
 class Fp8Prepass {
  public:
   /// For one matrix.
@@ -17,13 +22,14 @@ class Fp8Prepass {
   [[nodiscard]] const GemmOperand& operand() const { return operand_; }
   [[nodiscard]] const int* all_fit() const { return params_.all_fit; }
 
+  [[nodiscard]] float bytes_moved() const { return float(params_.layout.bytes() + operand_.rows * params_.pitch); }
+  [[nodiscard]] KernelSource source() const { return fp8_prepass_source(params_.layout.format); }
+
   void prepare(const Queue& queue) const;
 
  private:
   GemmOperand operand_;
   Fp8PrepassParams params_{};
 };
-
-KernelSource fp8_prepass_source(const Format& format);
 
 }  // namespace falchion::detail::cuda

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <map>
 
 #include "cuda/ops/gemm/reductions.hpp"
 #include "cuda/ops/gemm/sm90/fp8_prepass.hpp"
 #include "cuda/ops/gemm/sm90/kernel.hpp"
 #include "cuda/ops/gemm/sm90/params.hpp"
 #include "cuda/ops/gemm/sm90/planner.hpp"
+#include "cuda/ops/gemm/sm90/rounding.hpp"
 #include "cuda/ops/operators.hpp"
 
 namespace falchion::detail::cuda {
@@ -12,6 +14,9 @@ namespace {
 
 /// The tile for weights that the prepass has decoded to FP8.
 constexpr TileShape kFp8PrepassTile{128, 256};
+
+/// Fewer wait for the weights' bytes, so a faster multiplication cannot pay for a prepass.
+constexpr int kFewestRoundedTokens = 32;
 
 std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   std::vector<GemmConfig> configs;
@@ -24,18 +29,20 @@ std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   return configs;
 }
 
-/// One call. Its workspace holds, in order: what all passes share, one pass's converted operands, and stream-K's
-/// partial sums.
+/// One call. Its workspace holds, in order: operands rounded to FP8, what all passes share, one pass's converted
+/// operands, and stream-K's partial sums.
 class HopperPlan final : public Plan {
  public:
   /// Lays out the operands. The plan is whole once it has been given a schedule for shape().
-  HopperPlan(const GemmProblem& problem, const Machine& machine, void* workspace)
-      : problem_(problem),
+  HopperPlan(const GemmProblem& given, Fp8Rounding rounding, const Machine& machine, void* workspace)
+      : start_(workspace),
+        rounded_(rounding ? std::make_shared<RoundedOperands>(given, rounding, start_) : nullptr),
+        problem_(rounded_ ? rounded_->problem() : given),
         machine_(machine),
-        operand_plan_(problem),
-        start_(workspace),
-        after_shared_(workspace),
-        after_operands_(workspace) {
+        operand_plan_(problem_),
+        after_shared_(start_),
+        after_operands_(start_) {
+    const GemmProblem& problem = problem_;
     if (operand_plan_.uses_fp8_prepass) Fp8Prepass(problem.b, after_shared_);  // takes its place: see run()
     if (!is_plain_store(problem))
       epilogue_ = std::make_shared<PlacedEpilogue>(problem, GemmConfig::kPatchRows, after_shared_);
@@ -64,10 +71,25 @@ class HopperPlan final : public Plan {
   [[nodiscard]] int64_t workspace_bytes() const override { return workspace_bytes_; }
 
   [[nodiscard]] PlanSummary summary() const override {
-    return {schedule_.name(), shape_.name(), shape_.m, schedule_.microseconds};
+    return {schedule_.name(), shape_.name(), shape_.m, microseconds()};
+  }
+
+  [[nodiscard]] float microseconds() const {
+    return schedule_.microseconds + (rounded_ ? rounded_->predicted_microseconds() : 0);
+  }
+
+  /// Takes the fastest schedule with this tile, or for zeros with any, that the offer has room for if any has.
+  bool choose_schedule(TileShape tile, const Offer& offer) {
+    for (GemmShape shape = shape_;; shape.may_stream = false) {
+      const std::optional<GemmPlan> schedule = Planner::of(machine_).best(shape, tile);
+      if (!schedule) return false;
+      set_schedule(*schedule, tile);
+      if (!schedule->config.stream_k || offer.allows(workspace_bytes_)) return true;
+    }
   }
 
   void run() const override {
+    if (rounded_) rounded_->prepare(machine_);
     if (!operand_plan_.uses_fp8_prepass) return run_passes(nullptr);
     // It is large and rare, and would make every plan slow to move. So the plan keeps only its place.
     WorkspaceParts parts = start_;
@@ -77,7 +99,7 @@ class HopperPlan final : public Plan {
   }
 
   /// What it may launch with this tile, for any number of tokens.
-  [[nodiscard]] std::vector<KernelSource> kernels(TileShape tile) const {
+  [[nodiscard]] std::vector<KernelSource> kernels(TileShape tile, int sm) const {
     const auto program = epilogue_ ? epilogue_->program : std::vector<Instruction>();
     std::vector<KernelSource> sources = {probe_source()};
     GemmShape shape = shape_;
@@ -92,6 +114,7 @@ class HopperPlan final : public Plan {
       add(kFp8PrepassTile);
       sources.push_back(fp8_prepass_source(problem_.b.format));
     }
+    if (rounded_) rounded_->add_kernels(sm, sources);
     WorkspaceParts none(nullptr);
     HopperOperands(problem_, operand_plan_, none).add_kernels(sources);
     add_reduce_kernels(program, sources);
@@ -99,8 +122,11 @@ class HopperPlan final : public Plan {
   }
 
  private:
-  /// The layout has a place for both operands and partial sums, but the size that the manual promises does not.
-  [[nodiscard]] bool has_room_for_stream_k() const { return after_operands_.bytes_needed() == 0; }
+  /// The layout has a place for both operands and partial sums, but the size that the manual promises for other
+  /// precisions does not.
+  [[nodiscard]] bool has_room_for_stream_k() const {
+    return after_operands_.bytes_needed() == 0 || problem_.precision == Precision::kFp8;
+  }
 
   template <class Visit>
   void for_each_pass(const Visit& visit) const {
@@ -146,11 +172,12 @@ class HopperPlan final : public Plan {
         .launch(queue, grid, ProgramParams{params, epilogue_->operands});
   }
 
+  WorkspaceParts start_;  // after the rounded operands
+  std::shared_ptr<const RoundedOperands> rounded_;
   const GemmProblem& problem_;
   Machine machine_;
 
   OperandPlan operand_plan_;
-  WorkspaceParts start_;
   WorkspaceParts after_shared_;
   WorkspaceParts after_operands_;
   std::shared_ptr<const PlacedEpilogue> epilogue_;
@@ -181,31 +208,43 @@ class HopperGemm final : public Family<GemmProblem> {
                                           int tile) const override {
     if (const auto refusal = hopper_refusal(problem); refusal || problem.is_empty()) return {.refusal = refusal};
     const TileShape wanted = tile == kBestTile ? TileShape{} : info().tiles[tile];
-    HopperPlan plan(problem, machine, offer.data);
-    for (GemmShape shape = plan.shape();; shape.may_stream = false) {
-      const std::optional<GemmPlan> schedule = Planner::of(machine).best(shape, wanted);
-      if (!schedule) return {.refusal = unsuitable_tile};
-      plan.set_schedule(*schedule, wanted);
-      if (!schedule->config.stream_k || offer.allows(plan.workspace_bytes())) return {std::move(plan)};
+    if (problem.precision != Precision::kFp8) {
+      HopperPlan plan(problem, {}, machine, offer.data);
+      if (!plan.choose_schedule(wanted, offer)) return {.refusal = unsuitable_tile};
+      return {std::move(plan)};
     }
+    std::optional<HopperPlan> best;
+    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
+      if (best && problem.out.count < kFewestRoundedTokens) break;
+      HopperPlan plan(problem, rounding, machine, offer.data);
+      const bool can_run = plan.choose_schedule(wanted, offer);
+      if (!best && !can_run) return {.refusal = unsuitable_tile};
+      const bool is_better = best && offer.allows(plan.workspace_bytes()) && plan.microseconds() < best->microseconds();
+      if (!best || (can_run && is_better)) best.emplace(std::move(plan));
+    }
+    return {*std::move(best)};
   }
 
   [[nodiscard]] std::vector<AnyPlan> candidates(const GemmProblem& problem, const Machine& machine,
                                                 void* workspace) const override {
-    HopperPlan plan(problem, machine, workspace);
-    const std::vector<GemmPlan> schedules = rank_plans(plan.shape(), Planner::of(machine).machine());
-    std::vector<AnyPlan> plans;
-    plans.reserve(schedules.size());
-    for (const GemmPlan& schedule : schedules) {
-      plan.set_schedule(schedule);
-      plans.emplace_back(HopperPlan(plan));
+    std::multimap<float, HopperPlan> by_time;
+    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
+      if (!by_time.empty() && problem.out.count < kFewestRoundedTokens) break;
+      HopperPlan plan(problem, rounding, machine, workspace);
+      for (const GemmPlan& schedule : rank_plans(plan.shape(), Planner::of(machine).machine())) {
+        plan.set_schedule(schedule);
+        by_time.emplace(plan.microseconds(), plan);
+      }
     }
+    std::vector<AnyPlan> plans;
+    plans.reserve(by_time.size());
+    for (auto& [microseconds, plan] : by_time) plans.emplace_back(std::move(plan));
     return plans;
   }
 
   [[nodiscard]] std::vector<int> rank(const GemmProblem& problem, const Machine& machine) const override {
     const std::vector<TileShape>& shapes = info().tiles;
-    const GemmShape shape = HopperPlan(problem, machine, nullptr).shape();
+    const GemmShape shape = HopperPlan(problem, fp8_roundings(problem).front(), machine, nullptr).shape();
     std::vector<int> order;
     for (const GemmPlan& schedule : rank_plans(shape, Planner::of(machine).machine())) {
       const auto index = int(std::ranges::find(shapes, tile_shape(schedule.config.tile)) - shapes.begin());
@@ -215,7 +254,12 @@ class HopperGemm final : public Family<GemmProblem> {
   }
 
   [[nodiscard]] std::vector<KernelSource> kernels(const GemmProblem& problem, int tile, int sm) const override {
-    return HopperPlan(problem, Machine(sm), nullptr).kernels(info().tiles[tile]);
+    std::vector<KernelSource> sources;
+    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
+      const HopperPlan plan(problem, rounding, Machine(sm), nullptr);
+      std::ranges::move(plan.kernels(info().tiles[tile], sm), std::back_inserter(sources));
+    }
+    return sources;
   }
 
  private:

@@ -62,6 +62,8 @@ std::vector<GemmShape> catalog_shapes() {
     if (!info_of(format).is_mx()) add(scaled_bf16, packed(format));
   }
   add(scaled_bf16, bf16);
+  add(bf16, tile(kFloat8E4M3FN));
+  for (const Format format : kFormatsWhere<rounds_to_fp8>) add(tile(kFloat8E4M3FN), packed(format));
   return shapes;
 }
 
@@ -82,7 +84,7 @@ KernelSource hopper_source(const HopperKernel& kernel) {
 /// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source()};
-  for (const Format format : kFormatsWhere<decodes_to_fp8>) sources.push_back(fp8_prepass_source(format));
+  for (const Format format : kFormatsWhere<reaches_fp8>) sources.push_back(fp8_prepass_source(format));
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;

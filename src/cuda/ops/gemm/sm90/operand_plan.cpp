@@ -73,6 +73,10 @@ int64_t tokens_per_pass_of(const GemmProblem& p, const OperandPlan& operand_plan
 
 }  // namespace
 
+bool takes_fp8_tokens(const GemmProblem& p) {
+  return is_fp8(p.b) || is_mx(p.b) || (is_block_scaled(p.b) && p.precision == Precision::kFp8);
+}
+
 bool is_plain_store(const GemmProblem& p) {
   if (p.user_epilogue) return false;
   if (p.accumulator == kInt32) return p.out.dtype == kInt32;
@@ -116,8 +120,8 @@ Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem) {
 OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
   const DType w_element = p.b.data.dtype;
   const bool may_transpose = bytes_of(x_element) == 2 && x_element == w_element;
-  const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b);
-  const bool fast = p.precision == Precision::kFast;
+  const bool takes_fp8 = takes_fp8_tokens(p);
+  const bool fast = p.precision != Precision::kExact;
   if (is_block_scaled(p.b)) {
     if (!p.b.is_packed) w = Prepass::kPack;
   } else if (!tma_can_feed(p.b, may_transpose)) {
@@ -138,7 +142,7 @@ OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
   }
 
   may_use_fp8_prepass = p.b.is_packed && bytes_of(x_element) == 1 && (fast || is_exact_in_fp8(p.b.format)) &&
-                        p.b.matrices == 1 && !p.groups && !p.batch_invariant;
+                        p.b.matrices == 1 && !p.groups && !p.batch_invariant && p.precision != Precision::kFp8;
   uses_fp8_prepass = may_use_fp8_prepass && p.out.count >= kFp8PrepassTokens;
   tokens_per_pass = tokens_per_pass_of(p, *this);
 }

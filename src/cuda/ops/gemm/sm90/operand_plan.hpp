@@ -19,6 +19,9 @@ enum class Prepass : uint8_t {
   kPack,   ///< block-scaled weights
 };
 
+/// Whether the weights can meet FP8 tokens on the FP8 tensor cores, at the problem's precision.
+bool takes_fp8_tokens(const GemmProblem& problem);
+
 /// The products are in FP8 if both sides can be. Otherwise tokens take the weights' type, or BF16.
 struct OperandPlan {
   /// For a problem that is not refused.
@@ -27,7 +30,7 @@ struct OperandPlan {
   Prepass x = Prepass::kNone;
   Prepass w = Prepass::kNone;
   DType x_element;
-  bool may_use_fp8_prepass = false;  ///< with enough tokens
+  bool may_use_fp8_prepass = false;  ///< with enough tokens. Precision "fp8" has a prepass of its own
   bool uses_fp8_prepass = false;
   /// So many at a time, so that they and the weights fit in the size of one widened operand.
   int64_t tokens_per_pass;

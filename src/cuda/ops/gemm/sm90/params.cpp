@@ -45,7 +45,7 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
           .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
                                shape.m <= tile.width * greater(shape.groups / 2, 1),
           .weight_for_each_batch = operands.w.data.matrices > 1,
-          .may_round = p.precision == Precision::kFast,
+          .may_round = p.precision != Precision::kExact,
           .token_tiles = uint32_t(tiles.tokens),
           .row_tiles = uint32_t(tiles.rows),
           .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.multicast : 1))),
@@ -59,7 +59,8 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
           .bias = {p.bias.data, p.bias.column_stride, p.groups ? p.bias.level[0].stride : 0, p.bias.dtype},
           .out = {out.data, out.column_stride, out.row_stride, out.matrix_stride,
                   out.columns % 2 == 0 && 2 * out.column_stride == pair_bytes && is_aligned(out.data, pair_bytes) &&
-                      out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0}};
+                      out.row_stride % pair_bytes == 0 && out.matrix_stride % pair_bytes == 0},
+          .swiglu_limit = p.swiglu_limit};
 }
 
 StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
