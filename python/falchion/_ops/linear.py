@@ -7,7 +7,7 @@ from falchion._ops.call import Call, call_on
 from falchion._ops.formats import GATED
 from falchion._ops.native import native
 from falchion._ops.operand import Encoded, Operand
-from falchion._ops.packed import PackedWeight
+from falchion._ops.packed import PackedWeight, packed_in
 from falchion._ops.quantized import QuantizedTensor, Recipe, finished, recipe_of
 from falchion._ops.tensors import DType, Tensor, float_type_name
 
@@ -54,6 +54,7 @@ def linear(
             if size := run(x, y, bias) if usual else run(x, y, bias, activation, precision, batch_invariant, None):
                 run(x, y, bias, activation, precision, batch_invariant, new_workspace(x, size))
             return y
+    w = packed_in(w)
     options, recipe = Options(activation, precision, batch_invariant), recipe_of("linear", quantize)
     if recipe and out_dtype is not None:
         raise TypeError(f"linear: with quantize there is no out_dtype, but it is {out_dtype}")
@@ -84,7 +85,7 @@ def grouped_linear(
 
     There is no gradient: a backward pass that reaches this call raises an error.
     """
-    options = Options(activation, precision, batch_invariant)
+    w, options = packed_in(w), Options(activation, precision, batch_invariant)
     if is_intercepted(x, w, offsets, bias, out):
         return on_torch().grouped_linear(x, w, offsets, bias, options, out_dtype, out)
     return run_grouped_linear(x, w, offsets, bias, options, out_dtype, out)

@@ -4,6 +4,7 @@ from falchion._ops.backends import is_intercepted, on_torch
 from falchion._ops.call import call_on
 from falchion._ops.linear import result_shape
 from falchion._ops.operand import Operand
+from falchion._ops.packed import packed_in
 from falchion._ops.tensors import Tensor
 
 
@@ -35,6 +36,7 @@ def moe(
 
     There is no gradient: a backward pass that reaches this call raises an error.
     """
+    gate_up, down = packed_in(gate_up), packed_in(down)
     arguments = x, gate_up, down, expert_ids, expert_weights, activation, gate_up_bias, down_bias
     run = on_torch().moe if is_intercepted(*arguments) else run_moe
     return run(*arguments, precision, swiglu_limit, weights_on_input, batch_invariant)

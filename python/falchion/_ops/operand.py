@@ -49,6 +49,10 @@ class Encoded:
         return self._with(**{name: function(t) for name in self._TENSORS if (t := getattr(self, name)) is not None})
 
 
+class Holder:
+    """A tensor that stands for a packed weight, as the weights of `falchion.torch`'s modules do."""
+
+
 def parts_of(operand: Operand) -> Parts:
     return operand._parts() if isinstance(operand, Encoded) else Parts(operand)
 

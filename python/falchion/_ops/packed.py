@@ -7,7 +7,7 @@ from falchion._ops.backends import framework_of, is_intercepted, is_traced, on_t
 from falchion._ops.call import call_on
 from falchion._ops.formats import PACKED_LAYOUT
 from falchion._ops.native import Shape, native
-from falchion._ops.operand import Encoded, Parts
+from falchion._ops.operand import Encoded, Holder, Operand, Parts
 from falchion._ops.quantized import QuantizedTensor, empty_quantized, require_quantized
 from falchion._ops.tensors import Tensor
 
@@ -79,6 +79,11 @@ def operand_of(parts: Parts) -> Any:
     return QuantizedTensor._of(parts) if parts.packed is None else PackedWeight._of(parts)
 
 
+def packed_in(w: Operand) -> Operand:
+    """The PackedWeight that a module's weight stands for. Any other operand is as it was."""
+    return on_torch().packed_in(w) if isinstance(w, Holder) else w
+
+
 def parts_of_label(label: str) -> Parts:
     """With no tensors."""
     format, *packed = label.split()
@@ -97,7 +102,7 @@ def pack(q: QuantizedTensor, *, out: PackedWeight | None = None) -> PackedWeight
     """
     require_quantized("pack", q)
     if out is not None:
-        return _pack_into(q, out)
+        return _pack_into(q, packed_in(out))
     if is_intercepted(q, gradients=False):
         w = on_torch().pack(q)
         w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
@@ -140,7 +145,7 @@ def _pack_into(q: QuantizedTensor, out: PackedWeight) -> PackedWeight:
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
     """The bytes that `w` was packed from, except that 16-bit scales come back as FP32."""
-    if not isinstance(w, PackedWeight):
+    if not isinstance(w := packed_in(w), PackedWeight):
         raise TypeError(f"unpack: w must be in the packed layout that pack() returns, but is {type(w).__name__}")
     if is_intercepted(w):
         return cast(QuantizedTensor, on_torch().unpack(w))

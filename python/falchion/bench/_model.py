@@ -116,5 +116,4 @@ def _projection_bytes(model: Module) -> int:
 
 
 def _weight_bytes(model: Module) -> int:
-    packed = sum(module.weight.nbytes for module in model.modules() if isinstance(module, Linear))
-    return packed + sum(int(parameter.nbytes) for parameter in model.parameters())
+    return sum(int(parameter.nbytes) for parameter in model.parameters())

@@ -5,6 +5,7 @@ from falchion.torch._modules import Experts, Linear, RMSNorm
 from falchion.torch._parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
 from falchion.torch._pretrained import from_pretrained
 from falchion.torch._swap import quantize_
+from falchion.torch._weight import PackedTensor as PackedTensor  # pickles name it
 
 __all__ = [
     "ColwiseParallel",

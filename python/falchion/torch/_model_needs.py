@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from falchion._backends.torch import operators
 from falchion._ops.needs import Needs
 from falchion._ops.numeric import spelling_of
+from falchion._ops.packed import packed_in
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import Entry, Source, asking_hub
 from falchion.checkpoints._reader import Checkpoint
@@ -47,9 +48,10 @@ def add_model(needs: Needs, name_or_folder: str, format: str | None) -> None:
         if isinstance(module, RMSNorm):
             needs.norms(module.width, dtype, module.weight)
         elif isinstance(module, Linear):
-            needs.linear(dtype, module.weight, module.bias, module.activation)
+            needs.linear(dtype, packed_in(module.weight), module.bias, module.activation)
         elif isinstance(module, Experts):
-            needs.moe(dtype, module.gate_up, module.down, module.activation, module.gate_up_bias, module.down_bias)
+            gate_up, down = packed_in(module.gate_up), packed_in(module.down)
+            needs.moe(dtype, gate_up, down, module.activation, module.gate_up_bias, module.down_bias)
 
 
 class _Loading(TorchDispatchMode):  # type: ignore[misc]

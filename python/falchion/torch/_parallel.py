@@ -1,5 +1,6 @@
 """Styles for PyTorch's `parallelize_module`. A rank keeps its share as an ordinary module of plain tensors."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from falchion._ops.formats import GATED
 from falchion._ops.linear import linear
-from falchion._ops.packed import PackedWeight
 from falchion._ops.tensors import Tensor
 from falchion.torch._modules import Experts, Linear
+from falchion.torch._probes import arguments_of
 from falchion.torch._shards import check_cut, cut
+from falchion.torch._weight import PackedTensor
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,15 @@ class _Exchange:
 
 class _Columns(_Exchange):
     def forward(self, module: Linear, x: Tensor) -> Tensor:
-        y = linear(self.local(x, Replicate()), module.weight, module.bias, activation=module.activation)
+        x = self.local(x, Replicate())
+        y = linear(x, module.weight, module.bias, activation=module.activation, precision=module.precision)
         return self.result(y, Shard(y.ndim - 1))
 
 
 class _Rows(_Exchange):
     def forward(self, module: Linear, x: Tensor) -> Tensor:
-        return self.result(linear(self.local(x, Shard(x.ndim - 1)), module.weight), Partial(), module.bias)
+        y = linear(self.local(x, Shard(x.ndim - 1)), module.weight, precision=module.precision)
+        return self.result(y, Partial(), module.bias)
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class ColwiseParallel(ParallelStyle):  # type: ignore[misc]
 
     def _apply(self, module: Linear, device_mesh: Any) -> Linear:
         _check("ColwiseParallel", module, Linear, device_mesh)
-        check_cut("ColwiseParallel", module.weight, 0, device_mesh.size(), module.activation in GATED)
+        check_cut("ColwiseParallel", module.weight.packed, 0, device_mesh.size(), module.activation in GATED)
         _bring(module, device_mesh, self.src_data_rank)
         _keep(module, ("weight", "bias"), 0, *_share(module.out_features, device_mesh))
         module.out_features = module.weight.shape[0]
@@ -90,7 +94,7 @@ class RowwiseParallel(ParallelStyle):  # type: ignore[misc]
                 f"RowwiseParallel: a rank has only a part of each sum, so the layer can have no activation, but has "
                 f"'{module.activation}'"
             )
-        check_cut("RowwiseParallel", module.weight, 1, device_mesh.size())
+        check_cut("RowwiseParallel", module.weight.packed, 1, device_mesh.size())
         _bring(module, device_mesh, self.src_data_rank)
         _keep(module, ("weight",), 1, *_share(module.in_features, device_mesh))
         module.in_features = module.weight.shape[1]
@@ -120,6 +124,10 @@ def _check(style: str, module: Any, kind: type, mesh: Any) -> None:
     if not isinstance(module, kind):
         found = f"{type(module).__module__}.{type(module).__name__}"
         raise TypeError(f"{style}: the module must be a falchion.torch.{kind.__name__}, but is a {found}")
+    if kind is Linear and not isinstance(module.weight, PackedTensor):
+        raise TypeError(f"{style}: the module's weight must be quantized, but is dense; call quantize_ on its model")
+    if len(arguments_of(module)) == 1 and kind is Experts:
+        raise TypeError(f"{style}: the experts must be routed by ids, but a {type(module).__name__} takes none")
     if vars(module).get("_split") is not None:
         raise ValueError(f"{style}: a module can be split only once, but this one already is")
     if mesh.ndim != 1:
@@ -136,8 +144,8 @@ def _bring(module: Any, mesh: Any, source: int | None) -> None:
     module.to(mesh.device_type)
     if source is None:
         return
-    packed = [part for w in module._packed().values() for part in w._tensors()]
-    for tensor in *packed, *module.parameters(recurse=False):
+    held = (w.packed._tensors() if isinstance(w, PackedTensor) else [w] for w in module.parameters(recurse=False))
+    for tensor in itertools.chain(*held):
         received = tensor.data.contiguous()
         torch.distributed.broadcast(received, group=mesh.get_group(), group_src=source)
         tensor.data.copy_(received)
@@ -146,8 +154,8 @@ def _bring(module: Any, mesh: Any, source: int | None) -> None:
 def _keep(module: Any, names: tuple[str, ...], axis: int, start: int, stop: int) -> None:
     for name in names:
         whole = getattr(module, name)
-        if isinstance(whole, PackedWeight):
-            setattr(module, name, cut(whole, axis, start, stop))
+        if isinstance(whole, PackedTensor):
+            setattr(module, name, PackedTensor(cut(whole.packed, axis, start, stop), whole.dtype))
         elif whole is not None:
             share = whole.detach().narrow(axis, start, stop - start).clone()
             setattr(module, name, torch.nn.Parameter(share, whole.requires_grad))

@@ -1,156 +1,204 @@
-"""Puts Falchion's modules in the place of a model's own. Those of transformers are known by name, with no import."""
+"""Turns a model's modules into Falchion's. Each stays the same object, and so keeps its hooks and attributes.
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+Pickles name the classes here.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from falchion._ops.call import call_on
+from falchion._ops.formats import FORMATS
+from falchion._ops.linear import grouped_linear
 from falchion._ops.native import native
-from falchion._ops.quantized import quantize
-from falchion._ops.tensors import Tensor, float_type_name
-from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion._ops.quantized import QuantizedTensor, empty_quantized, quantize
+from falchion._ops.tensors import DType, Tensor
+from falchion.torch._modules import Experts, Linear, RMSNorm, check_precision, for_autocast
+from falchion.torch._probes import arguments_of
+from falchion.torch._recognition import ADAPTER, ROUTER, Filter, Layer, Module, identify, recognise
+from falchion.torch._source import Source
 from falchion.torch._stacking import stack_experts
+from falchion.torch._state import PackedModule, dequantize_entry
+from falchion.torch._summary import Summary, summarise
+from falchion.torch._weight import WIDE, PackedTensor
 
-Module: TypeAlias = Any
-
-_NORMS = "LlamaRMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm", "GptOssRMSNorm"
-_ROUTERS = "gate", "router", "shared_expert_gate"
-_WEIGHTS = "weight", "bias", "gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias"
+__all__ = ["Module", "Source", "convert", "dequantize_entry", "quantize_", "quantized", "untie"]
 
 
-# These three differ from their bases in the names of the arguments, which are those of the modules that they replace.
+# These take the arguments of the modules that they replace, and like those return the type of their input.
 class TransformersNorm(RMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         return super().forward(hidden_states)
 
 
 class Qwen3Experts(Experts):
+    """Any experts of transformers' common interface."""
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return super().forward(hidden_states, top_k_index, top_k_weights)
+        return super().forward(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
 
 
 class GptOssExperts(Experts):
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
-        return super().forward(hidden_states, router_indices, routing_weights)
+        return super().forward(hidden_states, router_indices, routing_weights).to(hidden_states.dtype)
 
 
-def quantize_(model: Module, format: str, filter: Callable[[Module, str], bool] | None = None) -> None:
-    """Swaps the linear layers, norms and experts in `model` for Falchion's, with weights quantized to `format`.
+class BatchedExperts(Experts):
+    """Llama 4's, each of which takes an equal run of the rows."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        x = for_autocast(hidden_states.reshape(-1, hidden_states.shape[-1]))
+        ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=x.device) * (len(x) // self.num_experts)
+        x = grouped_linear(x, self.gate_up, ends, activation=self.activation, precision=self.precision)
+        return grouped_linear(x, self.down, ends, precision=self.precision)
+
+
+def quantize_(
+    model: Module, format: str, filter: Filter | None = None, *, precision: str = "exact", rounding: str = "up"
+) -> Summary:
+    """Makes the linear layers, experts and norms in `model` Falchion's, with weights quantized to `format`.
 
     `filter(module, name)` chooses among the modules that can be swapped. Without it all are, except the routers of
     experts and layers whose weight is tied to another module's. A module that is refused leaves the model as it was.
+    The result, which is also logged, says what share of the bytes was quantized and why the rest was not.
     """
+    _check_arguments(model, format, filter, precision, rounding)
+    layers = recognise(model, format, filter)
+    for layer in layers:
+        if layer.error is not None:
+            raise layer.error
+    summary = summarise(layers)
+    untie(model, layers)
+    for layer in layers:  # one at a time, so that each dense weight is freed before the next is quantized
+        if layer.reason is None:
+            matrices = layer.matrices.items()
+            weights = {key: quantized(getattr(layer.module, key), source, format, rounding) for key, source in matrices}
+            convert(layer, weights, precision=precision)
+        elif layer.reason in (ADAPTER, ROUTER) and type(layer.module) is torch.nn.Linear:
+            layer.module.register_load_state_dict_pre_hook(functools.partial(dequantize_entry, format))
+    summary.log()
+    _guard_diffusers(model)
+    return summary
+
+
+def quantized(dense: Tensor, source: Source, format: str, rounding: str = "up") -> QuantizedTensor:
+    """A module's own weight in our layout. Each expert is quantized alone, so that none shares another's scale."""
+
+    def matrix(values: Tensor) -> QuantizedTensor:
+        values = source.arranged(values if values.dtype in WIDE else values.bfloat16())
+        return quantize(values, format, rounding=rounding)
+
+    dense = dense.detach()
+    if dense.is_meta:
+        *stack, n, k = source.shape(dense)
+        global_scale = dense.new_empty((), dtype=torch.float32) if FORMATS[format].has_global_scale else None
+        one = empty_quantized(call_on("quantize_", "weight", dense), (n, k), format, False, global_scale)
+        return one._map(lambda part: part.new_empty(*stack, *part.shape) if stack else part)
+    return matrix(dense) if dense.ndim == 2 else stack_experts(map(matrix, dense), len(dense))
+
+
+def convert(
+    layer: Layer, weights: Mapping[str, Any] | None = None, *, precision: str = "exact", dtype: DType | None = None
+) -> None:
+    """Makes the layer's module one of ours, in place.
+
+    `weights` are quantized ones in our layout, by the names of the module's parameters. So are parameters that are
+    packed already. The others stay dense. `dtype` is what the weights report, if not the type that they had.
+    """
+    module, weights = layer.module, weights or {}
+    ours = {
+        source.name: _parameter(module._parameters[key], source, weights.get(key), dtype)
+        for key, source in layer.sources.items()
+    }
+    if not isinstance(module, PackedModule):
+        is_packed = any(isinstance(each, PackedTensor) for each in ours.values())
+        is_usual = type(module) is torch.nn.Linear and module.weight.dtype in WIDE
+        if layer.sources and not is_usual and (is_packed or layer.kind == "linear"):
+            module._sources = layer.sources
+        module.__class__ = _class_for(layer)
+        if "_old_forward" in vars(module):  # what accelerate's hook calls
+            module._old_forward = type(module).forward.__get__(module)
+        vars(module).update(layer.settings)
+    rest = {key: value for key, value in module._parameters.items() if key not in layer.sources}
+    module._parameters = ours | rest
+    if layer.kind == "linear":
+        module.out_features, module.in_features = module.weight.shape
+        if module.bias is not None and module.bias.dtype not in WIDE:
+            module.bias.data = module.bias.data.to(module.weight.dtype)
+    elif layer.kind == "experts":
+        module.num_experts = len(module.gate_up)
+        for name in "gate_up_bias", "down_bias":
+            module._parameters.setdefault(name, None)
+    if layer.kind != "norm":
+        module.precision = precision
+
+
+def untie(model: Module, layers: Sequence[Layer]) -> None:
+    """Keeps transformers' `tie_weights` from putting a dense weight back into a layer that is to be quantized."""
+    taken = {layer.module for layer in layers if layer.reason is None and layer.kind == "linear"}
+    for owner in model.modules():
+        if not hasattr(type(owner), "get_expanded_tied_weights_keys"):
+            continue
+
+        def others(ties: Mapping[str, str], owner: Module = owner) -> dict[str, str]:
+            gone = {f"{name}.weight" for name, each in owner.named_modules(remove_duplicate=False) if each in taken}
+            return {target: source for target, source in ties.items() if not {target, source} & gone}
+
+        ties = owner.get_expanded_tied_weights_keys()
+        if (kept := others(ties)) != ties:
+            owner._tied_weights_keys = kept
+        if hasattr(owner, "all_tied_weights_keys"):
+            owner.all_tied_weights_keys = others(owner.all_tied_weights_keys)
+
+
+def _check_arguments(model: Module, format: str, filter: Filter | None, precision: str, rounding: str) -> None:
     native.quantized_shapes("quantize_", (0,), format, False)
+    check_precision("quantize_", precision)
+    try:
+        quantize(torch.zeros(0, 32, dtype=torch.float32, device="cpu"), format, rounding=rounding)
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("quantize:", "quantize_:", 1)) from None
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"quantize_: model must be a torch.nn.Module, but is {type(model).__name__}")
-    if _builder(model):
+    if not (filter is None or callable(filter)):
+        raise TypeError(
+            f"quantize_: filter must be a function of a module and its name, but is {type(filter).__name__}"
+        )
+    identify(itself := Layer([""], model))
+    if itself.kind and not isinstance(model, PackedModule):
         raise ValueError(f"quantize_: model must contain the modules to swap, but is itself a {type(model).__name__}")
-    for names in _chosen(model, format, filter or _default_filter(model)):
-        # One at a time, so that each dense weight is freed before the next is quantized.
-        old = model.get_submodule(names[0])
-        new = _BUILDERS[_kind(old)](old, format).train(old.training)
-        for name in names:
-            model.set_submodule(name, new)
 
 
-def _chosen(model: Module, format: str, filter: Callable[[Module, str], bool]) -> list[list[str]]:
-    """Every name of each module to swap."""
-    names: dict[Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if _builder(module):
-            names.setdefault(module, []).append(name)
-    chosen = {module: found for module, found in names.items() if all(filter(module, name) for name in found)}
-    for module, found in chosen.items():
-        _check(module, found[0], format)
-    return list(chosen.values())
+def _parameter(old: Tensor, source: Source, weight: Any, dtype: DType | None) -> Tensor:
+    if weight is not None:
+        return PackedTensor(weight, dtype or (old.dtype if old.dtype in WIDE else torch.bfloat16))
+    if isinstance(old, PackedTensor) or not (source.transposed or source.halves):
+        return old
+    return torch.nn.Parameter(source.arranged(old.detach()).contiguous(), old.requires_grad)
 
 
-def _default_filter(model: Module) -> Callable[[Module, str], bool]:
-    owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
-
-    def accepts(module: Module, name: str) -> bool:
-        if type(module) is not torch.nn.Linear:
-            return True
-        path, _, last = name.rpartition(".")
-        parent = model.get_submodule(path)
-        routes = last in _ROUTERS and hasattr(parent, "experts")
-        read_by_parent = isinstance(parent, torch.nn.TransformerEncoderLayer)  # in its fused inference path
-        return owners[id(module.weight)] <= 1 and not routes and not read_by_parent
-
-    return accepts
+def _class_for(layer: Layer) -> type:
+    arguments = arguments_of(layer.module)
+    if layer.kind == "linear":
+        return Linear
+    if layer.kind == "norm":
+        return TransformersNorm if arguments == ["hidden_states"] else RMSNorm
+    return BatchedExperts if len(arguments) == 1 else GptOssExperts if "router_indices" in arguments else Qwen3Experts
 
 
-def _kind(module: Module) -> object:
-    """A subclass may compute something else, so only the exact type counts."""
-    kind = type(module)
-    return kind.__name__ if kind.__module__.startswith("transformers.") else kind
+def _guard_diffusers(model: Module) -> None:
+    """Its `from_pretrained` would take the saved codes for values."""
+    for owner in model.modules():
+        from_diffusers = any(base.__module__.startswith("diffusers.") for base in type(owner).__mro__)
+        saves = from_diffusers and hasattr(owner, "save_pretrained")
+        if saves and any(isinstance(parameter, PackedTensor) for parameter in owner.parameters()):
+            owner.save_pretrained = refuse_to_save
 
 
-def _builder(module: Module) -> Callable[[Module, str], Module] | None:
-    if type(module) is torch.nn.RMSNorm and len(module.normalized_shape) != 1:
-        return None
-    return _BUILDERS.get(_kind(module))
-
-
-def _check(module: Module, name: str, format: str) -> None:
-    kind = _kind(module)
-    for key, value in vars(module).items():
-        if torch.is_tensor(value) and key in _WEIGHTS:  # no parameter, and stale until the next call
-            raise ValueError(
-                f"quantize_: {name}.{key} must be a parameter, but a hook computes it, as in pruning or weight_norm; "
-                "remove the hook first"
-            )
-    for key, parameter in module.named_parameters(name, recurse=False):
-        float_type_name("quantize_", key, parameter.dtype)
-        if parameter.ndim >= 2 and not key.endswith("bias"):
-            call_on("quantize_", key, parameter).tensor(key, parameter)
-            shape = (parameter.mT if kind == "GptOssExperts" else parameter).shape
-            native.quantized_shapes(f"quantize_: {key}", tuple(shape), format, False)
-    if kind == "Qwen3MoeExperts" and (found := type(module.act_fn).__name__) not in ("SiLU", "SiLUActivation"):
-        raise ValueError(f"quantize_: the activation of {name} must be SiLU, but is {found}")
-    if kind == "GptOssExperts" and (found_gate := (module.alpha, module.limit)) != (1.702, 7.0):
-        raise ValueError(f"quantize_: alpha and limit of {name} must be (1.702, 7.0), but are {found_gate}")
-
-
-def _linear(old: Module, format: str) -> Module:
-    return Linear(quantize(old.weight.detach(), format), old.bias)
-
-
-def _torch_norm(old: Module, format: str) -> Module:
-    new = RMSNorm(old.normalized_shape[0], torch.finfo(torch.float32).eps if old.eps is None else old.eps)
-    new.weight = old.weight
-    return new
-
-
-def _transformers_norm(old: Module, format: str) -> Module:
-    new = TransformersNorm(len(old.weight), old.variance_epsilon)
-    new.weight = old.weight
-    return new
-
-
-def _qwen3_experts(old: Module, format: str) -> Module:
-    interleaved = (matrix.unflatten(0, (2, -1)).transpose(0, 1).flatten(0, 1) for matrix in old.gate_up_proj.detach())
-    down = old.down_proj.detach()
-    return Qwen3Experts(_stacked(interleaved, len(down), format), _stacked(down, len(down), format))
-
-
-def _gpt_oss_experts(old: Module, format: str) -> Module:
-    gate_up, down = (_stacked(w.detach().mT, len(w), format) for w in (old.gate_up_proj, old.down_proj))
-    biases = {"gate_up_bias": old.gate_up_proj_bias, "down_bias": old.down_proj_bias}
-    return GptOssExperts(gate_up, down, activation="gpt_oss_swiglu", **biases)
-
-
-def _stacked(matrices: Iterable[Tensor], experts: int, format: str) -> Tensor:
-    """Each expert is quantized alone, so that none shares a scale with another."""
-    return stack_experts((quantize(matrix, format) for matrix in matrices), experts)
-
-
-_BUILDERS: dict[object, Callable[[Module, str], Module]] = {
-    torch.nn.Linear: _linear,
-    torch.nn.RMSNorm: _torch_norm,
-    "Qwen3MoeExperts": _qwen3_experts,
-    "GptOssExperts": _gpt_oss_experts,
-    **dict.fromkeys(_NORMS, _transformers_norm),
-}
+def refuse_to_save(*_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "save_pretrained: diffusers cannot load a model that Falchion quantized. Save its state_dict(), and load that "
+        "into a model after the same quantize_"
+    )

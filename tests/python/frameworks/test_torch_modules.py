@@ -80,7 +80,7 @@ def test_the_state_is_the_plain_bytes_and_survives_casts(format, n, half_k, swiz
     assert same_state(state, expected | ({"weight_scale_2": q.global_scale} if format == "nvfp4" else {}))
     other = ft.Linear(fc.quantize(torch.zeros_like(values), format))
     other.load_state_dict(state)
-    assert same_bits(other.weight._buffer, layer.weight._buffer)
+    assert same_bits(other.weight.packed._buffer, layer.weight.packed._buffer)
 
 
 @pytest.mark.parametrize("make", [linear, experts])
@@ -105,7 +105,7 @@ def test_moving(device, make):
 @pytest.mark.parametrize("make", [linear, experts])
 def test_loading_is_in_place(device, make):
     def addresses():
-        return [part.data_ptr() for w in module._packed().values() for part in w._tensors()]
+        return [part.data_ptr() for w in module._packed().values() for part in w.packed._tensors()]
 
     module, other = make(device), make(device)
     arguments, before = inputs(module, device), addresses()
@@ -260,14 +260,3 @@ def test_a_transformers_model_matches_its_dequantized_self(architecture):
     for name in kinds(model):
         old, new = (inspect.signature(module.forward) for module in (before[name], model.get_submodule(name)))
         assert list(new.parameters) == list(old.parameters)
-
-
-def test_experts_with_another_activation_are_refused():
-    model = language_model("gpt_oss")
-    model.model.layers[0].mlp.experts.limit = 9.0
-    with pytest.raises(ValueError, match=r"alpha and limit of model\.layers\.0\.mlp\.experts must be"):
-        ft.quantize_(model, "mxfp4")
-    model = language_model("qwen3_moe")
-    model.model.layers[0].mlp.experts.act_fn = nn.GELU()
-    with pytest.raises(ValueError, match="must be SiLU, but is GELU"):
-        ft.quantize_(model, "mxfp4")

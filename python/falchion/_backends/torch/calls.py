@@ -65,6 +65,18 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
     return QuantizedTensor._of(Parts(data, scale, _copy(w._global_scale), w.format, w._swizzled))
 
 
+def packed_in(holder: Any) -> PackedWeight:
+    """A compiler follows a tensor subclass only to its inner tensors and to constants."""
+    if not torch.compiler.is_compiling():
+        return holder.packed  # type: ignore[no-any-return]
+    w = object.__new__(PackedWeight)
+    for name in PackedWeight._TENSORS:
+        setattr(w, name, getattr(holder, name))
+    for name, value in holder._fields:
+        setattr(w, name, value)
+    return w
+
+
 def linear(
     x: Operand, w: Operand, bias: Tensor | None, options: Options, recipe: Recipe | None, dtype: DType | None, out: Any
 ) -> Any:
