@@ -15,7 +15,7 @@ from falchion.torch._state import PackedModule, dtype_beside
 from falchion.torch._weight import WIDE, PackedTensor
 
 _PRECISIONS = "exact", "fast", "fp8"
-_is_compiling = torch.compiler.is_compiling
+_is_exporting = torch.compiler.is_exporting
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -71,7 +71,7 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
         if self._split is not None:
             return self._split.forward(self, input)
         w = self.weight
-        w = w.packed if type(w) is PackedTensor and not _is_compiling() else packed_in(w)
+        w = w.packed if type(w) is PackedTensor and not _is_exporting() else packed_in(w)
         return linear(input, w, self.bias, activation=self.activation, precision=self.precision)
 
     def extra_repr(self) -> str:

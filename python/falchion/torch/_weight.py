@@ -4,6 +4,7 @@ It has the dense weight's shape, type and device. Moves and copies stay packed, 
 read sees the dequantized values.
 """
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -190,11 +191,6 @@ class PackedTensor(_Dequantizing, Holder):
 
     # What torch.compile and torch.export take it apart into.
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in PackedWeight._TENSORS:
-            raise AttributeError(f"'PackedTensor' object has no attribute '{name}'")
-        return getattr(self.packed, name)
-
     @property
     def _fields(self) -> tuple[tuple[str, Any], ...]:
         w = self.packed
@@ -210,6 +206,10 @@ class PackedTensor(_Dequantizing, Holder):
         w = object.__new__(PackedWeight)
         vars(w).update(dict.fromkeys(w._TENSORS), **parts, **dict(context[0]))
         return PackedTensor(w, context[1])
+
+
+for _part in PackedWeight._TENSORS:
+    setattr(PackedTensor, _part, property(operator.attrgetter(f"packed.{_part}")))
 
 
 class _View(_Dequantizing):

@@ -45,7 +45,7 @@ def check_mlp(mesh):
 
     def results(model):
         y = model(x)
-        return y, *torch.autograd.grad(y, (x, *model.parameters()), d_y)
+        return y, *torch.autograd.grad(y, (x, *(p for p in model.parameters() if p.requires_grad)), d_y)
 
     y, d_x, d_first, d_second = results(whole)
     for model in split, torch.compile(split, fullgraph=True, backend="aot_eager"):

@@ -66,8 +66,8 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
 
 
 def packed_in(holder: Any) -> PackedWeight:
-    """A compiler follows a tensor subclass only to its inner tensors and to constants."""
-    if not torch.compiler.is_compiling():
+    """torch.export follows a tensor subclass only to its inner tensors and to constants."""
+    if not torch.compiler.is_exporting():
         return holder.packed  # type: ignore[no-any-return]
     w = object.__new__(PackedWeight)
     for name in PackedWeight._TENSORS:
