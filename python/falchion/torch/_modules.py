@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from falchion._ops.formats import GPT_OSS_LIMIT
 from falchion._ops.linear import linear
 from falchion._ops.moe import moe
 from falchion._ops.norm import rms_norm
@@ -82,6 +83,8 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
 class Experts(PackedModule):
     """`falchion.moe`. Each weight is (E, N, K), dense or quantized, and `gate_up`'s rows are gate and up in turn."""
 
+    swiglu_limit = GPT_OSS_LIMIT
+
     def __init__(
         self,
         gate_up: QuantizedTensor | Tensor,
@@ -120,6 +123,8 @@ class Experts(PackedModule):
             activation=self.activation,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
+            precision=self.precision,
+            swiglu_limit=self.swiglu_limit,
         )
 
     def extra_repr(self) -> str:
