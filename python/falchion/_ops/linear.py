@@ -82,8 +82,6 @@ def grouped_linear(
     `offsets` are G int32 ends on the tensors' device, and `bias` is (N,) or (G, N). Rows after the last group are
     zeros, or stay as they are in `out`. Offsets that decrease or leave [0, M] are an error on the CPU. On a GPU the
     host never reads them: each is raised to those before it, and cut to M.
-
-    There is no gradient: a backward pass that reaches this call raises an error.
     """
     w, options = packed_in(w), Options(activation, precision, batch_invariant)
     if is_intercepted(x, w, offsets, bias, out):

@@ -34,7 +34,7 @@ def moe(
     `expert_ids` (int32 or int64) and `expert_weights` are (..., top_k). An id of -1 is skipped, whatever its weight.
     Any other that names no expert is an error on the CPU, and is skipped on a GPU.
 
-    There is no gradient: a backward pass that reaches this call raises an error.
+    PyTorch's autograd follows the result to `x`, `expert_weights`, the biases and dense weights.
     """
     gate_up, down = packed_in(gate_up), packed_in(down)
     arguments = x, gate_up, down, expert_ids, expert_weights, activation, gate_up_bias, down_bias

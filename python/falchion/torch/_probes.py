@@ -10,25 +10,9 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
-from falchion._ops.formats import GATED, GPT_OSS_LIMIT, GPT_OSS_SLOPE
+from falchion._backends.torch.activations import CURVES, activated
+from falchion._ops.formats import GATED, GPT_OSS_LIMIT
 from falchion._ops.tensors import Tensor
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-    "relu": functional.relu,
-}
-_GATES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "swiglu": lambda gate, up: functional.silu(gate) * up,
-    "geglu": lambda gate, up: functional.gelu(gate) * up,
-    "geglu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
-    "gpt_oss_swiglu": lambda gate, up: (
-        functional.silu(GPT_OSS_SLOPE * gate.clamp(max=GPT_OSS_LIMIT))
-        / GPT_OSS_SLOPE
-        * (up.clamp(-GPT_OSS_LIMIT, GPT_OSS_LIMIT) + 1)
-    ),
-}
 
 
 def arguments_of(module: Any) -> list[str]:
@@ -60,17 +44,25 @@ def is_linear(module: Any) -> bool:
 
 def activation_of(function: Callable[[Tensor], Tensor]) -> str | None:
     with _probing():
-        x = _points()
-        found = _called(function, x.clone())
-        return next((name for name, ours in _ACTIVATIONS.items() if _same(found, ours(x))), None)
+        found = _called(function, _points())
+        return next((name for name in CURVES if name not in GATED and _same(found, activated(_points(), name))), None)
 
 
-def gate_of(function: Callable[[Tensor], Tensor], halves: bool) -> str | None:
+def gate_of(function: Callable[[Tensor], Tensor], halves: bool, limit: float = GPT_OSS_LIMIT) -> str | None:
     """`function` takes gate and up side by side, or in turn."""
     with _probing():
-        gate, up = torch.meshgrid(_points(), _points(), indexing="ij")
-        found = _called(function, torch.stack((gate, up), -2 if halves else -1).flatten(-2))
-        return next((name for name, ours in _GATES.items() if name in GATED and _same(found, ours(gate, up))), None)
+        pairs = torch.meshgrid(_points(), _points(), indexing="ij")
+        found, z = _called(function, torch.stack(pairs, -2 if halves else -1).flatten(-2)), torch.stack(pairs, -1)
+        return next((name for name in GATED if _same(found, activated(z.flatten(-2), name, limit))), None)
+
+
+def is_portable(method: Callable[[Any, Tensor], Tensor], module: Any) -> bool:
+    """Whether a method gives the same for a module that has these attributes, but another class."""
+    with _probing():
+        x, other = _points()[None], copy.copy(module)
+        other.__class__ = torch.nn.Module
+        expected = _called(method, module, x.clone())
+        return torch.is_tensor(expected) and _same(_called(method, other, x.clone()), expected)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Says what each module of a model becomes, or why it is left. A layer is known by what it is, not by its model."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from falchion._ops.call import call_on
+from falchion._ops.formats import GPT_OSS_LIMIT
 from falchion._ops.native import native
 from falchion._ops.tensors import Tensor
 from falchion.torch import _probes
@@ -123,16 +125,25 @@ def _experts(layer: Layer) -> None:
         return
     if len(_probes.arguments_of(module)) != (3 if common else 1):
         return
-    if not gated:
-        activation = _probes.activation_of(module.act_fn)
-    elif common:
-        activation = _probes.gate_of(module._apply_gate, halves)
-    else:
-        activation = _probes.gate_of(lambda both: module.act_fn(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1], halves)
-    if activation is None:
+    if (settings := _gate_settings(module, common, gated, halves)) is None:
         layer.reason = "experts with an activation that Falchion lacks"
     else:
-        layer.kind, layer.sources, layer.settings = "experts", sources, {"activation": activation}
+        layer.kind, layer.sources, layer.settings = "experts", sources, settings
+
+
+def _gate_settings(module: Module, common: bool, gated: bool, halves: bool) -> dict[str, Any] | None:
+    """One of our activations if it computes the same, or else the module's own, as `OwnGateExperts` runs it."""
+    if not common:
+        found = _probes.gate_of(lambda both: module.act_fn(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1], halves)
+        return {"activation": found} if found else None
+    if not gated:
+        return {"activation": _probes.activation_of(module.act_fn)}
+    limit = getattr(module, "swiglu_limit", getattr(module, "limit", None))
+    limit = float(limit) if isinstance(limit, int | float) and 0 < limit < math.inf else GPT_OSS_LIMIT
+    if found := _probes.gate_of(module._apply_gate, halves, limit):
+        return {"activation": found, "swiglu_limit": limit if found == "gpt_oss_swiglu" else GPT_OSS_LIMIT}
+    gate = type(module)._apply_gate
+    return {"activation": None, "_gate": gate, "_halves": halves} if _probes.is_portable(gate, module) else None
 
 
 def _norm(layer: Layer) -> None:

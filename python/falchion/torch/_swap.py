@@ -4,11 +4,12 @@ Pickles name the classes here.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from falchion._backends.torch.routes import Routes
 from falchion._ops.call import call_on
 from falchion._ops.formats import FORMATS
 from falchion._ops.linear import grouped_linear
@@ -43,6 +44,24 @@ class Qwen3Experts(Experts):
 class GptOssExperts(Experts):
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, router_indices, routing_weights).to(hidden_states.dtype)
+
+
+class OwnGateExperts(Qwen3Experts):
+    """Those with an activation that `moe` lacks. The model's own code computes it, between two grouped products."""
+
+    _gate: Callable[[Module, Tensor], Tensor] | None = None
+    _halves = False
+
+    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        routes = Routes(expert_ids, self.num_experts)
+        hidden = grouped_linear(
+            routes.tokens(x), self.gate_up, routes.ends, self.gate_up_bias, precision=self.precision
+        )
+        if self._halves:
+            hidden = torch.cat((hidden[:, 0::2], hidden[:, 1::2]), 1)
+        hidden = (self.act_fn(hidden) if self._gate is None else self._gate(self, hidden)).to(x.dtype)
+        y = grouped_linear(hidden, self.down, routes.ends, self.down_bias, precision=self.precision)
+        return routes.summed(y * routes.shares(expert_weights)).to(x.dtype)
 
 
 class BatchedExperts(Experts):
@@ -87,7 +106,7 @@ def quantized(dense: Tensor, source: Source, format: str, rounding: str = "up") 
     """A module's own weight in our layout. Each expert is quantized alone, so that none shares another's scale."""
 
     def matrix(values: Tensor) -> QuantizedTensor:
-        values = source.arranged(values if values.dtype in WIDE else values.bfloat16())
+        values = source.arranged(_aligned(values) if values.dtype in WIDE else values.bfloat16())
         return quantize(values, format, rounding=rounding)
 
     dense = dense.detach()
@@ -123,6 +142,9 @@ def convert(
         vars(module).update(layer.settings)
     rest = {key: value for key, value in module._parameters.items() if key not in layer.sources}
     module._parameters = ours | rest
+    for parameter in module.parameters(recurse=False):
+        if (aligned := _aligned(parameter)) is not parameter:
+            parameter.data = aligned
     if layer.kind == "linear":
         module.out_features, module.in_features = module.weight.shape
         if module.bias is not None and module.bias.dtype not in WIDE:
@@ -179,13 +201,23 @@ def _parameter(old: Tensor, source: Source, weight: Any, dtype: DType | None) ->
     return torch.nn.Parameter(source.arranged(old.detach()).contiguous(), old.requires_grad)
 
 
+def _aligned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file, as GPT-2's are, may start at any byte."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.detach().clone() if is_plain and tensor.data_ptr() % tensor.itemsize else tensor
+
+
 def _class_for(layer: Layer) -> type:
     arguments = arguments_of(layer.module)
     if layer.kind == "linear":
         return Linear
     if layer.kind == "norm":
         return TransformersNorm if arguments == ["hidden_states"] else RMSNorm
-    return BatchedExperts if len(arguments) == 1 else GptOssExperts if "router_indices" in arguments else Qwen3Experts
+    if len(arguments) == 1:
+        return BatchedExperts
+    if layer.settings["activation"] is None:
+        return OwnGateExperts
+    return GptOssExperts if "router_indices" in arguments else Qwen3Experts
 
 
 def _guard_diffusers(model: Module) -> None:

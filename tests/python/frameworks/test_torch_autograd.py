@@ -1,4 +1,4 @@
-"""Gradients through linear layers, eager and compiled, and the operations that have none."""
+"""Gradients through linear layers and experts, eager and compiled."""
 
 import falchion as fc
 import falchion.torch as ft
@@ -146,19 +146,135 @@ def test_a_compiled_layer_saves_nothing_of_the_weights_size(device):
     assert max(saved) <= layer.weight.nbytes
 
 
-@pytest.mark.parametrize("compile", [False, True])
-@pytest.mark.parametrize("operation", ["grouped_linear", "moe"])
-def test_a_missing_gradient_is_an_error_in_the_backward_pass(device, operation, compile):
-    gate_up, down = (fc.pack(fc.quantize(leaf(device, 2, n, 128), "nvfp4")) for n in (256, 128))
-    offsets = torch.tensor([2, 6], dtype=torch.int32, device=device)
-    ids, x = torch.randint(2, (6, 2), device=device), leaf(device, 6, 128)
+def stack(format, *shape, device="cpu", dtype=torch.float32):
+    """A weight for Falchion, and its values."""
+    dense = (torch.randn(shape, device=device) * 2 / max(shape[-1], 1) ** 0.5).to(dtype).requires_grad_()
+    if format is None:
+        return dense, dense
+    q = fc.quantize(dense.detach(), format)
+    return fc.pack(q), fc.dequantize(q)
 
-    def layer(x):
-        if operation == "moe":  # only the routing weights need a gradient
-            return x + fc.moe(x.detach(), gate_up, down, ids, x[:, :2])
-        return x + fc.grouped_linear(x, down, offsets)
 
-    y = (compiled(layer) if compile else layer)(x)
-    assert same_bits(y.detach(), layer(x.detach()))
-    with pytest.raises(NotImplementedError, match=f"{operation}: there is no backward pass"):
-        y.sum().backward()
+def assert_same_gradients(y, leaves, reference, tolerance):
+    """`reference` takes the leaves in FP64."""
+    exact, d_y = [each.detach().double().requires_grad_() for each in leaves], torch.randn_like(y)
+    expected = torch.autograd.grad(reference(*exact), exact, d_y.double(), materialize_grads=True)
+    wanted = [index for index, each in enumerate(leaves) if each.requires_grad]
+    for index, found in zip(wanted, torch.autograd.grad(y, [leaves[i] for i in wanted], d_y), strict=True):
+        assert (found - expected[index]).norm() <= tolerance * expected[index].norm() + 1e-6, index
+
+
+def check_grouped(device, dtype, format, activation, sizes, spare, shared_bias, n, k):
+    offsets = torch.tensor(sizes, device=device).cumsum(0).int()
+    w, values = stack(format, len(sizes), n, k, device=device, dtype=dtype)
+    x = leaf(device, sum(sizes) + spare, k, dtype=dtype)
+    bias = leaf(device, *([] if shared_bias else [len(sizes)]), n, dtype=dtype)
+
+    def reference(x, w, bias):
+        groups = torch.arange(len(sizes), device=device).repeat_interleave(torch.tensor(sizes, device=device))
+        z = (w[groups] @ x[: len(groups), :, None])[..., 0] + (bias if shared_bias else bias[groups])
+        return torch.nn.functional.pad(ACTIVATIONS[activation](z), (0, 0, 0, spare))
+
+    y = fc.grouped_linear(x, w, offsets, bias, activation=activation)
+    assert_same_gradients(y, [x, values, bias], reference, 1e-4 if dtype == torch.float32 else 1e-2)
+
+
+def check_moe(device, dtype, format, activation, leading, top_k, on_input, shared_bias, n, k):
+    width = ACTIVATIONS[activation](torch.zeros(n)).shape[0]
+    (gate_up, first), (down, second) = (stack(format, 3, *s, device=device, dtype=dtype) for s in ((n, k), (k, width)))
+    x, shares = leaf(device, *leading, k, dtype=dtype), leaf(device, *leading, top_k, dtype=dtype)
+    biases = [leaf(device, *([] if shared_bias else [3]), size, dtype=dtype) for size in (n, k)]
+    ids = torch.randint(-1, 4, shares.shape, device=device)  # -1 and 3 name no expert
+    shares.data[(ids < 0) | (ids > 2)] = torch.nan
+
+    def reference(x, shares, first, second, *biases):
+        y = x * 0
+        for expert in range(3):
+            b, c = (bias if shared_bias else bias[expert] for bias in biases)
+            for choice in range(top_k):
+                chosen = ids[..., choice, None] == expert
+                share = shares[..., choice, None].where(chosen, 0)
+                result = ACTIVATIONS[activation]((x * share if on_input else x) @ first[expert].T + b)
+                y = y + (result @ second[expert].T + c) * (chosen if on_input else share)
+        return y
+
+    options = {"activation": activation, "gate_up_bias": biases[0], "down_bias": biases[1]}
+    y = fc.moe(x, gate_up, down, ids, shares, weights_on_input=on_input, **options)
+    assert_same_gradients(y, [x, shares, first, second, *biases], reference, 1e-4 if dtype == torch.float32 else 1.5e-2)
+
+
+formats, activations = st.sampled_from([None, *ALL_FORMATS]), st.sampled_from(list(ACTIVATIONS))
+widths = st.integers(1, 20).map(lambda quarter: 4 * quarter)
+
+
+@given(
+    formats,
+    activations,
+    st.lists(st.integers(0, 4), min_size=1, max_size=4),
+    st.integers(0, 2),
+    st.booleans(),
+    widths,
+    widths,
+)
+def test_any_groups(format, activation, sizes, spare, shared_bias, n, k):
+    torch.manual_seed(0)
+    check_grouped("cpu", torch.float32, format, activation, sizes, spare, shared_bias, n, k)
+
+
+@given(
+    formats,
+    activations,
+    st.lists(st.integers(0, 4), max_size=2),
+    st.integers(1, 3),
+    st.booleans(),
+    st.booleans(),
+    widths,
+    widths,
+)
+def test_any_mixture(format, activation, leading, top_k, on_input, shared_bias, n, k):
+    torch.manual_seed(0)
+    check_moe("cpu", torch.float32, format, activation, leading, top_k, on_input, shared_bias, n, k)
+
+
+@pytest.mark.parametrize(("format", "activation"), [("mxfp4", "gpt_oss_swiglu"), ("nvfp4", "swiglu"), (None, "gelu")])
+def test_groups_and_mixtures_in_bf16(device, format, activation):
+    check_grouped(device, BF16, format, activation, [9, 0, 40], 3, False, 256, 192)
+    check_moe(device, BF16, format, activation, [2, 20], 2, activation == "swiglu", False, 256, 192)
+
+
+def routed_layer(device):
+    gate_up, down = (fc.pack(fc.quantize(leaf(device, 2, n, 128) / 8, "nvfp4")) for n in (256, 128))
+    offsets, ids = torch.tensor([2, 5], dtype=torch.int32, device=device), torch.randint(2, (6, 2), device=device)
+
+    def layer(x, bias):
+        y = fc.moe(x, gate_up, down, ids, x[:, :2], activation="gpt_oss_swiglu", swiglu_limit=1.0, down_bias=bias)
+        return fc.grouped_linear(y, down, offsets, bias, activation="silu")
+
+    return layer, (leaf(device, 6, 128), leaf(device, 2, 128))
+
+
+def test_compiled_gradients_of_experts(device):
+    layer, leaves = routed_layer(device)
+    found, expected = (torch.autograd.grad(run(*leaves).sum(), leaves) for run in (compiled(layer), layer))
+    torch.testing.assert_close(found, expected)
+    (d_x,) = torch.autograd.grad(layer(*leaves).sum(), leaves[0], create_graph=True)
+    with pytest.raises(NotImplementedError, match="the second derivative of"):
+        d_x.sum().backward()
+
+
+def test_the_gradient_stops_where_the_activation_clamps():
+    x, identity = torch.tensor([[0.5, 0.5, 3.0, 3.0]], requires_grad=True), torch.eye(4)[None]
+    routing = torch.zeros(1, 1, dtype=torch.int32), torch.ones(1, 1)
+    fc.moe(x, identity, identity[:, :2, :2], *routing, activation="gpt_oss_swiglu", swiglu_limit=2.0).sum().backward()
+    assert (x.grad != 0).tolist() == [[True, True, False, False]]
+
+
+@pytest.mark.gpu
+def test_the_backward_pass_of_experts_never_waits_for_the_gpu():
+    layer, leaves = routed_layer("cuda")
+    layer(*leaves).sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(*leaves).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -6,22 +6,20 @@ error of the backward pass that reaches it, never a zero.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 
 from falchion._backends.torch import operators
+from falchion._backends.torch.activations import before_activation
+from falchion._backends.torch.grouped_backward import grouped_gradients, moe_gradients, values_of
 from falchion._backends.torch.library import Operator, save, saved
-from falchion._ops.formats import GPT_OSS_LIMIT, GPT_OSS_SLOPE
 from falchion._ops.linear import Options, result_shape, run_linear
 from falchion._ops.norm_backward import gradients
 from falchion._ops.operand import Operand
-from falchion._ops.packed import PackedWeight, unpack_plain
-from falchion._ops.quantized import QuantizedTensor, run_dequantize
 from falchion._ops.tensors import Tensor
-
-_aten = torch.ops.aten
 
 
 def _refuse(d_out: Tensor, operation: str, shape: Sequence[int]) -> NoReturn:
@@ -120,33 +118,12 @@ def _through_activation(
 ) -> Tensor:
     """The gradient before the activation, whose input is computed again, in FP32 as the forward pass had it."""
     z = run_linear(x, w, bias, Options(None, precision, invariant), torch.float32)
-    d, gate, up = d_out.float(), z[..., 0::2], z[..., 1::2]
-    if activation == "relu":
-        d_z = _aten.threshold_backward(d, z, 0)
-    elif activation == "silu":
-        d_z = _aten.silu_backward(d, z)
-    elif activation in ("gelu", "gelu_tanh"):
-        d_z = _aten.gelu_backward(d, z, approximate="none" if activation == "gelu" else "tanh")
-    elif activation == "swiglu":
-        d_z = torch.stack((_aten.silu_backward(d * up, gate), d * _aten.silu(gate)), -1)
-    elif activation in ("geglu", "geglu_tanh"):
-        approximate = "none" if activation == "geglu" else "tanh"
-        d_gate = _aten.gelu_backward(d * up, gate, approximate=approximate)
-        d_z = torch.stack((d_gate, d * _aten.gelu(gate, approximate=approximate)), -1)
-    elif activation == "gpt_oss_swiglu":
-        limit, scaled = GPT_OSS_LIMIT, GPT_OSS_SLOPE * gate.clamp(max=GPT_OSS_LIMIT)
-        d_gate = _aten.silu_backward(d * (up.clamp(-limit, limit) + 1), scaled) * (gate <= limit)
-        d_z = torch.stack((d_gate, d * _aten.silu(scaled) / GPT_OSS_SLOPE * (up.abs() <= limit)), -1)
-    else:
-        raise NotImplementedError(f"linear: there is no gradient through the activation '{activation}'")
-    return d_z.reshape(z.shape).to(d_out.dtype).contiguous()
+    return before_activation(d_out.float(), z, activation).to(d_out.dtype).contiguous()
 
 
 def _times_operand(d: Tensor, operand: Operand) -> Tensor:
     """`d @ operand` in the type of `d`, with the operand's leading axes as one."""
-    if isinstance(operand, PackedWeight):
-        operand = unpack_plain(operand)
-    values = run_dequantize(operand, d.dtype) if isinstance(operand, QuantizedTensor) else operand.to(d.dtype)
+    values = values_of(operand, d.dtype)
     out = d.new_empty(len(d), values.shape[-1])
     if d._is_zerotensor():  # which a product with out= refuses
         return out.zero_()
@@ -187,6 +164,34 @@ def _linear_gradients(ctx: Any, d: Tensor) -> dict[str, Tensor]:
     return found
 
 
+def _differentiate_whole(operator: Operator, find: Callable[..., Mapping[str, Tensor]]) -> None:
+    """With one operator that takes the result's gradient, the names of those that are needed, and every argument."""
+
+    def run(d: Tensor, needs: str, *values: Any) -> list[Tensor]:
+        a = dict(zip(operator.names, values, strict=True))
+        found = find(d.new_zeros(d.shape) if d._is_zerotensor() else d, SimpleNamespace(**a), needs.split())
+        return [found[name].to(a[name].dtype).contiguous() for name in needs.split()]
+
+    def fake(d: Tensor, needs: str, *values: Any) -> list[Tensor]:
+        likes = (values[operator.names.index(name)] for name in needs.split())
+        return [like.new_empty(like.shape) for like in likes]
+
+    def setup(ctx: Any, a: Any, output: Tensor) -> None:
+        ctx.dense = [name for name in operator.names if name in ctx.needs and torch.is_tensor(getattr(a, name))]
+        save(ctx, **vars(a))
+
+    def gradients(ctx: Any, d: Tensor) -> dict[str, Tensor]:
+        if not ctx.dense:
+            return {}
+        a = vars(saved(ctx))
+        found = backward(_dense(d), " ".join(ctx.dense), *(a[name] for name in operator.names))
+        return dict(zip(ctx.dense, found, strict=True))
+
+    backward = Operator(f"{operator.name}_backward(Tensor d, str needs, {operator.parameters}) -> Tensor[]", run, fake)
+    operator.differentiate(setup, gradients)
+    _without_gradient(backward, f"the second derivative of {operator.name}")
+
+
 def _not_followed(ctx: Any, arguments: Any, output: Any) -> None:
     ctx.mark_non_differentiable(*([output] if torch.is_tensor(output) else output))
 
@@ -195,7 +200,9 @@ operators.rms_norm.differentiate(_setup_norm, _norm_backward)
 operators.add_rms_norm.differentiate(_setup_norm, _norm_backward)
 operators.add_rms_norm_quantized.differentiate(_setup_quantized_sum, lambda ctx, *d: {"x": d[2], "residual": d[2]})
 operators.linear.differentiate(_setup_linear, _linear_gradients)
-for _operator in operators.grouped_linear, operators.moe, depend, _no_gradient:
+_differentiate_whole(operators.grouped_linear, grouped_gradients)
+_differentiate_whole(operators.moe, moe_gradients)
+for _operator in depend, _no_gradient:
     _without_gradient(_operator)
 _without_gradient(_rms_norm_backward, "the second derivative of rms_norm")
 _without_gradient(_activation_backward, "the second derivative of linear")

@@ -54,19 +54,19 @@ class Operator:
     """`run` and `fake` take whole values, in the order of the schema, and so does a call of this."""
 
     def __init__(self, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        self.name, parameters, returns = re.split(r"\(|\) -> ", schema, maxsplit=2)
-        declared = [parameter.partition("=") for parameter in parameters.split(", ")]
-        self._kinds, self._names = zip(*(head.split() for head, _, _ in declared), strict=True)
+        self.name, self.parameters, returns = re.split(r"\(|\) -> ", schema, maxsplit=2)
+        declared = [parameter.partition("=") for parameter in self.parameters.split(", ")]
+        self._kinds, self.names = zip(*(head.split() for head, _, _ in declared), strict=True)
         self._defaults = [ast.literal_eval(default) for _, _, default in declared if default]
         spread = [
             _COMPOUNDS[kind].format(name) if kind in _COMPOUNDS else "".join(parameter)
-            for kind, name, parameter in zip(self._kinds, self._names, declared, strict=True)
+            for kind, name, parameter in zip(self._kinds, self.names, declared, strict=True)
         ]
         self._widths = [each.count(",") + 1 for each in spread]
         self._arguments = [re.split("[ =]", argument)[1] for argument in ", ".join(spread).split(", ")]
         self._run = run
         implementations: Any = (run, fake)
-        if len(self._arguments) > len(self._names):
+        if len(self._arguments) > len(self.names):
             implementations = (lambda *flat: run(*self.join(flat)), lambda *flat: fake(*self.join(flat)))
         signature = f"({', '.join(spread)}) -> {returns}"
         self._traced = define(self.name + signature, *implementations)
@@ -76,7 +76,7 @@ class Operator:
 
     def __call__(self, *values: Any) -> Any:
         if is_traced(*values) or is_watched():
-            for name, value in zip(self._names, values, strict=True):
+            for name, value in zip(self.names, values, strict=True):
                 for tensor in tensors_in([value]):
                     check(self.name.removesuffix("_quantized"), name, tensor)
             return (self._frozen if compiles_for_inference(*values) else self._traced)(*self._split(values))
@@ -92,7 +92,7 @@ class Operator:
         def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
             named = dict(zip(self._arguments, inputs, strict=True))
             ctx.needs = {name: value.shape for name, value in named.items() if getattr(value, "requires_grad", False)}
-            setup(ctx, SimpleNamespace(**dict(zip(self._names, self.join(inputs), strict=True))), output)
+            setup(ctx, SimpleNamespace(**dict(zip(self.names, self.join(inputs), strict=True))), output)
 
         def gradients(ctx: Any, *incoming: Any) -> tuple[Any, ...]:
             found = backward(ctx, *incoming)
