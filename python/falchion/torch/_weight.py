@@ -16,7 +16,7 @@ from falchion._ops.linear import linear
 from falchion._ops.native import Shape, native
 from falchion._ops.operand import Holder
 from falchion._ops.packed import PackedWeight, pack, unpack, unpack_plain
-from falchion._ops.quantized import QuantizedTensor, dequantize, quantize
+from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import DType, Tensor
 
 WIDE = torch.float32, torch.float16, torch.bfloat16
@@ -55,8 +55,8 @@ class _Dequantizing(torch.Tensor):  # type: ignore[misc]
 class PackedTensor(_Dequantizing, Holder):
     """The weight of a `Linear` or of `Experts`.
 
-    A write rounds to the format, in the same memory. Rounding would erase a small update such as a merged adapter, so
-    adding to the weight, or assigning to its `data`, turns it into a dense parameter instead.
+    Writing values to it turns it into a dense parameter: rounding them would erase a small update, such as a merged
+    adapter.
     """
 
     __module__ = "falchion.torch"  # for pickles
@@ -133,28 +133,6 @@ class PackedTensor(_Dequantizing, Holder):
         else:
             self._become(_values(value).detach())
 
-    def add_(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._updated(self.add(*args, **kwargs))
-
-    def sub_(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._updated(self.sub(*args, **kwargs))
-
-    def addmm_(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self._updated(self.addmm(*args, **kwargs))
-
-    __iadd__, __isub__ = add_, sub_
-
-    def _updated(self, values: Tensor) -> Tensor:
-        if values.shape != self.shape:
-            raise ValueError(f"a weight of shape {tuple(self.shape)} cannot hold a result of {tuple(values.shape)}")
-        values = values.detach().to(self.dtype)
-        alias: PackedTensor | None = self
-        while alias is not None and isinstance(alias, PackedTensor):  # as in `weight.data += update`
-            original = alias._alias_of
-            alias._become(values)
-            alias = original
-        return self
-
     def _become(self, values: Tensor) -> None:
         """Turns this very object into a plain parameter. `torch.utils.swap_tensors` refuses once it was compiled."""
         with torch.inference_mode(False):
@@ -185,9 +163,14 @@ class PackedTensor(_Dequantizing, Holder):
         return NotImplemented
 
     def _write(self, values: Tensor) -> None:
-        # Rounding twice may move a value, so a write that changes none, such as a broadcast, keeps the codes.
-        if not self.is_meta and not values.equal(self.dequantize()):
-            pack(quantize(values if values.dtype in WIDE else values.float(), self.format), out=self.packed)
+        """A write that changes no value, such as a broadcast between equal models, keeps the codes."""
+        if type(self._buffer) is not torch.Tensor:
+            raise NotImplementedError("a quantized weight cannot be written in a compiled or exported function")
+        alias: Tensor | None = None if self.is_meta or values.equal(self.dequantize()) else self
+        while isinstance(alias, PackedTensor):  # `weight.data += update` writes to an alias
+            original = alias._alias_of
+            alias._become(values)
+            alias = original
 
     # What torch.compile and torch.export take it apart into.
 
@@ -220,7 +203,7 @@ class _View(_Dequantizing):
     @staticmethod
     def of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         viewed, *rest = args
-        weight = viewed.weight if isinstance(viewed, _View) else viewed
+        weight = getattr(viewed, "weight", viewed)
 
         def view(like: Tensor) -> _View:
             result = torch.Tensor._make_wrapper_subclass(
@@ -230,7 +213,8 @@ class _View(_Dequantizing):
             return result  # type: ignore[no-any-return]
 
         with torch.inference_mode(False):
-            if type(weight._buffer) is not torch.Tensor or op is _aten.view.dtype:  # traced, or not the same values
+            is_traced = isinstance(weight, PackedTensor) and type(weight._buffer) is not torch.Tensor
+            if is_traced or op is _aten.view.dtype:
                 return op(viewed.dequantize(), *rest, **kwargs)
             hollow = _within(torch.empty(weight.shape, device="meta"), viewed)
             return tree_map_only(torch.Tensor, view, op(hollow, *rest, **kwargs))
@@ -252,12 +236,16 @@ class _View(_Dequantizing):
         return repr(self.dequantize())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dequantize().clone().__reduce_ex__(protocol)
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
 
 
 def _whole(weight: Tensor) -> Tensor:
     """A weight may have become dense since a view of it was taken."""
-    return weight.dequantize() if isinstance(weight, PackedTensor) else weight.detach()
+    with torch.inference_mode(False):
+        return weight.dequantize() if isinstance(weight, PackedTensor) else weight.detach()
 
 
 def _within(whole: Tensor, view: Tensor) -> Tensor:
@@ -272,7 +260,7 @@ def _values(tensor: Tensor) -> Tensor:
 
 
 def _on_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Runs an operation on dequantized weights, and rounds those that it writes."""
+    """Runs an operation on dequantized weights, and hands the values back to those that it writes."""
     if torch.Tag.inplace_view in op.tags:
         raise TypeError(f"{op.__name__}: a quantized weight cannot change its shape or memory in place")
     named = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False), **kwargs)
@@ -283,7 +271,7 @@ def _on_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     wholes: dict[int, Tensor] = {}
 
     def values(tensor: Tensor) -> Tensor:
-        weight = tensor.weight if isinstance(tensor, _View) else tensor
+        weight = getattr(tensor, "weight", tensor)
         if id(weight) not in wholes:
             wholes[id(weight)] = _whole(weight)
         return _within(wholes[id(weight)], tensor)
@@ -291,7 +279,7 @@ def _on_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     dense_args, dense_kwargs = tree_map_only(_Dequantizing, values, (args, kwargs))
     result = op(*dense_args, **dense_kwargs)
     for tensor in written:
-        if isinstance(weight := tensor.weight if isinstance(tensor, _View) else tensor, PackedTensor):
+        if isinstance(weight := getattr(tensor, "weight", tensor), PackedTensor):
             weight._write(wholes[id(weight)])
     return outputs[0] if written and torch.is_tensor(result) else result
 

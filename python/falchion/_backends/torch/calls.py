@@ -10,7 +10,7 @@ import torch
 
 from falchion._backends.torch import operators
 from falchion._backends.torch.autograd import Overwritten, depend
-from falchion._backends.torch.library import compiles_for_inference
+from falchion._backends.torch.library import compiles_for_inference, is_exporting
 from falchion._backends.torch.tensors import TORCH, check, tensors_in
 from falchion._ops.formats import PACKED_LAYOUT
 from falchion._ops.linear import Options
@@ -67,7 +67,7 @@ def unpack(w: PackedWeight) -> QuantizedTensor:
 
 def packed_in(holder: Any) -> PackedWeight:
     """torch.export follows a tensor subclass only to its inner tensors and to constants."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return holder.packed  # type: ignore[no-any-return]
     w = object.__new__(PackedWeight)
     for name in PackedWeight._TENSORS:

@@ -42,12 +42,20 @@ def needs_gradient(*values: object) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
 
 
+def is_exporting() -> bool:
+    """Dynamo takes PyTorch's function of this name for true under torch.compile too. This one it calls."""
+    return bool(torch.compiler.is_exporting())
+
+
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]  # assume_constant_result(), less its import
+
+
 def compiles_for_inference(*values: object) -> bool:
     """Whether the graph that is being traced can never need a gradient here.
 
     torch.compile traces again when an input begins to require one. An exported program cannot.
     """
-    return torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and not needs_gradient(*values)
+    return torch.compiler.is_dynamo_compiling() and not is_exporting() and not needs_gradient(*values)
 
 
 class Operator:

@@ -1,0 +1,94 @@
+"""PEFT's and diffusers' adapters on quantized weights."""
+
+import copy
+
+import falchion.torch as ft
+import peft
+import pytest
+import torch
+import transformers
+from tiny_models import TOKENS, build, error, output
+from torch import nn
+
+pytestmark = pytest.mark.slow
+
+
+def quantized(name, format="nvfp4"):
+    ft.quantize_(model := build(name), format)
+    return model
+
+
+def trained(model):
+    return {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def nudged(model, size):
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(0, size)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_lora_trains_saves_and_loads(name, device, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(quantized(name).to(device)), config)
+    assert trained(model) and all("lora_" in each for each in trained(model))
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=8,
+        learning_rate=2e-2,
+        bf16=True,
+        gradient_checkpointing=True,
+        use_cpu=device == "cpu",
+        logging_steps=1,
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=[{"input_ids": TOKENS[0], "labels": TOKENS[0]}])
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] / 2
+    assert all(parameter.any() for key, parameter in model.named_parameters() if "lora_B" in key)
+    loaded = peft.PeftModel.from_pretrained(quantized(name).to(device), tmp_path / "checkpoint-8")
+    model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
+    assert torch.equal(output(loaded, name), output(model, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "safe"), [("llama", {}, False), ("gpt2", {}, True), ("llama", {"use_dora": True}, False)]
+)
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_merging_keeps_an_adapter_that_rounding_would_erase(name, options, safe):
+    model = quantized(name)
+    before = output(model, name)
+    model = nudged(peft.get_peft_model(model, peft.LoraConfig(r=4, **options)), 1e-3)
+    adapted = output(model, name)
+    merged = model.merge_and_unload(safe_merge=safe)
+    assert error(output(merged, name) - before, adapted - before) < 1e-2
+    if name == "gpt2":  # a dense layer is saved as Conv1D has it
+        fresh = quantized(name)
+        fresh.load_state_dict(merged.state_dict())
+        assert torch.equal(output(fresh, name), output(merged, name))
+    assert ft.quantize_(merged, "nvfp4").share == ft.quantize_(quantized(name), "nvfp4").share
+
+
+def test_quantizing_leaves_adapters_dense_and_trainable():
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["down_proj"])
+    model = peft.get_peft_model(build("mistral"), config)
+    before = trained(model)
+    summary = ft.quantize_(model, "nvfp4", lambda module, _: isinstance(module, nn.Linear))
+    assert trained(model) == before and {summary.left[key.removesuffix(".weight")] for key in before} == {"adapter"}
+    assert isinstance(model.base_model.model.model.layers[0].self_attn.q_proj.base_layer, ft.Linear)
+
+
+def test_diffusers_loads_and_fuses_an_adapter(tmp_path):
+    source, model = quantized("flux"), quantized("flux")
+    before = output(model, "flux")
+    source.add_adapter(peft.LoraConfig(r=4, lora_alpha=4, target_modules=["to_q", "to_v"]))
+    adapted = output(nudged(source, 1e-2), "flux")
+    source.save_lora_adapter(tmp_path)
+    model.load_lora_adapter(tmp_path, prefix=None, use_safetensors=True)
+    assert torch.equal(output(model, "flux"), adapted)
+    fused = copy.deepcopy(model)
+    fused.fuse_lora()
+    assert error(output(fused, "flux") - before, adapted - before) < 1e-2
