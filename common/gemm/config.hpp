@@ -37,6 +37,8 @@ inline constexpr int kMaxStages = 16;
 inline constexpr int kLineBytes = 128;      // of a tile in shared memory, along K
 inline constexpr int kSliceBytes = 32;      // of a line, that one wgmma takes
 inline constexpr int kKBlockColumns = 128;  // a k-block: the unit in which K is split, scaled and promoted
+/// The tensor cores truncate FP8 sums to about 14 bits. Over so many k-blocks that costs under 0.5% on positive data.
+inline constexpr int kLongSumKBlocks = 4;
 
 /// Whether gemm/decode/ has a decoder for a format in the packed layout. The portable kernel reads the others.
 FALCHION_HOST_DEVICE constexpr bool has_decoder(Format format) {
@@ -123,7 +125,8 @@ struct GemmConfig {
   DType out;
   Activation activation;
   bool grouped;
-  bool stream_k = false;  ///< the last tiles' k-blocks are shared evenly, so several CTAs may work on one tile
+  bool stream_k = false;   ///< the last tiles' k-blocks are shared evenly, so several CTAs may work on one tile
+  bool long_sums = false;  ///< FP8 sums stay in the tensor cores for kLongSumKBlocks, and not for one
 
   bool operator==(const GemmConfig&) const = default;
 
@@ -150,7 +153,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const { return in_fp8() || has_stage_scales(); }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
-    const bool large = width > 128 || width < tile.width;
+    const bool large = !long_sums && (width > 128 || width < tile.width);
     return !large                                                    ? width
            : right.scales == StageScales::kEach && tile.width == 256 ? 64
            : width > 128                                             ? width / 2
@@ -229,6 +232,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()           ? 0
                         : widens()                     ? (promotes() ? 56 : 48)
+                        : long_sums                    ? 24
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8
                         : rounds_to_fp8(left.format)   ? 12

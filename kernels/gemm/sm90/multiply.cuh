@@ -23,6 +23,15 @@ FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
   run.template operator()<kWidth>();
 }
 
+template <GemmConfig C, class Source>
+FALCHION_DEVICE void multiply_promoting(Reader<C>& reader, const Source& source, const Work<C>& work,
+                                        Accumulators<C>& accumulators) {
+  with_width(work, [&]<int Width>() {
+    if constexpr (C.long_sums) promote_seldom<Width>(reader, source, work.k_blocks, accumulators);
+    if constexpr (!C.long_sums) promote<Width>(reader, source, work.k_blocks, accumulators);
+  });
+}
+
 template <GemmConfig C>
 FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& reader, const Work<C>& work,
                                            SummaryPair summary, Accumulators<C>& accumulators) {
@@ -36,7 +45,7 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
         return {};
       }
     }
-    with_width(work, [&]<int Width>() { promote<Width>(reader, source, work.k_blocks, accumulators); });
+    multiply_promoting(reader, source, work, accumulators);
     return {source.correction(0), source.correction(1)};
   } else {
     using T = Reader<C>::Right;
@@ -71,7 +80,7 @@ FALCHION_DEVICE Correction multiply(const GemmParams& params, Reader<C>& reader,
     return {summary.unless_nan(0, correction.row[0]), summary.unless_nan(1, correction.row[1])};
   } else if constexpr (C.promotes()) {
     using Source = Either<C.left_in_registers(), WideningSource<C>, TileSource<C>>;
-    with_width(work, [&]<int Width>() { promote<Width>(reader, Source{}, work.k_blocks, accumulators); });
+    multiply_promoting(reader, Source{}, work, accumulators);
   } else if constexpr (C.widens()) {
     with_width(work, [&]<int Width>() { accumulate_widened<Width>(reader, work.k_blocks, accumulators); });
   } else if constexpr (is_integer(C.right.element)) {

@@ -151,6 +151,56 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_bloc
   }
 }
 
+/// As promote(), for FP8 with no scales along K, but several k-blocks are summed between promotions. Within those a
+/// warpgroup does not wait for its products: it decodes half a stage while the tensor cores work on the half before.
+template <int Width, GemmConfig C, class Source>
+FALCHION_DEVICE void promote_seldom(Reader<C>& reader, const Source& source, int k_blocks,
+                                    Accumulators<C>& accumulators) {
+  using Product = ptx::Wgmma<Width, typename Source::Element, typename Reader<C>::Right>;
+  constexpr int kGroups = C.left_in_registers() ? 2 : 1;  // of wgmmas, in a stage
+  constexpr int kSlices = Reader<C>::kSlices / kGroups;
+  Fragment fragments[kGroups][kSlices];
+  float part[Width / 2];
+  FALCHION_ROLLED
+  for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
+    int in_flight = -1;
+    ptx::pin(part);
+    FALCHION_ROLLED
+    for (int left = lesser(k_blocks, kLongSumKBlocks); left > 0; --left) {
+      const OpenStage<C, Source> stage(reader);
+      FALCHION_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        if constexpr (C.left_in_registers()) {
+          FALCHION_UNROLL
+          for (int i = 0; i < kSlices; ++i) source.decode(stage.left, group * kSlices + i, fragments[group][i]);
+          FALCHION_UNROLL
+          for (Fragment& fragment : fragments[group]) ptx::pin(fragment);
+        }
+        ptx::wgmma_fence();
+        FALCHION_UNROLL
+        for (int i = 0; i < kSlices; ++i) {
+          const int slice = group * kSlices + i;
+          const bool adds = slice > 0 || in_flight >= 0;
+          if constexpr (C.left_in_registers()) {
+            Product::start(part, fragments[group][i], stage.right.slice(slice), adds);
+          } else {
+            Product::start(part, stage.left.slice(slice), stage.right.slice(slice), adds);
+          }
+        }
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();  // the group before is done: its fragments, and perhaps its stage, are free
+        if (group == 0 && in_flight >= 0) reader.ring.release(in_flight);
+      }
+      in_flight = stage.index;
+    }
+    ptx::wgmma_wait<0>();
+    ptx::pin(part);
+    reader.ring.release(in_flight);
+    FALCHION_UNROLL
+    for (int i = 0; i < Width / 2; ++i) accumulators[i] += part[i];
+  }
+}
+
 /// For MX rows whose exponent range is too wide for FP8: each block is summed alone, and promoted under its scale.
 template <GemmConfig C>
 FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,

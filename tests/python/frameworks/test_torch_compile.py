@@ -177,6 +177,24 @@ def test_export(device, strict):
     assert_same(program.module()(x[:3]), model(x[:3]))
 
 
+def test_only_compiled_inference_takes_the_operators_that_have_no_gradient():
+    layer, found = Layer("cpu"), []
+
+    class Block(torch.nn.Module):
+        def forward(self, x):
+            return fc.linear(fc.rms_norm(x), layer.w, activation="silu")
+
+    def operators(graph):
+        return [str(node.target) for node in graph.nodes if str(node.target).startswith("falchion.")]
+
+    ours = compiled(Block(), lambda module, inputs: found.append(operators(module.graph)) or module)
+    assert_same(ours(layer.x), Block()(layer.x))
+    ours(layer.x.clone().requires_grad_()).sum().backward()
+    found.append(operators(torch.export.export(Block(), (layer.x,), strict=True).graph))
+    usual = ["falchion.rms_norm.default", "falchion.linear.default"]
+    assert found == [["falchion.rms_norm.frozen", "falchion.packed_linear.default"], usual, usual]
+
+
 @torch.no_grad()
 def test_a_compiled_module_sees_loaded_weights(device):
     model, other, x = small_model(device), small_model(device), normal(device, 5, 128)

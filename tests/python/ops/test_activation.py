@@ -41,7 +41,8 @@ def test_the_whole_range(device, activation):
     x = steps[torch.randperm(4096)].view(64, 64).to(device)
     y = fc.linear(x, torch.eye(64, device=device), activation=activation)
     expected = ACTIVATIONS[activation](x.double())
-    assert_rounded(y, expected, 1e-5 * expected.abs() + 1e-6)
+    up = x[:, 1::2].abs().clamp(min=1) if "geglu" in activation else 1  # which multiplies GELU's absolute error
+    assert_rounded(y, expected, 1e-5 * expected.abs() + 1e-6 * up)
 
 
 @pytest.mark.parametrize("activation", NAMES)

@@ -22,7 +22,7 @@ def one_of_each_loop(x, w, bias, out, offsets=None, **options):
     found = {}
     for plan in plans(x, w, bias, out, offsets, **FP8, **options):
         types, orientation = re.match(r"(.*)_\d+x\d+(t?)_", plan.name).groups()
-        found.setdefault((types, orientation, "streamed" in plan.name), plan)
+        found.setdefault((types, orientation, "streamed" in plan.name, "_long" in plan.name), plan)
     return found.values()
 
 
@@ -126,3 +126,18 @@ def test_moe_in_a_graph(format):
     graph.replay()
     error = relative_error(y[:64], moe_reference(x[:64], first, second, ids[:64], logits[:64], "swiglu"))
     assert (0 if format == "nvfp4" else 0.01) < error < 0.08
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8_row", "mxfp4"])
+def test_long_sums_of_positive_numbers(format):
+    """The tensor cores truncate, so errors add up where all terms have one sign. These operands need no rounding."""
+    for draw in torch.rand, lambda *shape, device: torch.randn(shape, device=device).abs():
+        x, tokens = operand("fp8_row", 256, 28672, device="cuda", draw=draw)
+        w, values = operand(format, 256, 28672, device="cuda", packed=True, draw=draw)
+        out = torch.empty(256, 256, device="cuda")
+        ways = [plan for plan in one_of_each_loop(x, w, None, out) if "_long" in plan.name]
+        assert ways
+        for plan in ways:
+            plan.run()
+            assert relative_error(out, tokens @ values.T) < 0.005, plan.name

@@ -8,6 +8,7 @@ import torch
 
 from falchion._backends.torch.library import Operator, define
 from falchion._backends.torch.tensors import plain_result
+from falchion._ops.call import call_on
 from falchion._ops.formats import FORMATS, GATED, SCALE_TILE
 from falchion._ops.linear import (
     Options,
@@ -20,7 +21,7 @@ from falchion._ops.linear import (
 from falchion._ops.moe import run_moe
 from falchion._ops.native import native
 from falchion._ops.norm import run_add_rms_norm, run_rms_norm
-from falchion._ops.operand import Encoded, Operand, Parts, flatten, storage_of
+from falchion._ops.operand import Encoded, Operand, storage_of
 from falchion._ops.packed import PackedWeight, parts_of_label, run_pack, run_unpack
 from falchion._ops.quantized import QuantizedTensor, Recipe, run_dequantize, run_quantize
 from falchion._ops.tensors import Tensor
@@ -28,8 +29,7 @@ from falchion._ops.tensors import Tensor
 _NORM = "Tensor? weight, float eps, float weight_offset"
 _PRODUCT = "Operand x, Operand w, Tensor? bias, str? activation, str precision, bool batch_invariant"
 
-_native_linear, _native_norm = native.linear, native.rms_norm
-_parts_of_label = functools.cache(parts_of_label)
+_native_norm = native.rms_norm
 
 
 def _like(x: Tensor) -> Tensor:
@@ -167,30 +167,37 @@ moe = Operator(
 )
 
 
+_parts_of_label = functools.cache(parts_of_label)
+
+# Native functions that have read a weight, by all that they read of it. They hold addresses, and no memory.
+_bound: dict[tuple[object, ...], Any] = {}
+_MOST_BOUND = 1 << 16
+
+
+def _weight(label: str, buffer: Tensor, global_scale: Tensor | None) -> PackedWeight:
+    return PackedWeight._of(_parts_of_label(label)._replace(data=buffer, global_scale=global_scale))
+
+
 def _packed_linear(
-    x: Tensor,
-    buffer: Tensor,
-    global_scale: Tensor | None,
-    bias: Tensor | None,
-    label: str,
-    activation: str | None = None,
-    precision: str = "exact",
-    batch_invariant: bool = False,
+    x: Tensor, buffer: Tensor, scale: Tensor | None, bias: Tensor | None, label: str, *options: Any
 ) -> Tensor:
-    w = Parts(buffer, None, global_scale, *_parts_of_label(label)[3:])
-    n = w.packed[-2]  # type: ignore[index]
-    if (y := plain_result(x, bias, n // 2 if activation in GATED else n)) is None:
-        return run_linear(x, PackedWeight._of(w), bias, Options(activation, precision, batch_invariant), None)
-    arguments = None, x, *flatten(w), y, bias, activation, precision, batch_invariant
-    if size := _native_linear(*arguments, None):
-        _native_linear(*arguments, new_workspace(x, size))
+    """The dispatcher leaves out the last options where they have their defaults."""
+    key = label, buffer.data_ptr(), None if scale is None else (scale.data_ptr(), scale.shape, scale.stride())
+    if (known := _bound.get(key)) is None:
+        if len(_bound) == _MOST_BOUND:
+            _bound.clear()
+        w = _weight(label, buffer, scale)
+        known = _bound[key] = w.shape[-2], native.linear_with_weight(*call_on("linear", "w", w).operand("w", w))
+    n, run = known
+    if (y := plain_result(x, bias, n // 2 if options and options[0] in GATED else n)) is None:
+        return run_linear(x, _weight(label, buffer, scale), bias, Options(*options), None)
+    if size := run(x, y, bias, *Options(*options), None) if options else run(x, y, bias):
+        run(x, y, bias, *Options(*options), new_workspace(x, size))
     return y
 
 
-def _fake_packed_linear(
-    x: Tensor, buffer: Tensor, global_scale: Any, bias: Any, label: str, activation: str | None = None, *_: Any
-) -> Tensor:
-    return x.new_empty(result_shape(x, PackedWeight._of(_parts_of_label(label)), activation))
+def _fake_packed_linear(x: Tensor, buffer: Tensor, scale: Any, bias: Any, label: str, *options: Any) -> Tensor:
+    return x.new_empty(result_shape(x, _weight(label, buffer, scale), Options(*options).activation))
 
 
 # `linear` of dense tokens by a packed weight, in compiled inference. The dispatcher charges for every argument.

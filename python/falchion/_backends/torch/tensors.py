@@ -118,18 +118,29 @@ def is_intercepted(first: object, *others: object, gradients: bool = True) -> bo
 def plain_result(x: Tensor, other: Tensor | None, width: int | None = None) -> Tensor | None:
     """A result for `x`, with another width if told; or None unless `x` and `other` need no export() and no operator.
 
-    This is the short way for the calls that a decode step is made of, where every Python function call counts.
+    This is the short way for the calls that a decode step is made of, where every Python function call counts. So it
+    spells out what it needs of `is_watched` and `_is_in_memory`, and leaves a wrong device for C++ to name.
     """
-    if _is_compiling() or type(x) not in _PLAIN or is_watched() or not _is_in_memory(x):
+    if _is_compiling() or type(x) not in _PLAIN or _dispatch_modes() or _is_jit_tracing():
         return None
-    if other is not None and not (type(other) in _PLAIN and _is_in_memory(other)):
+    if forward_ad._current_level >= 0 or (_has_function_modes() and is_watched()):
         return None
-    if (x.requires_grad or (other is not None and other.requires_grad)) and _is_grad_enabled():
+    try:
+        if x.data_ptr() <= 8 * x.storage_offset() or x.is_neg():
+            return None
+        if other is not None:
+            if type(other) not in _PLAIN or other.data_ptr() <= 8 * other.storage_offset() or other.is_neg():
+                return None
+            if other.requires_grad and _is_grad_enabled():
+                return None
+        shape, strides = _layout(x.shape, width)
+    except RuntimeError:  # it has no storage, or no shape
         return None
-    shape, strides = _layout(x.shape, width)
+    if x.requires_grad and _is_grad_enabled():
+        return None
     if (gpu := x.get_device()) >= 0 and gpu == TORCH.current_gpu():
         return TORCH.empty_on_current_gpu(shape, strides, x.dtype)
-    return x.new_empty(shape)
+    return None if _has_transforms() else x.new_empty(shape)
 
 
 def check(operation: str, name: str, tensor: Tensor) -> None:

@@ -19,7 +19,7 @@ std::string literal(const GemmConfig& c) {
                 ", .resident = ", c.tile.resident, ", .tokens_left = ", cuda::literal(c.tile.tokens_left),
                 "}, .store = GemmStore(", int(c.store), "), .out = ", cuda::literal(c.out),
                 ", .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
-                ", .stream_k = ", cuda::literal(c.stream_k), "}");
+                ", .stream_k = ", cuda::literal(c.stream_k), ", .long_sums = ", cuda::literal(c.long_sums), "}");
 }
 
 /// Each pair of operands that has a main loop or a feed of its own.
@@ -63,7 +63,14 @@ std::vector<GemmShape> catalog_shapes() {
   }
   add(scaled_bf16, bf16);
   add(bf16, tile(kFloat8E4M3FN));
-  for (const Format format : kFormatsWhere<rounds_to_fp8>) add(tile(kFloat8E4M3FN), packed(format));
+  const auto add_long = [&](GemmSide w) {
+    add(tile(kFloat8E4M3FN), w);
+    shapes.back().may_sum_long = true;
+  };
+  add_long(tile(kFloat8E4M3FN));
+  for (const Format format : kFormatsWhere<reaches_fp8>) {
+    if (info_of(format).elements_per_byte() == 2) add_long(packed(format));
+  }
   return shapes;
 }
 

@@ -133,7 +133,8 @@ GemmShape HopperOperands::shape() const {
           .store = !plain                                                                     ? GemmStore::kProgram
                    : bytes_of(out.dtype) == 2 && tma_can_address(out) && out.columns % 8 == 0 ? GemmStore::kStaged
                                                                                               : GemmStore::kDirect,
-          .batch_invariant = p.batch_invariant};
+          .batch_invariant = p.batch_invariant,
+          .may_sum_long = p.precision == Precision::kFp8 && !p.batch_invariant};
 }
 
 void HopperOperands::finish(const Queue& queue) const {

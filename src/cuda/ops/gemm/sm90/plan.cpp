@@ -65,6 +65,21 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
   return plan;
 }
 
+bool fits(const GemmConfig& config) {
+  const int width = config.tile.width;
+  const bool halves = width >= 128 && ((config.promotes() && !config.long_sums) || config.grouped);
+  const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
+  // The loop for a wide exponent range takes 32 rows at a time.
+  const bool by_32 = width > 64 && config.packed() && config.in_fp8();
+  return width % (config.right.scales == StageScales::kShared ? 128
+                  : by_64                                     ? 64
+                  : by_32                                     ? 32
+                                                              : 8) ==
+             0 &&
+         config.least_registers() <= config.registers().consumer &&
+         config.shared_bytes(kFewestStages) <= kH100.shared_bytes(1);
+}
+
 std::string label(const GemmSide& side) {
   constexpr const char* kScales[] = {"", "_128x128", "_1x128"};
   if (side.feed == Feed::kPacked) return info_of(side.format).name;
@@ -99,12 +114,9 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
   }
   if (config.store == GemmStore::kStaged && tile.width < 64) config.store = GemmStore::kDirect;
 
-  const bool halves = tile.width >= 128 && (config.promotes() || config.grouped);
-  const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
-  if (tile.width % (config.right.scales == StageScales::kShared ? 128 : by_64 ? 64 : 8) != 0) return std::nullopt;
-  if (config.least_registers() > config.registers().consumer) return std::nullopt;
-  if (config.shared_bytes(kFewestStages) > kH100.shared_bytes(1)) return std::nullopt;
-  return config;
+  config.long_sums = shape.may_sum_long && config.in_fp8() && !config.has_stage_scales();
+  if (config.long_sums && !fits(config)) config.long_sums = false;
+  return fits(config) ? std::optional(config) : std::nullopt;
 }
 
 std::string kernel_name(const GemmConfig& config) {
@@ -115,7 +127,8 @@ std::string kernel_name(const GemmConfig& config) {
                 label(tile.tokens_left ? config.right : config.left), activates ? "_" : "",
                 activates ? kActivationNames[int(config.activation)] : "",
                 config.out == x.element ? "" : concat("_to_", config.out), '_', tile.tokens(), 'x', tile.weight_rows(),
-                tile.tokens_left ? "t_" : "_", kStores[int(config.store)], config.stream_k ? "_streamed" : "");
+                tile.tokens_left ? "t_" : "_", kStores[int(config.store)], config.stream_k ? "_streamed" : "",
+                config.long_sums ? "_long" : "");
 }
 
 std::string GemmShape::name() const {

@@ -25,7 +25,8 @@ struct GemmShape {
   Activation activation = Activation::kNone;
   GemmStore store;  ///< the best that the result allows
   bool batch_invariant = false;
-  bool may_stream = false;  ///< there is a workspace for stream-K's sums
+  bool may_stream = false;    ///< there is a workspace for stream-K's sums
+  bool may_sum_long = false;  ///< the precision allows GemmConfig::long_sums
 
   bool operator==(const GemmShape&) const = default;
 
