@@ -15,16 +15,34 @@ using Standing = EpilogueBuilder::Standing;
 
 struct Term {
   std::string_view name;
-  Op op;
+  Op op;  ///< the last, for a function that is made of several
   size_t inputs;
 };
 
 constexpr Term kVocabulary[] = {
-    {"<accum>", Op::kAccum, 0}, {"<read>", Op::kLoad, 0}, {"<write>", Op::kStore, 1},   {"+", Op::kAdd, 2},
-    {"-", Op::kSubtract, 2},    {"*", Op::kMultiply, 2},  {"/", Op::kDivide, 2},        {"unary -", Op::kNegate, 1},
-    {"relu", Op::kRelu, 1},     {"tanh", Op::kTanh, 1},   {"sigmoid", Op::kSigmoid, 1}, {"exp", Op::kExp, 1},
-    {"silu", Op::kSilu, 1},     {"gelu", Op::kGelu, 1},   {"maximum", Op::kMaximum, 2}, {"minimum", Op::kMinimum, 2},
-    {"sum", Op::kSum, 1},       {"max", Op::kMax, 1},
+    {"<accum>", Op::kAccum, 0},
+    {"<read>", Op::kLoad, 0},
+    {"<write>", Op::kStore, 1},
+    {"+", Op::kAdd, 2},
+    {"-", Op::kSubtract, 2},
+    {"*", Op::kMultiply, 2},
+    {"/", Op::kDivide, 2},
+    {"unary -", Op::kNegate, 1},
+    {"identity", Op::kRound, 1},
+    {"relu", Op::kRelu, 1},
+    {"leaky_relu", Op::kLeakyRelu, 2},
+    {"tanh", Op::kTanh, 1},
+    {"sigmoid", Op::kSigmoid, 1},
+    {"exp", Op::kExp, 1},
+    {"silu", Op::kSilu, 1},
+    {"hardswish", Op::kHardswish, 1},
+    {"gelu", Op::kGelu, 1},
+    {"maximum", Op::kMaximum, 2},
+    {"minimum", Op::kMinimum, 2},
+    {"multiply_add", Op::kAdd, 3},
+    {"sum", Op::kSum, 1},
+    {"max", Op::kMax, 1},
+    {"min", Op::kMin, 1},
 };
 
 /// A Check whose messages give a node's line.
@@ -40,12 +58,13 @@ struct At {
   [[nodiscard]] const Term& term() const {
     const Term* const found = std::ranges::find(kVocabulary, node.op, &Term::name);
     require(found != std::end(kVocabulary), "there is no function '", node.op,
-            "'; there are relu, tanh, sigmoid, exp, silu, gelu, maximum, minimum, sum and max");
+            "'; there are identity, relu, leaky_relu, tanh, sigmoid, exp, silu, hardswish, gelu, maximum, minimum, ",
+            "multiply_add, permute, reshape, sum, max and min");
     return *found;
   }
 };
 
-bool is_reduction(const Node& node) { return node.op == "sum" || node.op == "max"; }
+bool is_reduction(const Node& node) { return node.op == "sum" || node.op == "max" || node.op == "min"; }
 
 void check_operand(const At& at, const EpilogueSource::Operand& operand, int& tensors) {
   const auto& [name, value] = operand;
@@ -113,11 +132,14 @@ class Lowering {
     for (const Node& node : source.nodes) {
       const At at{check, node};
       const Op op = at.term().op;
-      if (op == Op::kAccum) {
+      if (node.op == "multiply_add") {
+        const Value product = builder_.apply(Op::kMultiply, values_[node.inputs[0]], values_[node.inputs[1]]);
+        values_.push_back(builder_.apply(Op::kAdd, product, values_[node.inputs[2]]));
+      } else if (op == Op::kAccum) {
         values_.push_back(builder_.accum(accumulator));
       } else if (op == Op::kLoad) {
         values_.push_back(read(at, source.operands[node.operand]));
-      } else if (op == Op::kStore || is_reduction(node)) {
+      } else if (node.op == "identity" || op == Op::kStore || is_reduction(node)) {
         values_.push_back(values_[node.inputs[0]]);
       } else {
         values_.push_back(builder_.apply(op, values_[node.inputs.front()], values_[node.inputs.back()]));

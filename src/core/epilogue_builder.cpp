@@ -13,7 +13,7 @@ DType promote(Value a, Value b) {
   return a.type == b.type ? a.type : holder_of(a.type);
 }
 
-bool leaves_the_integers(Op op) { return op == Op::kDivide || op >= Op::kTanh; }
+bool leaves_the_integers(Op op) { return op == Op::kDivide || op == Op::kLeakyRelu || op >= Op::kTanh; }
 
 }  // namespace
 
@@ -55,7 +55,7 @@ uint16_t EpilogueBuilder::emit(const Instruction& instruction) {
 }
 
 uint16_t EpilogueBuilder::add_tensor(const Rows& tensor, ReducedAxes reduced) {
-  epilogue_.operands.tensor[tensors_] = tensor;
+  epilogue_.operands.set(tensors_, tensor);
   epilogue_.operands.reduced[tensors_] = reduced;
   return tensors_++;
 }

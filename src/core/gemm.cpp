@@ -69,7 +69,7 @@ GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOp
 
   CheckedEpilogue checked = checked_epilogue(check, *epilogue, accumulator, output);
   check.value(!offsets || std::ranges::none_of(checked.epilogue.program, &Instruction::reduces),
-              "the epilogue of a grouped product may have no sum or max, but this one has");
+              "the epilogue of a grouped product may have no sum, max or min, but this one has");
   for (const Argument& written : checked.written) inputs.check_apart(check, written);
   for (const auto& [name, value] : epilogue->operands) {
     const auto* const tensor = std::get_if<TensorSpan>(&value);

@@ -16,7 +16,7 @@ constexpr bool exists(Op op, DType type) {
   if (!is_epilogue_type(type)) return false;
   if (op == Op::kLoad || op == Op::kStore) return true;
   if (op == Op::kRound) return bytes_of(type) == 2 || is_integer(type);
-  if (op == Op::kSum || op == Op::kMax) return is_floating(type) || type == DType::kInt32;
+  if (is_reduction(op)) return is_floating(type) || type == DType::kInt32;
   return type == DType::kFloat32 || type == DType::kInt32;
 }
 
@@ -34,6 +34,12 @@ void with_constants(const Instruction& instruction, const Visit& visit) {
       if constexpr (exists(O, D)) visit.template operator()<O, D>();
     });
   });
+}
+
+double identity_of(const Instruction& reduction) {
+  if (reduction.op == Op::kSum) return 0;
+  if (is_integer(reduction.type)) return reduction.op == Op::kMax ? INT32_MIN : INT32_MAX;
+  return reduction.op == Op::kMax ? -HUGE_VAL : HUGE_VAL;
 }
 
 }  // namespace
@@ -56,8 +62,7 @@ EpilogueInterpreter::EpilogueInterpreter(const GemmProblem& problem)
     : epilogue_(problem.epilogue()), extent_(problem.batches(), problem.m(), problem.out.width) {
   for (const Instruction& instruction : epilogue_.program) {
     if (!instruction.reduces()) continue;
-    totals_[instruction.operand].assign(kept(instruction.operand).product(),
-                                        instruction.op == Op::kSum ? 0 : -HUGE_VAL);
+    totals_[instruction.operand].assign(kept(instruction.operand).product(), identity_of(instruction));
     reduces_ = true;
   }
 }
@@ -78,21 +83,22 @@ void EpilogueInterpreter::execute(const Instruction& instruction, const Stretch&
   } else if constexpr (O == Op::kNumber) {
     std::fill_n(result, width, epilogue_.operands.number[instruction.operand]);
   } else if constexpr (O == Op::kLoad) {
-    for_each_element<T>(stretch.of(epilogue_.operands.tensor[instruction.operand]), stretch.row,
+    for_each_element<T>(stretch.of(epilogue_.operands.rows(instruction.operand)), stretch.row,
                         [result](int64_t i, const T& element) { result[i] = widen_to_word(element); });
   } else if constexpr (O == Op::kStore) {
-    for_each_element<T>(stretch.of(epilogue_.operands.tensor[instruction.operand]), stretch.row,
+    for_each_element<T>(stretch.of(epilogue_.operands.rows(instruction.operand)), stretch.row,
                         [a](int64_t i, T& element) { element = narrow_from_word<T>(a[i]); });
-  } else if constexpr (O == Op::kSum || O == Op::kMax) {
+  } else if constexpr (is_reduction(O)) {
     const Coord<3> size = kept(instruction.operand);
     const int64_t row = stretch.row / extent_[1] % size[0] * size[1] + stretch.row % size[1];
     for (int64_t i = 0; i < width; ++i) {
       double& total = totals_[instruction.operand][row * size[2] + (size[2] == 1 ? 0 : stretch.first_column + i)];
       if constexpr (kIsInteger<T>) {
-        total = int32_t(Reducer<O, D>::combine(int32_t(greater(total, -0x1p31)), a[i]));
+        total = int32_t(Reducer<O, D>::combine(int32_t(total), a[i]));
       } else {
         const double value = float_of(a[i]);
-        total = O == Op::kSum ? total + value : total > value || std::isnan(total) ? total : value;
+        const bool stays = std::isnan(total) || (O == Op::kMax ? total > value : total < value);
+        total = O == Op::kSum ? total + value : stays ? total : value;
       }
     }
   } else {
@@ -122,9 +128,9 @@ void EpilogueInterpreter::take(int64_t first_row, int64_t rows, const Word* sums
 void EpilogueInterpreter::finish() const {
   for (const Instruction& instruction : epilogue_.program) {
     with_constants(instruction, [&]<Op O, DType D>() {
-      if constexpr (O == Op::kSum || O == Op::kMax) {
+      if constexpr (is_reduction(O)) {
         const Coord<3> size = kept(instruction.operand);
-        const Rows& destination = epilogue_.operands.tensor[instruction.operand];
+        const Rows destination = epilogue_.operands.rows(instruction.operand);
         for (int64_t i = 0; const double total : totals_[instruction.operand]) {
           const int64_t row = i / size[2] / size[1] * extent_[1] + i / size[2] % size[1];
           Reducer<O, D>::combine_into(destination.row(row) + i % size[2] * destination.column_stride,

@@ -64,7 +64,7 @@ class Patch {
   template <Instruction I>
   FALCHION_DEVICE void prepare() {
     if constexpr (I.op == Op::kLoad || I.op == Op::kStore) {
-      const Rows& tensor = operands_.tensor[I.operand];
+      const auto& tensor = operands_.tensor<I.operand>();
       next_[I.operand] = tensor.row(int64_t{batch_} * m_ + first_row_) + column_ * tensor.column_stride;
     }
     if constexpr (I.reduces()) total_[I.operand] = Reducer<I.op, I.type>::kIdentity;
@@ -101,7 +101,7 @@ class Patch {
   template <Instruction I>
   FALCHION_DEVICE auto* take() {
     uint8_t* const element = next_[I.operand];
-    next_[I.operand] += operands_.tensor[I.operand].level[0].stride;
+    next_[I.operand] += operands_.tensor<I.operand>().level[0].stride;
     return reinterpret_cast<TypeOf<I.type>*>(element);
   }
 
@@ -125,7 +125,7 @@ class Patch {
   /// Writes this warp's part of one row of the partial results.
   template <Instruction I>
   FALCHION_DEVICE void record(int64_t row, Word value) const {
-    const Rows& tensor = operands_.tensor[I.operand];
+    const auto& tensor = operands_.tensor<I.operand>();
     const TensorRef<Word, layout::RowMajor> partials(reinterpret_cast<Word*>(tensor.data), tensor.width);
     if (operands_.reduced[I.operand].columns) {
       value = combine_across_warp<I.op, I.type>(value);

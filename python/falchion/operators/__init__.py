@@ -1,34 +1,46 @@
 """CUTLASS's Operator API: describe a call with arguments, find the operators that support it, and run one."""
 
-from falchion.operators import metadata, utils, workspace
-from falchion.operators._arch import ArchPortability, TargetSm
-from falchion.operators._arguments import (
+from falchion.operators import fusion, metadata, mma, providers, utils, workspace
+from falchion.operators.arch import ArchPortability, TargetSm
+from falchion.operators.arguments import (
+    DenseTensor,
+    EpilogueArguments,
     GemmArguments,
     GemmProblemSize,
     GroupedGemmArguments,
+    IndexPtrGroupedGemmArguments,
+    Load,
+    Operand,
+    PerformanceControls,
     QuantizeArguments,
     RmsNormArguments,
     RuntimeArguments,
+    ScaledOperand,
+    ScaleMode,
+    ScaleSwizzleMode,
+    Store,
+    Transport,
 )
-from falchion.operators._builtin import FalchionProvider
-from falchion.operators._discovery import (
-    Manifest,
+from falchion.operators.artifact import CompiledArtifact
+from falchion.operators.base import Operator
+from falchion.operators.config import GlobalOptions
+from falchion.operators.heuristics import Heuristic, available_heuristics, get_heuristic, register_heuristic
+from falchion.operators.manifest import Manifest, explain, get_operators
+from falchion.operators.metadata import OperatorMetadata
+from falchion.operators.providers import (
+    CuTeDSLProvider,
+    FalchionProvider,
     Provider,
     available_providers,
-    explain,
-    get_operators,
     register_provider,
 )
-from falchion.operators._epilogue import EpilogueArguments, Load, Store, Transport
-from falchion.operators._operands import DenseTensor, Operand, ScaledOperand, ScaleMode, ScaleSwizzleMode
-from falchion.operators._operator import CompiledArtifact, Operator
-from falchion.operators._options import GlobalOptions
-from falchion.operators._status import Status
-from falchion.operators.metadata import OperatorMetadata
+from falchion.operators.status import Status
+from falchion.operators.typing import NumericLike, TensorLike
 
 __all__ = [
     "ArchPortability",
     "CompiledArtifact",
+    "CuTeDSLProvider",
     "DenseTensor",
     "EpilogueArguments",
     "FalchionProvider",
@@ -36,11 +48,15 @@ __all__ = [
     "GemmProblemSize",
     "GlobalOptions",
     "GroupedGemmArguments",
+    "Heuristic",
+    "IndexPtrGroupedGemmArguments",
     "Load",
     "Manifest",
+    "NumericLike",
     "Operand",
     "Operator",
     "OperatorMetadata",
+    "PerformanceControls",
     "Provider",
     "QuantizeArguments",
     "RmsNormArguments",
@@ -51,11 +67,18 @@ __all__ = [
     "Status",
     "Store",
     "TargetSm",
+    "TensorLike",
     "Transport",
+    "available_heuristics",
     "available_providers",
     "explain",
+    "fusion",
+    "get_heuristic",
     "get_operators",
     "metadata",
+    "mma",
+    "providers",
+    "register_heuristic",
     "register_provider",
     "utils",
     "workspace",

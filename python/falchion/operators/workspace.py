@@ -10,9 +10,11 @@ __all__ = ["AllocationRequirement", "Workspace"]
 @dataclass
 class Workspace:
     data: Tensor
-    """A contiguous tensor of any type, on the device of the arguments."""
+    """A contiguous tensor of any type, on the device of the arguments; or the address of `get_workspace_size` bytes."""
 
     leading_zero_bytes: int = 0
+    alignment_bytes: int = 1
+    """Falchion's operators need neither zeros nor alignment."""
 
 
 class AllocationRequirement(int):

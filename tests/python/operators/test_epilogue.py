@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from operands import BF16, E4M3, FP16, FP32, INT8, INT32, UINT8, each_operator, type_name
 from reference import same_bits, values_of, varied
 from torch import exp, maximum, minimum, relu, sigmoid, tanh
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, hardswish, leaky_relu, silu
 
 SHAPE = (2, 150, 141)
-FUNCTIONS = {function.__name__: function for function in (exp, gelu, maximum, minimum, relu, sigmoid, silu, tanh)}
+FUNCTIONS = {
+    each.__name__: each for each in (exp, gelu, hardswish, leaky_relu, maximum, minimum, relu, sigmoid, silu, tanh)
+}
 
 
 class Product:
@@ -59,11 +61,16 @@ def test_a_function_with_two_results(device):
         D.zero_(), Z.zero_()
 
 
-@pytest.mark.parametrize("name", ["exp", "gelu", "relu", "sigmoid", "silu", "tanh"])
+@pytest.mark.parametrize("name", ["exp", "gelu", "hardswish", "relu", "sigmoid", "silu", "tanh"])
 def test_each_function(device, name):
     x = random(FP32, SHAPE, device)
     x[0, 0, :5] = torch.tensor([torch.nan, 200, -200, 0, 1e-30])
     Product(device).assert_like_pytorch(f"{name}(x)", 2e-6, x=x)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16], ids=type_name)
+def test_leaky_relu_rounds_once(device, dtype):
+    Product(device).assert_like_pytorch("leaky_relu(x, 0.1) + leaky_relu(-x, k)", x=random(dtype, SHAPE, device), k=2)
 
 
 @pytest.mark.parametrize("name", ["maximum", "minimum"])
@@ -129,18 +136,21 @@ def test_any_program(device, expression, types):
     Product(device, (20, 37)).assert_like_pytorch(expression, x=x, y=y, z=z, k=1.25)
 
 
-@pytest.mark.parametrize("name", ["sum", "max"])
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
 @pytest.mark.parametrize("accumulator", [FP32, INT32], ids=type_name)
 @pytest.mark.parametrize("shape", [(), (141,), (150, 1), (2, 1, 141), (2, 150, 1), (2, 1, 1)])
 def test_reductions_start_from_the_callers_values(device, name, accumulator, shape):
     product = Product(device, accumulator=accumulator)
-    start, out = torch.randint(-130, -90, shape).to(device, accumulator), torch.empty_like(product.accum)
+    start, out = (
+        torch.randint(-130, -90, shape).sub(50 * (name == "min")).to(device, accumulator),
+        torch.empty_like(product.accum),
+    )
     axes = [axis for axis, size in enumerate((1, 1, 1, *shape)[-3:]) if size == 1]
-    folded = (torch.sum if name == "sum" else torch.amax)(product.accum - 130, axes).reshape(shape)
+    folded = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name](product.accum - 130, axes).reshape(shape)
     total = start.clone()
     for _ in product.runs(f"def f(accum):\n D = accum - 130\n T = {name}(D)\n return D, T", D=out, T=total):
         assert torch.equal(out, product.accum - 130)
-        assert torch.equal(total, start + folded if name == "sum" else maximum(start, folded))
+        assert torch.equal(total, {"sum": torch.add, "max": maximum, "min": minimum}[name](start, folded))
         total.copy_(start)
 
 
@@ -187,7 +197,17 @@ def test_only_d_is_written_and_global_scales_come_first(device):
 
 
 def test_the_largest_program(device):
-    names = [f"t{i}" for i in range(11)]
-    expression = " + ".join(f"relu({name} * {i + 2})" for i, name in enumerate(names))
-    tensors = {name: random(BF16, SHAPE, device) for name in names}
-    Product(device).assert_like_pytorch(f"-(-({expression})) * 2 - accum * 3", **tensors)
+    """Of 24 tensors. Each lies in its own way, and the batches of the results are apart."""
+    shapes = [SHAPE, SHAPE[1:], (141,), (150, 1), (2, 1, 141), (2, 150, 1)]
+    inputs = {f"x{i}": random([BF16, FP32][i % 2], shapes[i % 6], device) for i in range(12)}
+    results = {f"y{i}": torch.zeros(2, 150 + i, 141, device=device)[:, :150] for i in range(11)}
+    results["D"] = torch.zeros(2, 141, 150, device=device).mT
+    steps = zip(results, ["(accum * 3 - relu(accum) * 2) * -accum", *results], inputs, strict=False)
+    body = "".join(f" {y} = {before} + relu({x} * 2)\n" for y, before, x in steps)
+    source = f"def f(accum, {', '.join(inputs)}):\n{body} return {', '.join(results)}"
+    product, scope = Product(device), dict(FUNCTIONS)
+    exec(source, scope)
+    for _ in product.runs(source, **inputs, **results):
+        for result, expected in zip(results.values(), scope["f"](product.accum, **inputs), strict=True):
+            assert torch.equal(result, expected)
+            result.zero_()

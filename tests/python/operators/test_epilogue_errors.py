@@ -31,6 +31,12 @@ def result_of(source, **operands):
         ("D = maximum(); return D", 2, "maximum takes 2 arguments, but is given 0"),
         ("D = relu(accum, dim=0); return D", 2, "relu takes no dim"),
         ("D = sum(accum, dim=accum); return D", 2, "dim must be an axis"),
+        ("D = permute(accum, (1, 0)) + 1; return D", 2, "permute takes a parameter, or else its result can only be"),
+        ("D = permute(accum); return D", 2, "permute takes a value and indices"),
+        ("D = reshape(accum, indices=(1,)); return D", 2, "reshape takes a value and new_shape"),
+        ("D = reshape(accum, (2.0, 12)); return D", 2, "up to 8 integers"),
+        ("D = reshape(sum(accum), (1,)); return D", 2, "a reduction can be returned but not given to reshape"),
+        ("D = multiply_add(accum, 2); return D", 2, "multiply_add takes 3 arguments"),
         ("D = accum + y; return D", 2, "y is neither a parameter nor assigned"),
         ("D = accum\n D = D + 1\n return D", 3, "assigned once"),
         ("D = accum\n D += 1\n return D", 3, "name = expression"),
@@ -44,7 +50,7 @@ def result_of(source, **operands):
         ("D = accum + " + "9" * 400 + "; return D", 2, "does not fit in 32 bits"),
         ("D = (accum\n return D", 2, "not valid Python"),
         ("D = accum; return D\nx = 1", 3, "one function"),
-        ("D = accum" + " + 1" * 40 + "; return D", 2, "may have 64 operands"),
+        ("D = accum" + " + 1" * 50 + "; return D", 2, "may have 96 operands"),
         ("D = " + "-" * 150 + "accum; return D", 2, "nest 100 deep"),
         ("D = accum\n" + "#\n" * 9000 + " return D", 8182, "16384 characters"),
     ],
@@ -107,6 +113,35 @@ def test_bad_reductions(call, total, cause):
         result_of(f"def f(accum):\n D = accum\n T = {call}\n return D, T", T=total)
 
 
+@pytest.mark.parametrize(
+    ("expression", "x", "cause"),
+    [
+        ("accum + permute(x, (0, 0))", torch.ones(6, 4), r"permute must name each axis of \(6, 4\) once"),
+        ("accum + reshape(x, (5, -1))", torch.ones(24), r"reshape cannot make \(5, -1\) of \(24,\)"),
+        ("accum + reshape(x, (4, 6))", torch.ones(4, 6).T, r"x has strides \(1, 6\), so reshape would need a copy"),
+        ("permute(accum + x, (1, 0))", 1, r"D must have shape \(6, 4\), but has \(4, 6\)"),
+    ],
+)
+def test_bad_views(expression, x, cause):
+    with pytest.raises(ValueError, match=f"line 2 of the epilogue: {cause}"):
+        result_of(f"def f(accum, x):\n D = {expression}\n return D", x=x)
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "message"),
+    [
+        (lambda: ops.Load(A, "sync_gmem_store"), ValueError, "Load transport must be one of tma, sync_gmem_load"),
+        (lambda: ops.Store(A, ops.Transport.ASYNC_GMEM_LOAD), ValueError, "Store transport must be one of"),
+        (lambda: ops.Load(A, "dma"), ValueError, "but is 'dma'"),
+        (lambda: ops.Load(A, "sync_gmem_load", True), TypeError, "num_bits_per_copy must be an int, but is bool"),
+        (lambda: ops.Store(A, num_bits_per_copy=128), ValueError, "only valid for non-TMA transports"),
+    ],
+)
+def test_bad_transports(make, kind, message):
+    with pytest.raises(kind, match=message):
+        make()
+
+
 def test_a_result_that_partly_overlaps_an_input():
     buffer = torch.zeros(5, 6)
     with pytest.raises(ValueError, match="D is written to, but overlaps x"):
@@ -124,9 +159,9 @@ def test_a_change_of_operand_is_refused_rather_than_ignored():
 
 
 def test_too_many_tensors():
-    names = [f"t{i}" for i in range(12)]
+    names = [f"t{i}" for i in range(24)]
     source = f"def f(accum, {', '.join(names)}):\n D = {' + '.join(names)}\n return D"
-    with pytest.raises(ValueError, match="12 tensors in all"):
+    with pytest.raises(ValueError, match="24 tensors in all"):
         result_of(source, **dict.fromkeys(names, torch.ones(6)))
 
 

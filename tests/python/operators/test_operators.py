@@ -36,6 +36,7 @@ def instructions(operators):
     ("target", "expected"),
     [
         (None, [None]),
+        ("0", []),
         ("75", []),
         ("80", ["mma.sync"]),
         ("90", ["mma.sync"]),
@@ -68,7 +69,7 @@ def test_a_search_with_no_arguments_lists_every_kind_once():
     found = ops.get_operators()
     assert len(set(names(found))) == len(found)
     kinds = {operator.supported_args_type for operator in found}
-    assert kinds == {ops.GemmArguments, ops.GroupedGemmArguments, ops.RmsNormArguments, ops.QuantizeArguments}
+    assert kinds == {ops.GemmArguments, ops.IndexPtrGroupedGemmArguments, ops.RmsNormArguments, ops.QuantizeArguments}
     assert all(operator.metadata.supported_targets for operator in ops.get_operators(target_sm="90a"))
     assert set(names(ops.get_operators(ones(4, 4, 4, "cpu")))) < set(names(found))
 
@@ -198,7 +199,7 @@ def test_norms_and_quantizers_are_operators_too(device):
 @pytest.mark.parametrize("m", [1, 40, 700])
 def test_linear_runs_the_first_operator(m):
     args = quantized(m, "cuda")
-    x, w, out = args.A.tensor, args.B, args.out.tensor
+    x, w, out = args.A.runtime_tensor, args.B, args.out.runtime_tensor
     first = ops.get_operators(args)[0]
     first.run(args)
     assert same_bits(out, fc.linear(x, w))
@@ -216,7 +217,7 @@ def test_the_callers_workspace():
     assert not args.out.tensor.any()
     operator.initialize_workspace(args, memory[1:-1])
     operator.run(args, workspace=memory[1:-1])
-    assert_linear(args.out.tensor, args.A.tensor, args.B)
+    assert_linear(args.out.runtime_tensor, args.A.runtime_tensor, args.B)
     assert memory[0] == memory[-1] == 77
 
 

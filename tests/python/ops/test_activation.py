@@ -138,7 +138,7 @@ def test_precision_of_fp32(device, positive):
 
     args = ops.GemmArguments(x, w.T, torch.empty_like(fast), FP32, precision="fast")
     ops.get_operators(args)[0].run(args)
-    assert same_bits(args.out.tensor, fast)
+    assert same_bits(args.out.tensor.runtime_tensor, fast)
 
 
 def test_only_a_fast_product_of_fp32_is_in_tf32():

@@ -130,7 +130,7 @@ VALUE_ERRORS = {
     "grouped_gemm: B must be of rank 3": lambda a: a.grouped_gemm(B=a.experts[0]),
     "grouped_gemm: A must have shape (M, K) or (1, M, K), but has (2, 64, 64)": lambda a: a.grouped_gemm(A=a.experts),
     "grouped_gemm: precision must be one of": lambda a: a.grouped_gemm(precision="high"),
-    "grouped_gemm: the epilogue of a grouped product may have no sum or max": lambda a: a.grouped_gemm(
+    "grouped_gemm: the epilogue of a grouped product may have no sum, max or min": lambda a: a.grouped_gemm(
         epilogue=ops.EpilogueArguments("def f(accum):\n D = accum\n T = sum(D)\n return D, T", D=a.out, T=a.v)
     ),
     "moe: x has K = 32 but gate_up has K = 64": lambda a: a.moe(x=a.x[:, :32]),

@@ -89,7 +89,7 @@ def test_dense_tensors_and_workspace_sizes():
     size = operator.get_workspace_size(args)
     assert isinstance(size, ops.workspace.AllocationRequirement) and isinstance(size, int) and size == 0
     operator.run(args)
-    assert args.A.tensor is a and (out == 8).all()
+    assert args.A.tensor.runtime_tensor is a and (out == 8).all()
 
 
 def without_torch(program, **variables):

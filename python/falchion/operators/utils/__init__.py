@@ -1,3 +1,3 @@
-from falchion.operators.utils import tensor
+from falchion.operators.utils import common, device, dtype, layout, tensor
 
-__all__ = ["tensor"]
+__all__ = ["common", "device", "dtype", "layout", "tensor"]

@@ -40,6 +40,7 @@ std::vector<Instruction> busy_program() {
   }
   for (const DType type : {kBFloat16, kFloat8E4M3FN, kInt32}) builder.write(Op::kStore, value, tensor(type));
   builder.write(Op::kSum, value, tensor(kFloat32));
+  builder.write(Op::kMin, value, tensor(kFloat16));
   builder.write(Op::kMax, integer, tensor(kInt32));
   return std::move(builder).finish().program;
 }

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import NamedTuple, NoReturn
 
-from falchion.operators._epilogue_source import compiles_to, is_shadowed, source_of
+from falchion.operators.fusion._source import compiles_to, is_shadowed, source_of
 
 _MOST_CHARACTERS = 16384
 _MOST_NESTING = 100
+_MOST_AXES = 8
 
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+_VIEW_KEYWORDS = {"permute": "indices", "reshape": "new_shape"}
 
 
 class Node(NamedTuple):
@@ -23,6 +25,29 @@ class Node(NamedTuple):
     axes: tuple[int, ...] | None = None
 
 
+class View(NamedTuple):
+    """A call of permute or reshape. It costs nothing, since it only changes how a tensor is addressed."""
+
+    function: str
+    axes: tuple[int, ...]
+    line: int
+
+
+class Access(NamedTuple):
+    """What a node reads or writes: a keyword's name, or a number from the text."""
+
+    key: str | float
+    views: tuple[View, ...] = ()
+    """In the order in which the function applies them: after a read, or before a write."""
+
+
+class _Value(NamedTuple):
+    source: int | str
+    """A node, or a parameter that has yet to be read."""
+
+    views: tuple[View, ...] = ()
+
+
 def refuse(line: int, cause: str) -> NoReturn:
     raise ValueError(f"EpilogueArguments: line {line} of the epilogue: {cause}") from None
 
@@ -32,13 +57,13 @@ class ParsedEpilogue:
 
     def __init__(self, fn: Callable[..., object] | str) -> None:
         self.nodes: list[Node] = []
-        self.operands: list[str | float] = []
-        """What the nodes read and write: a keyword's name, or a number from the text."""
+        self.operands: list[Access] = []
         self.inputs: dict[str, int] = {}
         self.outputs: dict[str, int] = {}
         """The keywords that are needed, each with the line that asks for it."""
-        self._assigned: dict[str, int] = {}
-        self._read: dict[str, int] = {}
+        self._assigned: dict[str, _Value] = {}
+        self._read: dict[_Value, int] = {}
+        self._views: list[View] = []
 
         function = _function_of(fn)
         self.line = function.lineno
@@ -54,7 +79,7 @@ class ParsedEpilogue:
             refuse(
                 self.line, f"this is not the source of {fn.__name__}; reload its module, or pass the source as a str"
             )
-        for name, line, *_ in self.nodes:
+        for name, line in [*(node[:2] for node in self.nodes), *((view.function, view.line) for view in self._views)]:
             if name in self.inputs or name in self._assigned:
                 refuse(line, f"{name} is a value here, so it cannot be called")
             if isinstance(fn, FunctionType) and is_shadowed(fn, name):
@@ -69,7 +94,7 @@ class ParsedEpilogue:
         parameters = [*given.posonlyargs, *given.args, *given.kwonlyargs]
         if not parameters or parameters[0].arg != "accum":
             refuse(self.line, "the first parameter must be accum")
-        self._assigned["accum"] = self._add(Node("<accum>", self.line))
+        self._assigned["accum"] = _Value(self._add(Node("<accum>", self.line)))
         for parameter in parameters[1:]:
             if parameter.arg in (*self.inputs, "accum"):
                 refuse(parameter.lineno, f"there are two parameters named {parameter.arg}")
@@ -93,20 +118,26 @@ class ParsedEpilogue:
             if result.id in self.outputs:
                 refuse(result.lineno, f"{result.id} is returned twice")
             self.outputs[result.id] = result.lineno
-            self._add(Node("<write>", result.lineno, (self._value(result, 0),), self._operand(result.id)))
+            value = self._value(result, 0)
+            if isinstance(value.source, str):
+                value = _Value(self._node(value, result.lineno))
+            elif value.views and self.nodes[value.source].op in ("sum", "max", "min"):
+                refuse(value.views[0].line, f"a reduction can be returned but not given to {value.views[0].function}")
+            self._add(Node("<write>", result.lineno, (int(value.source),), self._operand(result.id, value.views)))
         if "D" not in self.outputs:
             refuse(statement.lineno, "D must be among the names returned")
 
-    def _value(self, expression: ast.expr, depth: int) -> int:
+    def _value(self, expression: ast.expr, depth: int) -> _Value:
         line = expression.lineno
         if depth > _MOST_NESTING:
             refuse(line, f"expressions may nest {_MOST_NESTING} deep, and this one goes deeper")
 
-        def operation(op: str, inputs: list[ast.expr], axes: tuple[int, ...] | None = None) -> int:
-            return self._add(Node(op, line, tuple(self._value(each, depth + 1) for each in inputs), 0, axes))
+        def operation(op: str, inputs: list[ast.expr], axes: tuple[int, ...] | None = None) -> _Value:
+            nodes = tuple(self._node(self._value(each, depth + 1), each.lineno) for each in inputs)
+            return _Value(self._add(Node(op, line, nodes, 0, axes)))
 
         if (number := _number(expression)) is not None:
-            return self._add(Node("<read>", line, (), self._operand(number)))
+            return _Value(self._add(Node("<read>", line, (), self._operand(number))))
         match expression:
             case ast.Name(id=name):
                 return self._named(name, line)
@@ -114,6 +145,10 @@ class ParsedEpilogue:
                 return operation("unary -", [operand])
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _SYMBOLS:
                 return operation(_SYMBOLS[type(op)], [left, right])
+            case ast.Call(func=ast.Name(id=name)) if name in _VIEW_KEYWORDS:
+                self._views.append(view := _view(name, expression))
+                source, views = self._value(expression.args[0], depth + 1)
+                return _Value(source, (*views, view))
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return operation(name, arguments)
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[ast.keyword(arg="dim", value=dim)]):
@@ -123,17 +158,23 @@ class ParsedEpilogue:
         kind = type(expression.op if isinstance(expression, (ast.BinOp, ast.UnaryOp)) else expression).__name__
         refuse(line, f"an expression is made of names, numbers, + - * / and calls, but this one has {kind}")
 
-    def _named(self, name: str, line: int) -> int:
-        if name in self._assigned:
-            return self._assigned[name]
-        if name not in self.inputs:
+    def _named(self, name: str, line: int) -> _Value:
+        if name not in self._assigned and name not in self.inputs:
             refuse(line, f"{name} is neither a parameter nor assigned above")
-        if name not in self._read:
-            self._read[name] = self._add(Node("<read>", line, (), self._operand(name)))
-        return self._read[name]
+        return self._assigned.get(name, _Value(name))
 
-    def _operand(self, operand: str | float) -> int:
-        self.operands.append(operand)
+    def _node(self, value: _Value, line: int) -> int:
+        """To compute with. Every such value lies as `accum` does."""
+        if isinstance(value.source, int):
+            for view in value.views:
+                refuse(view.line, f"{view.function} takes a parameter, or else its result can only be returned")
+            return value.source
+        if value not in self._read:
+            self._read[value] = self._add(Node("<read>", line, (), self._operand(value.source, value.views)))
+        return self._read[value]
+
+    def _operand(self, key: str | float, views: tuple[View, ...] = ()) -> int:
+        self.operands.append(Access(key, views))
         return len(self.operands) - 1
 
     def _add(self, node: Node) -> int:
@@ -156,6 +197,19 @@ def _axes(dim: ast.expr) -> tuple[int, ...]:
     if not (1 <= len(axes) <= 3 and all(isinstance(axis, int) and -3 <= axis < 3 for axis in axes)):
         refuse(dim.lineno, "dim must be an axis or a list of axes, written as numbers from -3 to 2")
     return tuple(int(axis or 0) for axis in axes)
+
+
+def _view(function: str, call: ast.Call) -> View:
+    keyword = _VIEW_KEYWORDS[function]
+    match call.args, call.keywords:
+        case ([_, ast.Tuple(elts=given) | ast.List(elts=given)], []) | (
+            [_],
+            [ast.keyword(value=ast.Tuple(elts=given) | ast.List(elts=given))],
+        ) if all(each.arg == keyword for each in call.keywords):
+            axes = tuple(int(number) for number in map(_number, given) if isinstance(number, int))
+            if len(axes) == len(given) <= _MOST_AXES:
+                return View(function, axes, call.lineno)
+    refuse(call.lineno, f"{function} takes a value and {keyword}, which is up to {_MOST_AXES} integers in brackets")
 
 
 def _function_of(fn: Callable[..., object] | str) -> ast.FunctionDef:

@@ -1,7 +1,11 @@
 import enum
+import itertools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+__all__ = ["ArchPortability", "TargetSm"]
 
 
 class ArchPortability(enum.Enum):
@@ -12,7 +16,7 @@ class ArchPortability(enum.Enum):
     ArchConditional = "a"
 
 
-_FIRST_CC = {ArchPortability.Portable: 10, ArchPortability.ArchConditional: 90, ArchPortability.FamilyPortable: 100}
+_FIRST_CC = {ArchPortability.Portable: 0, ArchPortability.ArchConditional: 90, ArchPortability.FamilyPortable: 100}
 
 
 @dataclass(init=False, repr=False, unsafe_hash=True)
@@ -26,7 +30,7 @@ class TargetSm:
         self, sm_str: str | None = None, *, cc: int | None = None, portability: ArchPortability | None = None
     ) -> None:
         if sm_str is not None and cc is None and portability is None:
-            match = re.fullmatch(r"(?:sm_?)?([0-9]{2,3})([af]?)", str(sm_str))
+            match = re.fullmatch(r"(?:sm_?)?(0|[0-9]{2,3})([af]?)", str(sm_str))
             if not match:
                 raise ValueError(f"TargetSm: a target is written like '80', '90a' or '100f', but this is {sm_str!r}")
             self.cc, self.portability = int(match[1]), ArchPortability(match[2])
@@ -41,6 +45,20 @@ class TargetSm:
     @classmethod
     def ensure(cls, value: "TargetSm | str | None") -> "TargetSm | None":
         return None if value is None else _as_target(value)
+
+    @staticmethod
+    def get_supported_targets(design: Any, operands: Any) -> "list[TargetSm]":
+        """Those that have the design's instruction, and its tile scheduler if it names one."""
+        if getattr(design, "mma_instruction_type", None) is None:
+            raise ValueError(f"get_supported_targets: the design must have an mma_instruction_type, but is {design!r}")
+        parts = filter(None, (design.mma_instruction_type, getattr(design, "tile_scheduler", None)))
+        return TargetSm.intersect_supported_targets([part.supported_targets(design, operands) for part in parts])
+
+    @staticmethod
+    def intersect_supported_targets(target_groups: "list[list[TargetSm]]") -> "list[TargetSm]":
+        """The targets in any of the lists that can run code for every list."""
+        named = dict.fromkeys(itertools.chain(*target_groups))
+        return [target for target in named if all(map(target.supports_operators_from, target_groups))]
 
     @property
     def major(self) -> int:

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from abc import ABC
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,34 +14,39 @@ from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, quantize
 from falchion._ops.tensors import Tensor
-from falchion.operators._arch import TargetSm
-from falchion.operators._arguments import (
+from falchion.operators.arch import TargetSm
+from falchion.operators.arguments import (
+    EpilogueArguments,
     GemmArguments,
     GroupedGemmArguments,
-    NativeArguments,
+    IndexPtrGroupedGemmArguments,
     QuantizeArguments,
     RmsNormArguments,
     RuntimeArguments,
 )
-from falchion.operators._discovery import Provider, register_provider
-from falchion.operators._epilogue import EpilogueArguments
-from falchion.operators._operands import Exporter
-from falchion.operators._operator import CompiledArtifact, MetadataFilter, Operator
-from falchion.operators._status import Status
+from falchion.operators.arguments._native import Binder, Exporter, NativeArguments
+from falchion.operators.artifact import CompiledArtifact
+from falchion.operators.base import MetadataFilter, Operator
 from falchion.operators.metadata import (
-    DesignMetadata,
     EpilogueMetadata,
+    FalchionDesignMetadata,
     GemmOperandsMetadata,
     GroupedGemmOperandsMetadata,
+    IndexPtrGroupedGemmOperandsMetadata,
     OperatorMetadata,
     QuantizeOperandsMetadata,
     RmsNormOperandsMetadata,
-    _TypedOperands,
 )
+from falchion.operators.metadata.operands import MirroredOperands
+from falchion.operators.mma import AmpereMma, HopperWgmma
+from falchion.operators.providers.provider import Provider, register_provider
+from falchion.operators.status import Status
+from falchion.operators.utils.device import handle_of
 from falchion.operators.utils.tensor import TensorWrapper
 from falchion.operators.workspace import AllocationRequirement, Workspace
 
 _FLOATS = ("bfloat16", "float16", "float32")
+_INSTRUCTIONS = {each.ptx_name: each for each in (AmpereMma, HopperWgmma)}
 
 
 @register_provider("falchion")
@@ -48,15 +54,39 @@ class FalchionProvider(Provider):
     """Falchion's own operators: those that the plain functions choose among."""
 
 
-class _NativeOperator(Operator):
+class _CompiledFunction(Sequence[str]):
+    """An artifact's `compiled_obj`: it runs the operator on bare tensors, and lists the names of its kernels."""
+
+    def __init__(self, operator: Operator, target: TargetSm | None, kernels: Iterable[str], binder: Binder) -> None:
+        self._artifact = CompiledArtifact((), operator, target)
+        self._kernels = tuple(kernels)
+        self._names, self._bind = binder
+
+    def __call__(self, *values: Any) -> None:
+        if self._names[len(values) :] == ["stream"]:
+            values = *values, None
+        if len(values) != len(self._names):
+            raise TypeError(f"compiled_obj takes {', '.join(self._names)}, but is given {len(values)} arguments")
+        named = dict(zip(self._names, values, strict=True))
+        stream = named.pop("stream")
+        self._artifact.operator_obj.run(self._bind(named), self._artifact, stream, assume_supported_args=True)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._kernels[index]
+
+    def __len__(self) -> int:
+        return len(self._kernels)
+
+
+class _NativeOperator(Operator, ABC):
     supported_args_type: ClassVar[type[NativeArguments]]
-    _OPERANDS: ClassVar[type[_TypedOperands]]
+    _OPERANDS: ClassVar[type[MirroredOperands]]
 
     def __init__(
         self,
         index: int,
         entry: Any,
-        operands: _TypedOperands,
+        operands: MirroredOperands,
         epilogue: EpilogueMetadata | None,
         found_for: TargetSm | None,
     ) -> None:
@@ -67,12 +97,18 @@ class _NativeOperator(Operator):
                 operator_class=type(self),
                 supported_targets=[] if sm is None else [TargetSm(str(sm)) if later_too else TargetSm(cc=sm)],
                 operands=operands,
-                design=DesignMetadata(tuple(tile), instruction or None),
+                design=FalchionDesignMetadata(
+                    tile_shape=tuple(tile), mma_instruction_type=_INSTRUCTIONS.get(instruction)
+                ),
                 epilogue=epilogue,
             )
         )
         self._index = index
         self._found_for = found_for
+
+    @classmethod
+    def _operands_of(cls, args: NativeArguments) -> MirroredOperands:
+        return cls._OPERANDS.from_args(args)
 
     @classmethod
     def _samples(cls) -> Iterator[NativeArguments]:
@@ -82,7 +118,7 @@ class _NativeOperator(Operator):
     @classmethod
     def _generate_operators(
         cls,
-        metadata_filter: MetadataFilter,
+        metadata_filter: MetadataFilter | None,
         epilogue_args: EpilogueArguments | None = None,
         target_sm: TargetSm | None = None,
         args: RuntimeArguments | None = None,
@@ -90,8 +126,8 @@ class _NativeOperator(Operator):
         entries = list(native.operators(cls.supported_args_type._OPERATION))
 
         def bound_to(call: NativeArguments, indices: Iterable[int]) -> list[Operator]:
-            operands = cls._OPERANDS.from_args(call)
-            epilogue = EpilogueMetadata.from_args(call.epilogue) if call.epilogue else None
+            operands, fused = cls._operands_of(call), getattr(call, "epilogue", None)
+            epilogue = fused and EpilogueMetadata(fused)
             return [cls(index, entries[index], operands, epilogue, target_sm) for index in indices]
 
         if isinstance(args, NativeArguments):
@@ -105,7 +141,7 @@ class _NativeOperator(Operator):
                 flat = sample._flat()
                 able = (i for i, entry in enumerate(entries) if native.operator_obstacle(i, entry[1], *flat) is None)
                 operators += bound_to(sample, able)
-        return [operator for operator in operators if metadata_filter(operator.metadata)]
+        return [operator for operator in operators if not metadata_filter or metadata_filter(operator.metadata)]
 
     def _supports(self, args: NativeArguments, target_sm: TargetSm | None = None) -> Status:
         try:
@@ -117,16 +153,18 @@ class _NativeOperator(Operator):
     def _compile(self, args: NativeArguments, target_sm: TargetSm | None = None) -> CompiledArtifact:
         targets = self.metadata.supported_targets
         target = target_sm or (self._found_for or _target_of(args._anchor) or targets[0] if targets else None)
-        self._require_support(args, target)
+        # The kernels follow the arguments, so these need not have the types that the operator was found for.
+        status = self.metadata.supports(None if isinstance(args, self.supported_args_type) else args, target_sm=target)
+        self._require(status and self._supports(args, target))
         kernels = native.compile_operator(self._index, target.cc, *args._flat()) if target else []
-        return CompiledArtifact(tuple(kernels), self, target)
+        return CompiledArtifact(_CompiledFunction(self, target, kernels, args._binder()), self, target)
 
     def _artifact_for(self, args: RuntimeArguments) -> CompiledArtifact:
         return CompiledArtifact((), self, None)  # running compiles just what it launches
 
     def _get_workspace_size(self, args: NativeArguments) -> AllocationRequirement:
         targets = self.metadata.supported_targets
-        self._require_support(args, targets[0] if targets else None)
+        self._require(self.supports(args, targets[0] if targets else None))
         return AllocationRequirement(native.operator_workspace_bytes(self._index, *args._flat()))
 
     def _run(
@@ -135,7 +173,12 @@ class _NativeOperator(Operator):
         exporter = Exporter(args._OPERATION)
         flat = args._OPERATION, *args._export(exporter)
         results = list(exporter.written)
-        given = exporter.tensor("workspace", workspace and workspace.data, True)
+        given: object
+        if workspace and isinstance(workspace.data, int):
+            size = native.operator_workspace_bytes(self._index, *flat)
+            given = workspace.data, "uint8", (size,), (1,), args._anchor._gpu
+        else:
+            given = exporter.tensor("workspace", workspace and workspace.data, True)
         if exporter.saw_fake:
             raise ValueError(f"{args._OPERATION}: fake tensors have no memory, so they can be compiled for but not run")
         built = compiled_artifact.compiled_for
@@ -143,7 +186,7 @@ class _NativeOperator(Operator):
         if built and present and built.cc != present.cc and not built.is_portable_to(present):
             raise ValueError(f"{args._OPERATION}: the artifact is for {built}, but the GPU is {present}")
 
-        handle = _handle_of(stream)
+        handle = handle_of("run", stream)
         if any(map(is_torch, results)):
             on_torch().overwrite(args._OPERATION, results, exporter.read)
         if needed := native.run_operator(self._index, handle, given, *flat):
@@ -157,17 +200,6 @@ def _target_of(tensor: TensorWrapper) -> TargetSm | None:
     """None on the CPU, and for a fake tensor on a GPU that is not there."""
     sm = None if tensor._gpu is None else native.sm_of(tensor._gpu)
     return TargetSm(cc=sm) if sm else None
-
-
-def _handle_of(stream: Any) -> int | None:
-    if stream is None:
-        return None
-    if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))  # PyTorch's, and CuPy's
-    if not (isinstance(handle, int) or type(handle).__name__ in ("CUstream", "cudaStream_t")):
-        raise TypeError(f"run: stream must be a CUDA stream or its handle, but is {type(stream).__name__}")
-    return int(handle)
 
 
 def _allocate(args: NativeArguments, size: int, stream: int | None) -> Tensor:
@@ -202,8 +234,12 @@ class _Gemm(_NativeOperator):
 
 @FalchionProvider.register
 class _GroupedGemm(_NativeOperator):
-    supported_args_type = GroupedGemmArguments
-    _OPERANDS = GroupedGemmOperandsMetadata
+    supported_args_type = IndexPtrGroupedGemmArguments
+
+    @classmethod
+    def _operands_of(cls, args: Any) -> MirroredOperands:
+        kind = GroupedGemmOperandsMetadata if args.offsets_along == "m" else IndexPtrGroupedGemmOperandsMetadata
+        return kind.from_args(args)
 
     @classmethod
     def _samples(cls) -> Iterator[NativeArguments]:

@@ -3,15 +3,16 @@
 import enum
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from falchion._ops.native import native
-from falchion._ops.numeric import Numeric
-from falchion._ops.operand import Parts, flatten
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-from falchion.operators.utils.tensor import TensorWrapper
+from falchion.operators.arguments.base import Operand
+from falchion.operators.utils.tensor import TensorWrapper, forward
+
+__all__ = ["DenseTensor", "ScaleMode", "ScaleSwizzleMode", "ScaledOperand"]
 
 
 class ScaleMode(tuple[int, int, int], enum.Enum):
@@ -54,47 +55,35 @@ def _integers(operation: str, name: str, values: Sequence[int]) -> tuple[int, ..
     return tuple(map(int, values))
 
 
-class Operand:
-    """`shape`, `stride` and `dtype` are those of its elements, as TensorWrapper reports them."""
-
-    _elements: TensorWrapper
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._elements.shape
-
-    @property
-    def stride(self) -> tuple[int, ...]:
-        return self._elements.stride
-
-    @property
-    def dtype(self) -> type[Numeric]:
-        return self._elements.dtype
-
-
 class DenseTensor(Operand):
-    """A tensor whose elements are its values. A bare tensor means the same."""
+    """A tensor whose elements are its values. A bare tensor means the same.
+
+    `tensor` is a TensorWrapper, whose `shape`, `stride`, `dtype` and other attributes are the operand's too.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._elements = wrapper_of("DenseTensor", "tensor", tensor)
+        self._tensor = wrapper_of("DenseTensor", "tensor", tensor)
 
     @classmethod
     def _of(cls, operation: str, name: str, tensor: Tensor) -> "DenseTensor":
         """Describes the tensor as it is now, with errors in the caller's words."""
         dense = cls.__new__(cls)
-        dense._elements = TensorWrapper._of(operation, name, tensor.tensor if isinstance(tensor, cls) else tensor)
+        dense._tensor = TensorWrapper._of(operation, name, tensor.tensor if isinstance(tensor, cls) else tensor)
         return dense
 
     @property
-    def tensor(self) -> Tensor:
-        return self._elements.runtime_tensor
+    def tensor(self) -> TensorWrapper:
+        return self._tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return forward(self, "tensor", name)
 
 
 class ScaledOperand(Operand):
     """Elements of any type, each times the scale of its block.
 
     `quantized` has the operand's own shape. On both sides of a GEMM `scale` runs over batches, then M or N, then K.
-    It is contiguous with any shape, or strided with just that one.
+    It is contiguous with any shape, or strided with just that one. Other attributes are those of `quantized`.
     """
 
     def __init__(
@@ -107,8 +96,10 @@ class ScaledOperand(Operand):
         self.quantized = DenseTensor._of("ScaledOperand", "quantized", quantized)
         self.scale = DenseTensor._of("ScaledOperand", "scale", scale)
         self.mode, self.swizzle = mode, swizzle
-        self._elements = self.quantized._elements
         self._layout()
+
+    def __getattr__(self, name: str) -> Any:
+        return forward(self, "quantized", name)
 
     @staticmethod
     def numel_scale(quantized_shape: Sequence[int], mode: Sequence[int], swizzle: ScaleSwizzleMode) -> int:
@@ -124,38 +115,12 @@ AnyOperand: TypeAlias = DenseTensor | ScaledOperand | QuantizedTensor | PackedWe
 
 
 def wrapper_of(operation: str, name: str, tensor: Tensor) -> TensorWrapper:
-    return tensor._elements if isinstance(tensor, DenseTensor) else TensorWrapper._of(operation, name, tensor)
+    return tensor.tensor if isinstance(tensor, DenseTensor) else TensorWrapper._of(operation, name, tensor)
 
 
 def operand_of(operation: str, name: str, value: Tensor) -> AnyOperand:
-    if isinstance(value, (DenseTensor, ScaledOperand, QuantizedTensor, PackedWeight)):
+    if isinstance(value, (DenseTensor, ScaledOperand)):
+        return value.copy()
+    if isinstance(value, (QuantizedTensor, PackedWeight)):
         return value
     return DenseTensor._of(operation, name, value)
-
-
-class Exporter:
-    """Lays out one call's tensors for the native functions, and notes which they are."""
-
-    def __init__(self, operation: str) -> None:
-        self._operation = operation
-        self.saw_fake = False
-        self.read: list[Tensor] = []
-        self.written: list[Tensor] = []
-
-    def tensor(self, name: str, tensor: Tensor | None, written: bool = False) -> object:
-        if tensor is None:
-            return None
-        wrapper = tensor if isinstance(tensor, TensorWrapper) else wrapper_of(self._operation, name, tensor)
-        self.saw_fake |= wrapper._is_fake
-        (self.written if written else self.read).append(wrapper.runtime_tensor)
-        return wrapper._export(self._operation, name, written)
-
-    def operand(self, name: str, operand: AnyOperand, written: bool = False) -> tuple[object, ...]:
-        if isinstance(operand, DenseTensor):
-            return (self.tensor(name, operand, written),)
-        if isinstance(operand, ScaledOperand):  # with no format, its block takes the place of a packed shape
-            block, swizzled = operand._layout()
-            parts = Parts(operand.quantized, operand.scale, format="", swizzled=swizzled, packed=block)
-        else:
-            parts = operand._parts()
-        return flatten(parts, lambda part, tensor: self.tensor(f"{name}'s {part}", tensor, written))

@@ -8,6 +8,9 @@ from types import CodeType, FunctionType
 
 # Their functions compute what an epilogue's functions of the same names do.
 _LIBRARIES = "builtins", "math", "numpy", "torch", "torch.nn.functional", "jax.numpy", "jax.nn"
+_OURS = "falchion.operators.fusion.activation", "falchion.operators.fusion.evt_ops"
+# But these are the tanh form, and a matrix.
+_OTHER_MEANINGS = ("jax.nn", "gelu"), ("numpy", "identity"), ("jax.numpy", "identity")
 
 
 def source_of(fn: Callable[..., object]) -> tuple[str, int]:
@@ -47,5 +50,5 @@ def is_shadowed(fn: FunctionType, name: str) -> bool:
         value = fn.__globals__[name]
     else:
         return False
-    libraries = [each for each in _LIBRARIES if (each, name) != ("jax.nn", "gelu")]  # which is the tanh form
+    libraries = [each for each in (*_LIBRARIES, *_OURS) if (each, name) not in _OTHER_MEANINGS]
     return not any(value is getattr(sys.modules.get(library), name, ...) for library in libraries)

@@ -1,5 +1,11 @@
+import os
 from collections.abc import Mapping
 from typing import ClassVar
+
+__all__ = ["GlobalOptions"]
+
+_VARIABLE = "CUTLASS_OPERATORS_USE_TVM_FFI"
+_FLAGS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
 class GlobalOptions:
@@ -13,8 +19,11 @@ class GlobalOptions:
 
     def __new__(cls) -> "GlobalOptions":
         if cls._instance is None:
+            text = os.environ.get(_VARIABLE, "").strip().lower() or "1"
+            if text not in _FLAGS:
+                raise ValueError(f"{_VARIABLE} must be one of {', '.join(_FLAGS)}, but is {text!r}")
             cls._instance = super().__new__(cls)
-            cls._instance.use_tvm_ffi = True
+            cls._instance.use_tvm_ffi = _FLAGS[text]
         return cls._instance
 
     def save(self) -> dict[str, bool]:

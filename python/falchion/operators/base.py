@@ -1,40 +1,45 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from falchion._ops.tensors import Tensor
-from falchion.operators._arch import TargetSm
-from falchion.operators._arguments import RuntimeArguments
-from falchion.operators._epilogue import EpilogueArguments
-from falchion.operators._status import Status
+from falchion.operators.arch import TargetSm
+from falchion.operators.arguments import EpilogueArguments, RuntimeArguments
+from falchion.operators.artifact import CompiledArtifact
 from falchion.operators.metadata import OperatorMetadata
+from falchion.operators.status import Status
 from falchion.operators.workspace import AllocationRequirement, Workspace
 
+__all__ = ["Operator"]
+
 MetadataFilter: TypeAlias = Callable[[OperatorMetadata], bool]
-
-
-@dataclass
-class CompiledArtifact:
-    compiled_obj: Any
-    """For Falchion's own operators, the names of the kernels that the process now holds."""
-
-    operator_obj: "Operator"
-    compiled_for: TargetSm | None
-    """None on the CPU."""
 
 
 class Operator(ABC):
     """One way to run an operation.
 
     To add your own, set `supported_args_type`, write `_generate_operators`, `_compile` and `_run`, and register the
-    class with a Provider. `_supports`, `_get_workspace_size` and `_initialize_workspace` are optional.
+    class with a Provider. `_supports`, `_get_workspace_size` and `_initialize_workspace` are optional. A class that
+    is only a base for others either leaves `supported_args_type` to them, or lists ABC among its bases.
     """
 
     supported_args_type: ClassVar[type[RuntimeArguments]]
     designed_for_min_cc: ClassVar[int] = 0
     _provider: ClassVar[type | None] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if ABC in cls.__bases__ or "generate_operators" in vars(cls):  # no instance of this very class is made
+            return
+        missing = [name for name in dir(cls) if getattr(getattr(cls, name, None), "__isabstractmethod__", False)]
+        if not missing and not hasattr(cls, "supported_args_type"):
+            raise TypeError(f"{cls.__name__} is an Operator, so it must set supported_args_type")
+        if missing and "supported_args_type" in vars(cls):
+            raise TypeError(
+                f"{cls.__name__} is an Operator, so it must define {' and '.join(missing)}. "
+                "If it is only a base for others, list abc.ABC among its bases"
+            )
 
     def __init__(self, metadata: OperatorMetadata) -> None:
         self._metadata = metadata
@@ -65,7 +70,7 @@ class Operator(ABC):
     ) -> None:
         """Queues the work on `stream`, which for PyTorch's tensors is the current one unless told."""
         if not assume_supported_args:
-            self._require_support(args, None)
+            self._require(self.supports(args))
         if compiled_artifact is None:
             compiled_artifact = self._artifact_for(args)
         elif not isinstance(compiled_artifact, CompiledArtifact):
@@ -95,8 +100,8 @@ class Operator(ABC):
     ) -> Sequence["Operator"]:
         return cls._generate_operators(metadata_filter, epilogue_args, TargetSm.ensure(target_sm), args)
 
-    def _require_support(self, args: RuntimeArguments, target_sm: TargetSm | None) -> None:
-        if not (status := self.supports(args, target_sm)):
+    def _require(self, status: Status) -> None:
+        if not status:
             raise ValueError(f"{self.metadata.operator_name} does not support these arguments: {status.error}")
 
     def _artifact_for(self, args: RuntimeArguments) -> CompiledArtifact:

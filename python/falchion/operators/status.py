@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+__all__ = ["Status"]
+
 
 @dataclass(frozen=True)
 class Status:
