@@ -33,7 +33,14 @@ add_library(falchion::falchion ALIAS falchion)
 target_compile_features(falchion PUBLIC cxx_std_20)
 target_include_directories(falchion PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" PRIVATE . src)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_link_libraries(falchion PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+# An installed library names the OpenMP that it was built for, so that its users' compiler needs none of its own.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(openmp ${OpenMP_CXX_LIB_NAMES})
+else()
+  set(openmp ${OpenMP_CXX_LIBRARIES})
+endif()
+target_link_libraries(falchion PRIVATE "$<BUILD_INTERFACE:OpenMP::OpenMP_CXX>" "$<INSTALL_INTERFACE:${openmp}>"
+                                       ${CMAKE_DL_LIBS})
 # Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
 # floating-point flags, and selects between computed values vectorise only if the compiler knows that.
 target_compile_options(falchion PRIVATE -ffp-contract=off -fno-trapping-math)

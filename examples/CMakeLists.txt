@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(falchion_examples LANGUAGES CXX)
 
-find_package(falchion 0.1 REQUIRED)
+find_package(falchion 0.2 REQUIRED)
 
 add_executable(layer layer.cpp)
 target_link_libraries(layer PRIVATE falchion::falchion ${CMAKE_DL_LIBS})

@@ -10,5 +10,6 @@
 #include "falchion/host_tensor.hpp"
 #include "falchion/operations.hpp"
 #include "falchion/quantized.hpp"
+#include "falchion/runtime.hpp"
 #include "falchion/tensor.hpp"
 #include "falchion/version.hpp"

@@ -20,7 +20,7 @@ class HostTensor {
  public:
   using Element = T;
   using Layout = LayoutType;
-  using TensorCoord = Layout::TensorCoord;
+  using TensorCoord = typename Layout::TensorCoord;
 
   HostTensor() = default;
   explicit HostTensor(const TensorCoord& extent) : HostTensor(extent, Layout::packed(checked(extent))) {}

@@ -1,5 +1,8 @@
 // The operations. Each runs where its tensors are: on the CPU it returns when done, and on a GPU it queues work on
 // `stream`. All are thread-safe, allocate no device memory and can be captured in a CUDA graph.
+//
+// The *_workspace_bytes functions read no memory, and take tensors whose data is null as 256-byte aligned. Those that
+// begin with max_ take tokens (M, K), and give the most that the first 1 to M of them need, which M itself may not.
 #pragma once
 
 #include <optional>
@@ -67,12 +70,19 @@ void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream =
 /// Fills `buffer`: packed_bytes() contiguous bytes, 16-byte aligned. The result refers to it and to q.global_scale.
 PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream stream = nullptr);
 
+/// Packs one matrix (N, K) as `out[expert]` of a stack (G, N, K), so that loading never holds more than that unpacked.
+/// If q has a global scale, it is copied into out.global_scale, which is then (G,) or, for one to a row, (G, N).
+void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, Stream stream = nullptr);
+
 /// Writes the codes and scales that `w` was packed from. out.global_scale is not touched. FP32 scales are written
 /// as FP32, and matrices may share one only if they did when they were packed.
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream = nullptr);
 
 /// Either side of linear(). A dense one is FP32, FP16 or BF16.
 using Operand = std::variant<TensorSpan, QuantizedTensor, PackedWeight>;
+
+/// What a norm or linear() writes.
+using Result = std::variant<TensorSpan, QuantizedTensor>;
 
 enum class Precision : uint8_t {
   kExact,  ///< every operand enters the tensor cores with its true value
@@ -95,6 +105,8 @@ int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorS
                                const LinearOptions& options = {});
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,
                                const LinearOptions& options = {});
+int64_t max_linear_workspace_bytes(const Operand& x, const Operand& w, const Result& out,
+                                   const LinearOptions& options = {});
 
 /// out = activation(x @ w.T + bias), for x (..., K), w (N, K) and out (..., N), or (..., N/2) if the activation is
 /// gated.
@@ -109,6 +121,8 @@ void linear(const Operand& x, const Operand& w, const QuantizedTensor& out, cons
 /// It does not read the offsets.
 int64_t grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
                                        const TensorSpan& out, const LinearOptions& options = {});
+int64_t max_grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
+                                           const TensorSpan& out, const LinearOptions& options = {});
 
 /// linear() for x (M, K) and w (G, N, K), where w[g] takes the rows from offsets[g - 1], or 0, up to offsets[g]. Rows
 /// of `out` after the last offset are not written. The offsets are int32, and the bias is (N,) or (G, N).
@@ -133,6 +147,9 @@ struct MoeOptions {
 int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
                             const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
                             const MoeOptions& options = {});
+int64_t max_moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
+                                const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
+                                const MoeOptions& options = {});
 
 /// A mixture of experts: each row of x (..., K) goes through gate_up[e], the activation and down[e] for every e in its
 /// row of expert_ids (..., top_k), and `out` is the sum of those results times expert_weights (..., top_k). Both

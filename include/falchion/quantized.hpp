@@ -40,11 +40,16 @@ struct PackedWeight {
   TensorSpan buffer;
   Dims shape;  ///< (..., N, K)
   Format format = Format::kNvfp4;
+  /// Not part of the buffer: every call reads it from here, so this memory must last as long as the buffer does.
   std::optional<TensorSpan> global_scale = std::nullopt;
-  int layout_version = 0;  ///< set by pack()
+  int layout_version = 0;  ///< set by pack() and packed_weight()
 };
 
 /// The size of the buffer that pack() fills.
 int64_t packed_bytes(const Dims& shape, Format format);
+
+/// Describes a weight that is yet to be packed, in packed_bytes() bytes at `buffer`. That may be null, to plan with.
+PackedWeight packed_weight(void* buffer, const Dims& shape, Format format, Device device,
+                           const std::optional<TensorSpan>& global_scale = std::nullopt);
 
 }  // namespace falchion

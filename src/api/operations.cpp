@@ -1,11 +1,12 @@
 // The public operations: check the arguments, then hand the problem to the best operator on their device.
 #include "falchion/operations.hpp"
 
+#include <cstring>
+
 #include "api/layers.hpp"
 #include "api/registry.hpp"
 #include "core/process.hpp"
 #include "core/quantized.hpp"
-#include "core/strides.hpp"
 #include "cpu/operators.hpp"
 
 namespace falchion {
@@ -35,6 +36,12 @@ void run(const detail::PackProblem& problem, Device device, Stream stream, void 
   const auto* const copy = std::get_if<detail::QuantizedCopy>(&problem);
   if (copy) return run(*copy, device, stream, detail::cpu::copy_quantized, detail::cuda::copy_quantized);
   run(std::get<detail::PackParams>(problem), device, stream, on_cpu, on_gpu);
+}
+
+void copy_floats(const detail::CopyParams& params) {
+  for (int64_t row = 0; row < params.to.count; ++row) {
+    std::memcpy(params.to.row(row), params.from.row(row), sizeof(float));
+  }
 }
 
 void run_norm(const detail::NormTensors& tensors, const RmsNormOptions& options, Stream stream) {
@@ -77,12 +84,6 @@ void add_rms_norm(const TensorSpan& x, const TensorSpan& residual, const Quantiz
   run_norm({x, nullptr, &out, &residual, &total}, options, stream);
 }
 
-int64_t rms_norm_backward_workspace_bytes(const TensorSpan& input) {
-  detail::check_dense_input(detail::Check("rms_norm_backward"), {"the input", input});
-  if (input.device.kind == Device::Kind::kCpu) return 0;
-  return detail::cuda::rms_norm_backward_workspace_bytes(detail::rows_of(input), detail::cuda::gpu(input.device.index));
-}
-
 void rms_norm_backward(const TensorSpan& x, const TensorSpan& d_out, const NormGradients& gradients,
                        const RmsNormOptions& options, Stream stream) {
   const detail::DefaultFloatMode mode;
@@ -112,21 +113,16 @@ PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream str
   return packed;
 }
 
+void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, Stream stream) {
+  const detail::DefaultFloatMode mode;
+  const auto [matrix, global_scale] = detail::pack_expert_problem(q, out, expert);
+  run(matrix, out.buffer.device, stream, detail::cpu::pack, detail::cuda::pack);
+  if (global_scale) run(*global_scale, out.buffer.device, stream, copy_floats, detail::cuda::copy);
+}
+
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream) {
   const detail::DefaultFloatMode mode;
   run(detail::unpack_problem(w, out), w.buffer.device, stream, detail::cpu::unpack, detail::cuda::unpack);
-}
-
-int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
-                               const LinearOptions& options) {
-  const detail::DefaultFloatMode mode;
-  return layer("linear", out.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
-}
-
-int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,
-                               const LinearOptions& options) {
-  const detail::DefaultFloatMode mode;
-  return layer("linear", out.data.device).workspace_bytes(detail::linear_problem(any(x), any(w), out, options));
 }
 
 void linear(const Operand& x, const Operand& w, const TensorSpan& out, const LinearOptions& options, Stream stream) {
@@ -140,26 +136,11 @@ void linear(const Operand& x, const Operand& w, const QuantizedTensor& out, cons
   layer("linear", out.data.device).run(detail::linear_problem(any(x), any(w), out, options), options.workspace, stream);
 }
 
-int64_t grouped_linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& offsets,
-                                       const TensorSpan& out, const LinearOptions& options) {
-  const detail::DefaultFloatMode mode;
-  const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
-  return layer("grouped_linear", out.device).workspace_bytes(problem);
-}
-
 void grouped_linear(const Operand& x, const Operand& w, const TensorSpan& offsets, const TensorSpan& out,
                     const LinearOptions& options, Stream stream) {
   const detail::DefaultFloatMode mode;
   const auto problem = detail::grouped_linear_problem(any(x), any(w), offsets, out, options);
   layer("grouped_linear", out.device).run(problem, options.workspace, stream);
-}
-
-int64_t moe_workspace_bytes(const TensorSpan& x, const Operand& gate_up, const Operand& down,
-                            const TensorSpan& expert_ids, const TensorSpan& expert_weights, const TensorSpan& out,
-                            const MoeOptions& options) {
-  const detail::DefaultFloatMode mode;
-  const auto problem = detail::moe_problem({x, any(gate_up), any(down), expert_ids, expert_weights, out}, options);
-  return layer("moe", x.device).workspace_bytes(problem);
 }
 
 void moe(const TensorSpan& x, const Operand& gate_up, const Operand& down, const TensorSpan& expert_ids,

@@ -19,6 +19,40 @@ QuantizedRows rows_to_copy(const Check& check, QuantizedTensor q) {
   return checked_rows(check, q, {"data", q.data});
 }
 
+/// tensor[index], for a tensor whose first axis has that index.
+TensorSpan selected(const TensorSpan& tensor, int64_t index) {
+  const auto rest = [](const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); };
+  return {static_cast<uint8_t*>(tensor.data) + index * tensor.strides[0] * bytes_of(tensor.dtype), tensor.dtype,
+          rest(tensor.shape), rest(tensor.strides), tensor.device};
+}
+
+/// A matrix's global scale, which is one number or one for each row, as a column of so many.
+TensorSpan as_column(const TensorSpan& scale, int64_t rows) {
+  return {scale.data, scale.dtype, {rows, 1}, {scale.shape.product() == 1 ? 0 : scale.strides[0], 1}, scale.device};
+}
+
+std::optional<CopyParams> global_scale_copy(const Check& check, const QuantizedTensor& q, const PackedWeight& out,
+                                            int64_t expert) {
+  if (!q.global_scale) return std::nullopt;
+  const int64_t given = q.global_scale->shape.product();
+  const Dims wanted = given == 1 ? Dims{out.shape[0]} : Dims{out.shape[0], out.shape[1]};
+  if (!out.global_scale) {
+    check.fail(Error::Kind::kValue, "q has a global scale, so out needs one of shape ", wanted, ", but has none");
+  }
+  const TensorSpan& all = *out.global_scale;
+  check.value(all.shape.size() > 0 && all.shape[0] == out.shape[0] && all.shape.product() >= wanted.product(),
+              "out needs a global scale of shape ", wanted, " to hold q's, but has one of shape ", all.shape);
+  const Argument written{"out's global scale", all};
+  check.writable(written, {"data", q.data});
+  check.disjoint(written, {"the buffer", out.buffer});
+  const int64_t rows = all.shape.product() / out.shape[0];
+  const TensorSpan from = as_column(*q.global_scale, rows);
+  const TensorSpan to = as_column(selected(all, expert), rows);
+  if (rows == 0 || is_same_view(from, to)) return std::nullopt;
+  check_disjoint(check, {written.name, to}, q);
+  return CopyParams{rows_of(from), rows_of(to)};
+}
+
 }  // namespace
 
 void check_dense_input(const Check& check, Argument x) {
@@ -79,6 +113,33 @@ PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
   const bool has_gaps = plain.data.width % alignof(Words4) != 0;
   return QuantizedCopy{rows_to_copy(check, q), rows_to_copy(check, stored_tensor(out)),
                        has_gaps ? out.buffer.shape[0] : 0};
+}
+
+PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert) {
+  const Check check("pack");
+  const QuantizedRows plain = checked_rows(check, q, {"data", q.data});
+  check_packed(check, out, {"data", q.data});
+  check.value(out.shape.size() == 3, "out must have shape (G, N, K) to take an expert, but has ", out.shape);
+  check.value(expert >= 0 && expert < out.shape[0], "out has ", out.shape[0], " experts, so there is no expert ",
+              expert);
+  check.value(q.format == out.format, "q is ", info_of(q.format).name, " but out is ", info_of(out.format).name);
+  const Dims shape{out.shape[1], out.shape[2]};
+  check.value(q.shape() == shape, "q must have an expert's logical shape, ", shape, ", but has ", q.shape());
+  check_disjoint(check, {"the buffer", out.buffer}, q);
+  const std::optional<CopyParams> global_scale = global_scale_copy(check, q, out, expert);
+
+  if (has_packed_layout(out.format)) {
+    PackParams params = both_layouts(check, plain, out);
+    params.packed += expert * params.layout.bytes();
+    params.matrices = 1;
+    return {params, global_scale};
+  }
+  QuantizedTensor place = stored_tensor(out);
+  const int64_t code_bytes = place.data.strides[0];
+  place.data = selected(place.data, expert);
+  place.scale = selected(place.scale, expert);
+  const bool has_gaps = plain.data.width % alignof(Words4) != 0;
+  return {QuantizedCopy{rows_to_copy(check, q), rows_to_copy(check, place), has_gaps ? code_bytes : 0}, global_scale};
 }
 
 PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {

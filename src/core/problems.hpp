@@ -22,6 +22,12 @@ struct QuantizeProblem {
 
 using PackProblem = std::variant<PackParams, QuantizedCopy>;
 
+/// One matrix of a stack. Its global scale goes as a column of numbers, unless it has none or that is in place.
+struct PackExpertProblem {
+  PackProblem matrix;
+  std::optional<CopyParams> global_scale;
+};
+
 void check_dense_input(const Check& check, Argument x);
 void check_dense_output(const Check& check, Argument out, const Dims& shape, Argument first);
 /// A norm's weight or a layer's bias: a number for each column of `matrix`.
@@ -31,6 +37,7 @@ Rows per_column(const Check& check, std::string_view name, const std::optional<T
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options);
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out);
 PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out);
+PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert);
 PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out);
 
 }  // namespace falchion::detail

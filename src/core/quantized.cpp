@@ -226,4 +226,14 @@ int64_t packed_bytes(const Dims& shape, Format format) {
   return detail::packed_bytes(detail::Check("packed_bytes"), shape, format);
 }
 
+PackedWeight packed_weight(void* buffer, const Dims& shape, Format format, Device device,
+                           const std::optional<TensorSpan>& global_scale) {
+  const int64_t bytes = detail::packed_bytes(detail::Check("packed_weight"), shape, format);
+  return {.buffer = TensorSpan::contiguous(buffer, DType::kUint8, {bytes}, device),
+          .shape = shape,
+          .format = format,
+          .global_scale = global_scale,
+          .layout_version = detail::kPackedLayoutVersion};
+}
+
 }  // namespace falchion

@@ -1,9 +1,7 @@
 // The kernels that calls need, and their way into a cache folder. Nothing here touches a tensor's memory or a GPU.
 //
 // A function that lists kernels takes the target and then a call's arguments. Its answer holds for any number of rows.
-#include <algorithm>
-
-#include "api/registry.hpp"
+#include "api/kernels.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
@@ -31,21 +29,16 @@ cuda::KernelSource read_source(Call& call) {
 
 int read_target(Call& call) { return call.value<int>("the target", "an int"); }
 
-template <class Problem>
-Sources kernels_of(const Call& call, const Problem& problem, int target) {
-  return Dispatch(call.check(), problem, Device::cuda(0)).kernels(target);
-}
-
 }  // namespace
 
 FALCHION_FFI(norm_needs, "rms_norm") {
   const int target = read_target(call);
-  return to_python(kernels_of(call, NormArguments(call).problem({}), target));
+  return to_python(kernels_of(call.check(), NormArguments(call).problem({}), target));
 }
 
 FALCHION_FFI(quantize_needs, "quantize") {
   const int target = read_target(call);
-  return to_python(kernels_of(call, QuantizeArguments(call).problem({}), target));
+  return to_python(kernels_of(call.check(), QuantizeArguments(call).problem({}), target));
 }
 
 FALCHION_FFI(dequantize_needs, "dequantize") {
@@ -66,19 +59,14 @@ FALCHION_FFI(pack_needs, "pack") {
 FALCHION_FFI(linear_needs, "linear") {
   const int target = read_target(call);
   const GemmProblem problem = LinearArguments(call).problem;
-  Sources sources = kernels_of(call, problem, target);
+  Sources sources = kernels_of(call.check(), problem, target);
   if (problem.groups) sources.push_back(cuda::clear_ungrouped_rows_kernel());
   return to_python(sources);
 }
 
 FALCHION_FFI(moe_needs, "moe") {
   const int target = read_target(call);
-  const MoeProblem problem = MoeArguments(call).problem;
-  Sources sources = cuda::moe_kernels(problem);
-  for (const GemmProblem* product : {&problem.gate_up, &problem.down}) {
-    std::ranges::move(kernels_of(call, *product, target), std::back_inserter(sources));
-  }
-  return to_python(sources);
+  return to_python(kernels_of(call.check(), MoeArguments(call).problem, target));
 }
 
 // These two take the folder, the target and a kernel, and return its file. The first returns None if there is none.

@@ -52,7 +52,7 @@ struct Identity {
 
 /// Leaves the deduction of T to the other arguments.
 template <class T>
-using Like = Identity<T>::Type;
+using Like = typename Identity<T>::Type;
 
 template <bool First, class A, class B>
 struct Choice : Identity<B> {};
@@ -60,7 +60,7 @@ template <class A, class B>
 struct Choice<true, A, B> : Identity<A> {};
 
 template <bool First, class A, class B>
-using Either = Choice<First, A, B>::Type;
+using Either = typename Choice<First, A, B>::Type;
 
 template <int Bytes>
 struct UnsignedOfSize;
@@ -72,7 +72,7 @@ template <>
 struct UnsignedOfSize<4> : Identity<uint32_t> {};
 
 template <int Bytes>
-using Unsigned = UnsignedOfSize<Bytes>::Type;
+using Unsigned = typename UnsignedOfSize<Bytes>::Type;
 
 template <class A, class B>
 inline constexpr bool kSame = false;

@@ -77,13 +77,14 @@ concept AnyCoord = requires(T coord) { static_cast<Coord<T::kRank>&>(coord); };
 
 }  // namespace detail
 
-template <detail::AnyCoord T>
+// Clang 14 forms these for a pointer before it looks at the concept, so the rank must rule that out first.
+template <detail::AnyCoord T, int = T::kRank>
 FALCHION_HOST_DEVICE constexpr T operator+(T a, const detail::Like<T>& b) {
   a += b;
   return a;
 }
 
-template <detail::AnyCoord T>
+template <detail::AnyCoord T, int = T::kRank>
 FALCHION_HOST_DEVICE constexpr T operator-(T a, const detail::Like<T>& b) {
   a -= b;
   return a;

@@ -48,7 +48,7 @@ class TensorRef {
  public:
   using Element = T;
   using Layout = LayoutType;
-  using TensorCoord = Layout::TensorCoord;
+  using TensorCoord = typename Layout::TensorCoord;
   using Reference = detail::Either<detail::kIsNibble<T>, SubbyteReference<T>, T&>;
   static constexpr int kRank = Layout::kRank;
 
@@ -112,8 +112,8 @@ class TensorView {
   using Element = T;
   using Layout = LayoutType;
   using Ref = TensorRef<T, Layout>;
-  using TensorCoord = Ref::TensorCoord;
-  using Reference = Ref::Reference;
+  using TensorCoord = typename Ref::TensorCoord;
+  using Reference = typename Ref::Reference;
   static constexpr int kRank = Layout::kRank;
 
   constexpr TensorView() = default;

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <iomanip>
 #include <map>
+#include <mutex>
 #include <random>
 
 #include "core/check.hpp"
@@ -37,13 +38,34 @@ auto compiler_folders(const fs::path& root) {
   return folders;
 }
 
+struct Chosen {
+  std::mutex mutex;
+  fs::path folder;
+};
+
+Chosen& chosen() {
+  static Chosen instance;
+  return instance;
+}
+
 }  // namespace
 
 std::string digest(std::string_view bytes) {
   return concat(std::hex, std::setfill('0'), std::setw(16), std::hash<std::string_view>()(bytes));
 }
 
+void DiskCache::set_default_folder(const fs::path& folder) {
+  const auto no_forks = delay_forks();
+  const std::scoped_lock lock(chosen().mutex);
+  chosen().folder = folder;
+}
+
 fs::path DiskCache::default_folder() {
+  {
+    const auto no_forks = delay_forks();
+    const std::scoped_lock lock(chosen().mutex);
+    if (!chosen().folder.empty()) return chosen().folder;
+  }
   if (fs::path folder = path_setting("FALCHION_CACHE_DIR"); !folder.empty()) return folder;
   if (const fs::path caches = path_setting("XDG_CACHE_HOME"); !caches.empty()) return caches / "falchion";
   const fs::path home = path_setting("HOME");

@@ -27,8 +27,10 @@ class DiskCache {
   /// With an empty path nothing is kept.
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  /// FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder. It is absolute, or empty if there is none.
+  /// The one that was set, or FALCHION_CACHE_DIR, or else falchion/ in the user's cache folder. It is absolute, or
+  /// empty if there is none.
   static std::filesystem::path default_folder();
+  static void set_default_folder(const std::filesystem::path& folder);
 
   /// One compiler's part of such a folder.
   static DiskCache of(const std::filesystem::path& root, const Compiler& compiler);

@@ -199,6 +199,11 @@ const Compiler& compiler() {
   return nvrtc().compiler;
 }
 
+void require_compiler_for(int sm) {
+  const Isolation isolation;
+  require_target(nvrtc(), sm);
+}
+
 Cubin run_compiler(const std::string& source, std::span<const std::string> options) {
   const Isolation isolation;
   const Nvrtc& api = nvrtc();

@@ -32,6 +32,9 @@ int newest_loadable_major();
 /// Loads NVRTC on first use: FALCHION_NVRTC if that is set, and otherwise the first that the driver is new enough for.
 const Compiler& compiler();
 
+/// Throws unless there is a compiler, and it knows this compute capability.
+void require_compiler_for(int sm);
+
 /// `source` may include the embedded files.
 Cubin run_compiler(const std::string& source, std::span<const std::string> options);
 
