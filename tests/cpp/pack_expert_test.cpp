@@ -16,7 +16,7 @@ namespace {
 struct PackExpert : testing::Test {
   static constexpr int64_t kExperts = 3;
   std::deque<std::vector<uint8_t>> memory;
-  std::mt19937 random{7};
+  std::mt19937 random{7};  // NOLINT(bugprone-random-generator-seed): a failure must repeat
 
   TensorSpan filled(DType dtype, const Dims& shape, uint8_t byte = 0x55) {
     return TensorSpan::contiguous(memory.emplace_back(shape.product() * bytes_of(dtype), byte).data(), dtype, shape);

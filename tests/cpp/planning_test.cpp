@@ -263,7 +263,7 @@ TEST_F(WithCache, TheFolderThatWasSetWins) {
   EXPECT_EQ(cache_folder(), folder);
   set_cache_folder("relative");
   EXPECT_EQ(cache_folder(), fs::current_path() / "relative");
-  std::ofstream{folder};
+  std::ofstream(folder) << "a file";
   EXPECT_NE(error_of([&] { set_cache_folder(folder); }).find("is not a folder"), std::string::npos);
   set_cache_folder({});
   EXPECT_NE(cache_folder(), fs::current_path() / "relative");
