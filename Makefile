@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BUILD := build/cmake
 SANITIZED := build/sanitize
 BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src -not -name '__pycache__' -not -name '*.pyc')
-CXX_FILES := $(shell find common examples include kernels src tests -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find common examples include kernels src tests tools -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 # The oldest that is supported. Every install names it, so that no other package's needs replace it.
 TVM_FFI := apache-tvm-ffi==0.1.11

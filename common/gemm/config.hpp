@@ -38,7 +38,7 @@ inline constexpr int kLineBytes = 128;      // of a tile in shared memory, along
 inline constexpr int kSliceBytes = 32;      // of a line, that one wgmma takes
 inline constexpr int kKBlockColumns = 128;  // a k-block: the unit in which K is split, scaled and promoted
 /// The tensor cores truncate FP8 sums to about 14 bits. Over so many k-blocks that costs under 0.5% on positive data.
-inline constexpr int kLongSumKBlocks = 4;
+inline constexpr int kLongSumKBlocks = 3;
 
 /// Whether gemm/decode/ has a decoder for a format in the packed layout. The portable kernel reads the others.
 FALCHION_HOST_DEVICE constexpr bool has_decoder(Format format) {
@@ -50,7 +50,7 @@ FALCHION_HOST_DEVICE constexpr bool decodes_to_fp8(Format format) {
   return info_of(format).is_mx() && info_of(format).block == kSliceBytes;
 }
 
-/// Smaller blocks, whose scales are not powers of two, reach FP8 only if each weight is rounded.
+/// Smaller blocks, whose scales are not powers of two, reach FP8 only if a prepass rounds each weight.
 FALCHION_HOST_DEVICE constexpr bool rounds_to_fp8(Format format) {
   return has_decoder(format) && !info_of(format).is_mx();
 }
@@ -235,9 +235,8 @@ struct GemmConfig {
                         : long_sums                    ? 24
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8
-                        : rounds_to_fp8(left.format)   ? 12
                                                        : 24;
-    const int schedule = grouped ? (packed() ? 8 : 4) : stream_k ? 16 : 0;
+    const int schedule = grouped ? (packed() || long_sums ? 8 : 4) : stream_k ? 16 : 0;
     // A program's addresses stay in registers through the main loop. One that decodes and promotes has none to spare.
     const bool program = store == GemmStore::kProgram;
     const int crowded = program && left_in_registers() && promotes() ? 8 : 0;

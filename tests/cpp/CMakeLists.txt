@@ -47,3 +47,7 @@ endif()
 # The tests above build the example. This target gives clang-tidy and editors its compile command.
 add_library(example_layer OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/layer.cpp")
 target_link_libraries(example_layer PRIVATE falchion)
+
+add_executable(fit_cost_model EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/tools/cost_model/fit.cpp")
+target_include_directories(fit_cost_model PRIVATE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(fit_cost_model PRIVATE falchion)

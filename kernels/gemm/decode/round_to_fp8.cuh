@@ -1,4 +1,5 @@
-// Rounds packed NVFP4 weights to E4M3, as wgmma's 8-bit register operand. Only precision "fp8" allows that.
+// Rounds packed NVFP4 weights to E4M3, in the order of wgmma's 8-bit register operand. Only precision "fp8" allows
+// that.
 //
 // A code times its block's scale has six significant bits, which FP16 holds and E4M3 does not. The product is made in
 // FP16, under a power of two that puts the row's largest possible weight in E4M3's top binade, and is then rounded
@@ -26,10 +27,6 @@ class RoundingSource {
   /// What a row's accumulators must be multiplied by.
   [[nodiscard]] FALCHION_DEVICE float correction(int row) const {
     return power_of_two(Float16::kBias - int(factors_ >> (16 * row + Float16::kMantissaBits) & 31));
-  }
-
-  FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
-    return KBlock::load(reader.left(stage), reader.thread.lane);
   }
 
   /// A slice has two blocks.
@@ -66,9 +63,5 @@ class RoundingSource {
 
   uint32_t factors_;  // of both rows
 };
-
-/// The way to FP8 that a format has.
-template <Format F, Exponents E = Exponents::kInRange>
-using Fp8Source = Either<rounds_to_fp8(F), RoundingSource<F>, ToFp8Source<F, E>>;
 
 }  // namespace falchion::detail::gemm

@@ -46,7 +46,7 @@ FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
 /// A CTA is one warpgroup, and takes a few k-blocks of one group of rows.
 template <Format F>
 FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
-  using Source = Fp8Source<F, Exponents::kClamped>;
+  using Source = Either<rounds_to_fp8(F), RoundingSource<F>, ToFp8Source<F, Exponents::kClamped>>;
   const PackedLayout& layout = params.layout;
   const int lane = int(threadIdx.x);
   const auto k_blocks = uint32_t(layout.steps() / 2);

@@ -38,12 +38,10 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
   constexpr Format kFormat = C.left.format;
   const int exponent_range = greater(summary.row[0].exponent_range, summary.row[1].exponent_range);
   if constexpr (C.in_fp8()) {
-    const Fp8Source<kFormat> source(summary);
-    if constexpr (decodes_to_fp8(kFormat)) {
-      if (reader.thread.any(exponent_range > source.max_exponent_range(params.may_round))) {
-        promote_blocks(reader, summary, work.k_blocks, accumulators);
-        return {};
-      }
+    const ToFp8Source<kFormat> source(summary);
+    if (reader.thread.any(exponent_range > source.max_exponent_range(params.may_round))) {
+      promote_blocks(reader, summary, work.k_blocks, accumulators);
+      return {};
     }
     multiply_promoting(reader, source, work, accumulators);
     return {source.correction(0), source.correction(1)};

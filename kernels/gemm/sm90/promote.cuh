@@ -4,7 +4,7 @@
 // A warpgroup waits for its own products, so it is the others on the SM that keep the tensor cores busy meanwhile.
 #pragma once
 
-#include "gemm/decode/round_to_fp8.cuh"
+#include "gemm/decode/to_fp8.cuh"
 #include "gemm/sm90/accumulate.cuh"
 #include "gemm/sm90/reader.cuh"
 #include "ptx/tma.cuh"

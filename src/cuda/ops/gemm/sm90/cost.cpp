@@ -6,56 +6,27 @@
 namespace falchion::detail::cuda {
 namespace {
 
-/// One warpgroup's k-block, in nanoseconds: a fixed part, and a part for each row of the right operand.
-struct LoopCost {
-  float alone;  ///< when nothing competes with it
-  float alone_per_row;
-  float feed;  ///< of the SM's time
-  float multiply_per_row;
-};
-
-constexpr LoopCost kTiles16{75, 1.08F, 105, 2.54F};
-constexpr LoopCost kTiles8{178, 0.24F, 65, 1.41F};
-constexpr LoopCost kDecoding{234, 0.92F, 168, 2.19F};
-constexpr LoopCost kWidening{249, 1.96F, 260, 2.69F};
-constexpr LoopCost kToFp8{238, 1.23F, 177, 1.31F};
-constexpr LoopCost kRounding{330, 1.23F, 270, 1.31F};
-
-constexpr float kOwnScale = 0.62F;          // more for each right row that has its own scale
-constexpr float kFill = 0.01F;              // per byte from the L2 into an SM
-constexpr float kCopyLatency = 806;         // which the stages in flight must cover
-constexpr float kCachedWeight = 0.000131F;  // per byte out of the L2. Many SMs ask for the same tokens at once,
-constexpr float kCachedToken = 0.000012F;   // and are answered together
-constexpr float kMemory = 0.00031F;         // per byte from device memory
-constexpr float kRound = 1090;              // filling the pipeline and storing a tile,
-constexpr float kStore = 1.72F;             // with this for each right row and warpgroup,
-constexpr float kTrade = 0.22F;             // and this for each right row where lanes must trade their sums
-constexpr float kReduce = 11.2F;            // per right row and warpgroup, when K is split,
-constexpr float kRank = 113;                // and for each part
-constexpr float kFixup = 3;                 // per right row and warpgroup, when stream-K writes or reads them
-constexpr float kOutOfStep = 1.08F;         // its wide or FP8 tiles lose by not loading what their neighbours do
-constexpr float kMulticast = 2400;          // for two CTAs that wait for each other,
-constexpr float kMulticastPower = 0.99F;    // which draw less power
-constexpr float kNoHeadStart = 841;         // when the next kernel finds no room to start early
-constexpr float kPrepass = 2200;            // for a kernel before the product,
-constexpr float kPrepassMemory = 0.00036F;  // and for each byte that it moves
-// CTAs that each spare place adds to the busiest SM, by uneven placement: with room for two, and for more.
-constexpr float kCrowding[] = {0.064F, 0.574F};
-
-LoopCost loop_cost(const GemmConfig& config) {
-  if (config.packed() && config.in_fp8()) return rounds_to_fp8(config.left.format) ? kRounding : kToFp8;
-  if (config.left_in_registers()) return config.promotes() ? kWidening : kDecoding;
-  if (config.in_fp8()) return kTiles8;
+LoopCost loop_cost(const GemmConfig& config, const CostModel& model) {
+  if (config.packed() && config.in_fp8()) return config.long_sums ? model.to_fp8_long : model.to_fp8;
+  if (config.left_in_registers() && config.promotes()) return model.widening_promoted;
+  if (config.left_in_registers()) return config.packed() ? model.decoding : model.widening;
+  if (config.in_fp8()) return config.long_sums ? model.tiles8_long : model.tiles8;
   const float scale = float(bytes_of(config.right.element)) / 2;
-  return {kTiles16.alone * scale, kTiles16.alone_per_row * scale, kTiles16.feed * scale,
-          kTiles16.multiply_per_row * scale};
+  const LoopCost& base = model.tiles16;
+  return {base.alone * scale, base.alone_per_row * scale, base.feed * scale, base.multiply_per_row * scale};
 }
 
 /// A maximum with a rounded corner: resources that are all nearly busy also delay each other.
-float bottleneck(int sharpness, std::initializer_list<float> times) {
+/// It is the norm of order 2^Squarings.
+template <int Squarings>
+float bottleneck(std::initializer_list<float> times) {
   double sum = 0;
-  for (const double time : times) sum += std::pow(time, sharpness);
-  return float(std::pow(sum, 1.0 / sharpness));
+  for (double time : times) {
+    for (int i = 0; i < Squarings; ++i) time *= time;
+    sum += time;
+  }
+  for (int i = 0; i < Squarings; ++i) sum = std::sqrt(sum);
+  return float(sum);
 }
 
 /// What a problem comes to. Groups are taken to get their tokens at random.
@@ -84,56 +55,70 @@ int64_t load_of(const GemmMachine& machine, int64_t clusters, const GemmPlan& pl
 }
 
 /// What one CTA's work under stream-K comes to.
-float streamed_k_blocks(const GemmPlan& plan, int64_t k_blocks) {
+float streamed_k_blocks(const GemmPlan& plan, int64_t k_blocks, const CostModel& model) {
   const int64_t whole = plan.whole_tiles / (plan.ctas / plan.multicast) * k_blocks;
-  return float(whole) + float(plan.share) * (plan.config.tile.width > 128 || plan.config.in_fp8() ? kOutOfStep : 1);
+  return float(whole) +
+         float(plan.share) * (plan.config.tile.width > 128 || plan.config.in_fp8() ? model.out_of_step : 1);
 }
 
 }  // namespace
 
-float predict_prepass_nanoseconds(float bytes) { return kPrepass + kPrepassMemory * bytes; }
+float predict_nanoseconds(PrepassBytes bytes, const CostModel& model) {
+  return (bytes.tokens > 0 ? model.token_prepass + model.token_byte * bytes.tokens : 0) +
+         (bytes.weights > 0 ? model.weight_prepass + model.weight_byte * bytes.weights : 0);
+}
 
-float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan) {
+float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan,
+                          const CostModel& model) {
   const GemmConfig& config = plan.config;
   const GemmTile& tile = config.tile;
-  const LoopCost loop = loop_cost(config);
+  const LoopCost loop = loop_cost(config, model);
   const Amount amount = amount_of(shape, plan);
   const auto left_bytes = float(config.left_bytes(kKBlockColumns));
   const float right_bytes = float(config.right_bytes(kKBlockColumns)) *
                             lesser(float(tile.tokens_left ? shape.n : shape.m) / float(tile.width), 1.0F);
 
-  const float per_row = loop.multiply_per_row + (config.right.scales == StageScales::kEach ? kOwnScale : 0);
+  const float per_row = loop.multiply_per_row + (config.right.scales == StageScales::kEach ? model.own_scale : 0);
   const float work = float(tile.warpgroups) * std::hypot(loop.feed, per_row * amount.width);
-  const float starved = kCopyLatency * kKBlockColumns / ((float(plan.stages) - 1.5F) * float(config.stage_columns()));
+  // Tiles that share weights take them from device memory only once.
+  const float uncached = amount.matrices / greater(amount.token_tiles, amount.matrices);
+  const float weight_bytes = uncached * (tile.tokens_left ? right_bytes : left_bytes);
+  const float starved = (model.copy_latency + uncached * model.memory_latency) * kKBlockColumns /
+                        ((float(plan.stages) - 1.5F) * float(config.stage_columns()));
   const auto k_block_time = [&](float ctas) {
-    return bottleneck(8, {loop.alone + loop.alone_per_row * amount.width, starved, ctas * work,
-                          ctas * kFill * (left_bytes + right_bytes)});
+    return bottleneck<3>({loop.alone + loop.alone_per_row * amount.width, starved, ctas * work,
+                          ctas * model.fill * (left_bytes + right_bytes),
+                          ctas * model.fill_from_memory * weight_bytes});
   };
 
   const auto clusters = int64_t(std::ceil(amount.token_tiles * float(tile_counts(shape, tile, plan.multicast).rows)));
   const int64_t load = load_of(machine, clusters, plan);
   const int64_t rounds = ceil_div(load, plan.resident);
-  const float crowding = kCrowding[plan.resident > 2 ? 1 : 0] * float(greater(plan.resident - load, 0));
+  const float crowding = model.crowding[plan.split == 1 ? 0 : 1 + plan.split % 2][plan.resident > 2 ? 1 : 0] *
+                         float(greater(plan.resident - load, 0));
   const float last_round = float(load - (rounds - 1) * plan.resident) + crowding;
   const int64_t k_blocks = ceil_div(shape.k, kKBlockColumns);
   const float all_rounds = float(rounds - 1) * k_block_time(float(plan.resident)) + k_block_time(last_round);
-  const float on_chip = config.stream_k ? streamed_k_blocks(plan, k_blocks) * k_block_time(1)
+  const float on_chip = config.stream_k ? streamed_k_blocks(plan, k_blocks, model) * k_block_time(1)
                                         : float(ceil_div(k_blocks, plan.split)) * all_rounds;
 
-  const float cache = float(clusters * k_blocks) *
-                      (float(plan.multicast) * left_bytes * (tile.tokens_left ? kCachedToken : kCachedWeight) +
-                       right_bytes * (tile.tokens_left ? kCachedWeight : kCachedToken));
+  const float cache =
+      float(clusters * k_blocks) *
+      (float(plan.multicast) * left_bytes * (tile.tokens_left ? model.cached_token : model.cached_weight) +
+       right_bytes * (tile.tokens_left ? model.cached_weight : model.cached_token));
   const float row_bytes =
       tile.tokens_left ? float(kKBlockColumns * bytes_of(shape.w.element)) : left_bytes / float(tile.height());
-  const float memory = kMemory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
-                                  float(shape.batches * shape.m * shape.k * bytes_of(shape.x.element)));
-  const float streaming = bottleneck(4, {on_chip, cache, memory});
+  const float memory = model.memory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
+                                       float(shape.batches * shape.m * shape.k * bytes_of(shape.x.element)));
+  const float streaming = bottleneck<2>({on_chip, cache, memory});
 
   const auto sums = float(tile.width * tile.warpgroups);
-  const float round = kRound + kStore * sums + (config.packed() || tile.tokens_left ? 0 : kTrade * float(tile.width));
-  const float fixup = config.stream_k ? kFixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
-  return fixup + (plan.multicast > 1 ? kMulticastPower * streaming + kMulticast : streaming) + round * float(rounds) +
-         (plan.split > 1 ? kReduce * sums + kRank * float(plan.split) : 0) + (load >= plan.resident ? kNoHeadStart : 0);
+  const float round =
+      model.round + model.store * sums + (config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width));
+  const float fixup = config.stream_k ? model.fixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
+  return fixup + (plan.multicast > 1 ? model.multicast_power * streaming + model.multicast : streaming) +
+         round * float(rounds) + (plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0) +
+         (load >= plan.resident ? model.no_head_start : 0);
 }
 
 }  // namespace falchion::detail::cuda

@@ -1,13 +1,20 @@
 // How long a plan takes, by a model fitted to timings of every plausible plan on an H100.
 #pragma once
 
+#include "cuda/ops/gemm/sm90/cost_model.hpp"
 #include "cuda/ops/gemm/sm90/plan.hpp"
 
 namespace falchion::detail::cuda {
 
-float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan);
+float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan,
+                          const CostModel& model = {});
 
-/// A kernel before the product, which reads and writes so many bytes in all.
-float predict_prepass_nanoseconds(float bytes);
+/// What the kernels that round operands to FP8 read and write. Zero where there is none.
+struct PrepassBytes {
+  float tokens = 0;
+  float weights = 0;
+};
+
+float predict_nanoseconds(PrepassBytes bytes, const CostModel& model = {});
 
 }  // namespace falchion::detail::cuda

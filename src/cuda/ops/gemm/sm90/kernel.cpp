@@ -68,9 +68,7 @@ std::vector<GemmShape> catalog_shapes() {
     shapes.back().may_sum_long = true;
   };
   add_long(tile(kFloat8E4M3FN));
-  for (const Format format : kFormatsWhere<reaches_fp8>) {
-    if (info_of(format).elements_per_byte() == 2) add_long(packed(format));
-  }
+  for (const Format format : kFormatsWhere<is_exact_in_fp8>) add_long(packed(format));
   return shapes;
 }
 

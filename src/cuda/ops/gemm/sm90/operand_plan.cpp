@@ -11,10 +11,6 @@ using enum DType;
 /// From here on, decoding the weights to FP8 first takes less time than it saves.
 constexpr int64_t kFp8PrepassTokens = 1280;
 
-bool is_mx(const GemmOperand& f) { return is_block_scaled(f) && f.scale.dtype == kFloat8E8M0FNU; }
-bool is_fp8(const GemmOperand& f) {
-  return !is_block_scaled(f) && (f.data.dtype == kFloat8E4M3FN || f.data.dtype == kFloat8E5M2);
-}
 bool is_narrow(const GemmOperand& f) { return is_block_scaled(f) || is_fp8(f); }
 
 template <GemmOperand GemmProblem::* Side>
@@ -73,10 +69,6 @@ int64_t tokens_per_pass_of(const GemmProblem& p, const OperandPlan& operand_plan
 
 }  // namespace
 
-bool takes_fp8_tokens(const GemmProblem& p) {
-  return is_fp8(p.b) || is_mx(p.b) || (is_block_scaled(p.b) && p.precision == Precision::kFp8);
-}
-
 bool is_plain_store(const GemmProblem& p) {
   if (p.user_epilogue) return false;
   if (p.accumulator == kInt32) return p.out.dtype == kInt32;
@@ -120,7 +112,7 @@ Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem) {
 OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
   const DType w_element = p.b.data.dtype;
   const bool may_transpose = bytes_of(x_element) == 2 && x_element == w_element;
-  const bool takes_fp8 = takes_fp8_tokens(p);
+  const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b);
   const bool fast = p.precision != Precision::kExact;
   if (is_block_scaled(p.b)) {
     if (!p.b.is_packed) w = Prepass::kPack;

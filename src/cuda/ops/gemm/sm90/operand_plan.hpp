@@ -19,9 +19,6 @@ enum class Prepass : uint8_t {
   kPack,   ///< block-scaled weights
 };
 
-/// Whether the weights can meet FP8 tokens on the FP8 tensor cores, at the problem's precision.
-bool takes_fp8_tokens(const GemmProblem& problem);
-
 /// The products are in FP8 if both sides can be. Otherwise tokens take the weights' type, or BF16.
 struct OperandPlan {
   /// For a problem that is not refused.
@@ -40,6 +37,10 @@ struct OperandPlan {
 GemmProblem some_tokens(GemmProblem problem, int64_t first, int64_t count);
 
 inline bool is_block_scaled(const GemmOperand& f) { return f.has_format && has_decoder(f.format); }
+inline bool is_mx(const GemmOperand& f) { return is_block_scaled(f) && f.scale.dtype == DType::kFloat8E8M0FNU; }
+inline bool is_fp8(const GemmOperand& f) {
+  return !is_block_scaled(f) && (f.data.dtype == DType::kFloat8E4M3FN || f.data.dtype == DType::kFloat8E5M2);
+}
 
 /// One scale covers the rows of a matrix however many there are, as it does for a whole tensor.
 inline bool covers_rows(const GemmOperand& f) {

@@ -8,14 +8,15 @@
 namespace falchion::detail::cuda {
 
 std::vector<Fp8Rounding> fp8_roundings(const GemmProblem& p) {
-  if (p.precision != Precision::kFp8 || !takes_fp8_tokens(p)) return {{}};
   const bool tokens = bytes_of(p.a.data.dtype) == 2;
-  if (!tokens && bytes_of(OperandPlan(p).x_element) != 1) return {{}};
-  // The choice may not depend on the number of tokens. Few of them lose nothing to FP8 weights' faster loop.
-  if (p.batch_invariant) return {{.tokens = tokens && !is_block_scaled(p.b)}};
+  const bool has_fp8_tokens = is_fp8(p.a) || is_mx(p.a);
+  if (p.precision != Precision::kFp8 || !(tokens || has_fp8_tokens)) return {{}};
+  // The choice may not depend on the number of tokens. Few of them lose little to a prepass beside FP8 weights.
+  if (p.batch_invariant) return {{.tokens = tokens && is_fp8(p.b)}};
 
   std::vector<Fp8Rounding> roundings = {{}};
-  if (tokens) roundings.push_back({.tokens = true});
+  // NVFP4 takes so many instructions to round that in the main loop it is slower than in 16 bits.
+  if (tokens && (is_fp8(p.b) || is_mx(p.b))) roundings.push_back({.tokens = true});
   // A prepass would lose the infinities that E5M2 may hold.
   const bool one_matrix = p.b.matrices == 1 && !p.groups;
   if (p.b.is_packed && one_matrix && p.b.data.dtype != DType::kFloat8E5M2) roundings.push_back({tokens, true});
@@ -34,10 +35,8 @@ RoundedOperands::RoundedOperands(const GemmProblem& given, Fp8Rounding rounding,
 }
 
 float RoundedOperands::predicted_microseconds() const {
-  const auto elements = [](const GemmOperand& operand) { return float(operand.data.count * operand.columns); };
-  return ((tokens_ ? predict_prepass_nanoseconds(3 * elements(problem_.a)) : 0) +
-          (weights_ ? predict_prepass_nanoseconds(weights_->bytes_moved()) : 0)) /
-         1e3F;
+  const auto elements = float(problem_.a.data.count * problem_.k());
+  return predict_nanoseconds({tokens_ ? 3 * elements : 0, weights_ ? weights_->bytes_moved() : 0}) / 1e3F;
 }
 
 void RoundedOperands::prepare(const Machine& machine) const {

@@ -10,7 +10,7 @@
 
 namespace falchion::detail::cuda {
 
-/// Which operands a prepass rounds. Packed weights that it leaves are decoded to FP8 in the main loop.
+/// Which operands a prepass rounds. MX weights that it leaves are decoded to FP8 in the main loop.
 struct Fp8Rounding {
   bool tokens = false;
   bool weights = false;
