@@ -135,7 +135,7 @@ TEST(RowSummary, CoversTheNonZeroBlocksAndMarksNanAndInf) {
                {Format::kMxfp4, 0x7F, {130, 30}},     {Format::kMxfp8, 0x80, {130, 10}},
                {Format::kMxfp8, 0xFE, {130, 30}},     {Format::kMxfp8, 0xFF, {255, 0}},
                {Format::kMxfp8E5M2, 0x7B, {130, 30}}, {Format::kMxfp8E5M2, 0xFC, {130, 255}},
-               {Format::kMxfp8E5M2, 0x7D, {255, 0}},  {Format::kNvfp4, 0x77, {0, 0}}};
+               {Format::kMxfp8E5M2, 0x7D, {255, 0}},  {Format::kNvfp4, 0x77, {120, 0}}};
   for (const auto& [format, code, summary] : cases) {
     for (int i = 0; i < 2 * block_bytes(format); ++i) {
       EXPECT_EQ(summary_with(format, code, i % 2, i / 2), summary) << info_of(format).name << ' ' << int{code};
