@@ -1,22 +1,20 @@
 import argparse
 import itertools
-import multiprocessing
 import os
 import signal
-import tempfile
-import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import track
 
+from falchion._ops.building import Kernel, build, check_writable
 from falchion._ops.formats import FORMATS
+from falchion._ops.kernel_set import KernelSet, Sketch
 from falchion._ops.linear import result_shape
 from falchion._ops.native import native
-from falchion._ops.needs import Kernel, Needs, Sketch
 from falchion._ops.operand import Operand
 from falchion.cli._common import print_facts
 
@@ -30,10 +28,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("precompile: there is no cache folder: give -o DIR, or set FALCHION_CACHE_DIR")
     folder = Path(output).absolute()
     try:
-        needs = _needs_of(arguments)
-        found = {kernel: native.find_kernel(str(folder), needs.target, *kernel) for kernel in sorted(needs.kernels)}
+        wanted = _kernels_of(arguments)
+        found = {kernel: native.find_kernel(str(folder), wanted.target, *kernel) for kernel in sorted(wanted.kernels)}
         missing = [kernel for kernel, file in found.items() if file is None]
-        built = _build(folder, needs.target, missing, arguments.jobs) if missing else []
+        built = _build(folder, wanted.target, missing, arguments.jobs) if missing else []
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     size = sum(os.path.getsize(file) for file in (*built, *found.values()) if file)
@@ -47,26 +45,26 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _needs_of(arguments: argparse.Namespace) -> Needs:
-    needs, subjects = Needs(int(arguments.target.removeprefix("sm_"))), arguments.subjects
+def _kernels_of(arguments: argparse.Namespace) -> KernelSet:
+    wanted, subjects = KernelSet(int(arguments.target.removeprefix("sm_"))), arguments.subjects
     models = [each for each in subjects if isinstance(each, str)]
     if not models:
         if arguments.quantize:
             raise ValueError("precompile: --quantize is for a model; layers take --format")
         for n, k in subjects:
-            _add_layer(needs, n, k, arguments)
-        return needs
+            _add_layer(wanted, n, k, arguments)
+        return wanted
     if len(subjects) > 1:
         raise ValueError(f"precompile: give one model, or layers such as 4096x14336, but {models[0]} is among several")
     if given := [option for option in _OF_LAYERS if getattr(arguments, option)]:
         raise ValueError(f"precompile: --{given[0]} is for layers such as 4096x14336, but {models[0]} names a model")
     from falchion.torch._model_needs import add_model  # which alone needs PyTorch
 
-    add_model(needs, models[0], arguments.quantize)
-    return needs
+    add_model(wanted, models[0], arguments.quantize)
+    return wanted
 
 
-def _add_layer(needs: Needs, n: int, k: int, arguments: argparse.Namespace) -> None:
+def _add_layer(wanted: KernelSet, n: int, k: int, arguments: argparse.Namespace) -> None:
     format, kind, activation = arguments.format or "nvfp4", arguments.input or "bfloat16", arguments.activation
     dtype = "bfloat16" if kind in FORMATS else kind
     groups = (arguments.experts,) if arguments.experts else ()
@@ -75,61 +73,29 @@ def _add_layer(needs: Needs, n: int, k: int, arguments: argparse.Namespace) -> N
     def weight(*shape: int) -> Operand:
         if format not in FORMATS:
             return Sketch((*groups, *shape), format)
-        needs.quantize(Sketch((*groups, *shape), "float32"), format)
-        return needs.pack(needs.quantize(Sketch((*groups, *shape), dtype), format))
+        wanted.quantize(Sketch((*groups, *shape), "float32"), format)
+        return wanted.pack(wanted.quantize(Sketch((*groups, *shape), dtype), format))
 
     if kind != dtype:
-        needs.quantize(x, kind)
+        wanted.quantize(x, kind)
     for gain in (None, Sketch((k,), dtype)):
-        needs.norms(k, dtype, gain)
+        wanted.norms(k, dtype, gain)
         if kind != dtype and FORMATS[kind].block_rows == 1:  # its scales are local to a row
-            needs.norms(k, dtype, gain, kind)
+            wanted.norms(k, dtype, gain, kind)
     w = weight(n, k)
     for bias, batch_invariant in itertools.product((None, Sketch((n,), dtype)), (False, True)):
-        needs.linear(kind, w, bias, activation, arguments.precision or "exact", batch_invariant)
+        wanted.linear(kind, w, bias, activation, arguments.precision or "exact", batch_invariant)
     if groups and kind == dtype:
         down = weight(k, result_shape(x, w, activation)[-1])
         for biases in ((None, None), (Sketch((n,), dtype), Sketch((k,), dtype))):
-            needs.moe(dtype, w, down, activation, *biases)
+            wanted.moe(dtype, w, down, activation, *biases)
 
 
 def _build(folder: Path, target: int, kernels: Sequence[Kernel], jobs: int | None) -> list[str]:
     """Returns the files."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ValueError(f"precompile: {folder} cannot be written: {error.strerror}") from error
+    check_writable(folder)
     console = Console(stderr=True)
-    workers = min(jobs or len(os.sched_getaffinity(0)), len(kernels))
-    # Processes, since NVRTC can be neither interrupted nor run wholly in parallel within one.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    with ProcessPoolExecutor(workers, context, _start_worker, (str(native.compiler()["path"]),)) as pool:
-        try:
-            done = as_completed([pool.submit(_compile, str(folder), target, kernel) for kernel in kernels])
-            shown = track(
-                done, "compile", len(kernels), console=console, transient=True, disable=not console.is_terminal
-            )
-            return [future.result() for future in shown]
-        except BaseException:
-            for worker in multiprocessing.active_children():
-                worker.kill()
-            raise
-
-
-def _start_worker(nvrtc: str) -> None:
-    """Ctrl-C is the parent's to handle, and a worker ends with its parent however that ends."""
-    os.environ["FALCHION_NVRTC"] = nvrtc
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_follow_parent, daemon=True).start()
-
-
-def _follow_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _compile(folder: str, target: int, kernel: Kernel) -> str:
-    return str(native.compile_into(folder, target, *kernel))
+    with closing(build(folder, target, kernels, jobs)) as files:
+        return list(
+            track(files, "compile", len(kernels), console=console, transient=True, disable=not console.is_terminal)
+        )

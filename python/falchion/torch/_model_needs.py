@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from falchion._backends.torch import operators
-from falchion._ops.needs import Needs
+from falchion._ops.kernel_set import KernelSet
 from falchion._ops.numeric import spelling_of
 from falchion._ops.packed import packed_in
 from falchion._ops.tensors import Tensor
@@ -31,7 +31,7 @@ _TYPES = {
 }
 
 
-def add_model(needs: Needs, name_or_folder: str, format: str | None) -> None:
+def add_model(needs: KernelSet, name_or_folder: str, format: str | None) -> None:
     """What `from_pretrained` launches, and then the model's forward() and `falchion generate`."""
     checkpoint = _Headers(name_or_folder)
     model = model_of(checkpoint, "cpu")
@@ -55,7 +55,7 @@ def add_model(needs: Needs, name_or_folder: str, format: str | None) -> None:
 
 
 class _Loading(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, needs: Needs) -> None:
+    def __init__(self, needs: KernelSet) -> None:
         super().__init__()
         self._needs = needs
 

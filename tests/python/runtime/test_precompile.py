@@ -18,7 +18,7 @@ import safetensors
 import serving
 import torch
 from falchion._ops.native import native
-from falchion._ops.needs import Needs
+from falchion._ops.kernel_set import KernelSet
 from falchion.checkpoints._files import entries_of
 from falchion.cli import main
 from falchion.torch._model_needs import add_model
@@ -169,7 +169,7 @@ def test_a_precompiled_model_generates_with_no_compiler(kind, format, models, tm
 
 
 def kernels_of(model):
-    add_model(needs := Needs(90), str(model), "nvfp4")
+    add_model(needs := KernelSet(90), str(model), "nvfp4")
     return needs.kernels
 
 

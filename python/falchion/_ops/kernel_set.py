@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from falchion._ops.backends import is_torch
+from falchion._ops.building import Kernel
 from falchion._ops.formats import FORMATS, PACKED_LAYOUT
 from falchion._ops.linear import result_shape
 from falchion._ops.native import native
@@ -17,9 +18,6 @@ from falchion._ops.operand import Encoded, Operand, Parts, flatten
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-
-Kernel: TypeAlias = tuple[str | int, ...]
-"""The fields of C++'s KernelSource, the name first."""
 
 _ALIGNMENT = 256  # of a GPU's allocations
 _ROWS = 2  # any number would do
@@ -35,7 +33,7 @@ class Sketch:
     offset: int = 0
 
 
-class Needs:
+class KernelSet:
     """Methods take sketches or PyTorch's fake tensors, and stand for their calls with any number of rows."""
 
     def __init__(self, target: int) -> None:
@@ -44,7 +42,7 @@ class Needs:
 
     def quantize(self, x: Tensor, format: str) -> QuantizedTensor:
         """With a global scale that it finds, or that is given."""
-        q = _quantized(x.shape, format)
+        q = quantized_sketch(x.shape, format)
         for given in (False, True) if q.global_scale else (False,):
             self._add(native.quantize_needs, x, q, "up", given)
         return q
@@ -62,7 +60,7 @@ class Needs:
     def norms(self, width: int, dtype: str, weight: Tensor | None, format: str | None = None) -> None:
         """`rms_norm` and `add_rms_norm`, with `quantize=format`."""
         x = Sketch((_ROWS, width), dtype)
-        out = (_quantized(x.shape, format), "up") if format else (x,)
+        out = (quantized_sketch(x.shape, format), "up") if format else (x,)
         for residual in (None, x):
             self._add(native.norm_needs, x, weight, 0.0, 0.0, residual, residual, *out)
 
@@ -83,9 +81,24 @@ class Needs:
             tokens.append(Sketch((_ROWS, _ROWS, k), kind, (2 * _ROWS * k, k, 1)))
         offsets = Sketch(tuple(groups), "int32") if groups else None
         for x in tokens:
-            operands = offsets, x if dense else _quantized(x.shape, kind), w
+            operands = offsets, x if dense else quantized_sketch(x.shape, kind), w
             out = Sketch(result_shape(x, w, activation), x.dtype)
             self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant, None)
+
+    def planned_linear(
+        self, gpu: int, most_tokens: int, dtype: str, w: Operand, bias: Tensor | None, *options: Any
+    ) -> None:
+        """`linear` for dense tokens, but only with the tiles that this machine's GPU would choose for up to so many."""
+        possible = KernelSet(self.target)
+        possible.linear(dtype, w, bias, *options)
+        x = Sketch((most_tokens, w.shape[-1]), dtype)
+        tokens, *weight, out, placed_bias = _exported((x, w, Sketch(result_shape(x, w, options[0]), dtype), bias), gpu)
+        planned = set()
+        for rows in range(1, most_tokens + 1):
+            operands = _with_rows(tokens, rows), *weight, _with_rows(out, rows)
+            planned.add(native.linear_kernel(None, *operands, placed_bias, *options, None).partition(" ")[0])
+        products = {kernel for kernel in possible.kernels if str(kernel[0]).startswith("falchion_gemm_")}
+        self.kernels |= possible.kernels - {kernel for kernel in products if kernel[0] not in planned}
 
     def moe(
         self,
@@ -117,29 +130,38 @@ class Needs:
         )
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> None:
-        exported, free = [], _ALIGNMENT
-        flat: Any = (flatten(each._parts()) if isinstance(each, Encoded) else [each] for each in arguments)
-        for argument in itertools.chain.from_iterable(flat):
-            if is_torch(argument):
-                strides, offset = argument.stride(), argument.storage_offset()
-                argument = Sketch(tuple(argument.shape), spelling_of(argument.dtype), strides, offset)
-            if isinstance(argument, Sketch):
-                argument, free = _placed(argument, free)
-            exported.append(argument)
-        for kernel in function(self.target, *exported):
+        for kernel in function(self.target, *_exported(arguments)):
             self.kernels.add(tuple(field if isinstance(field, int) else str(field) for field in kernel))
 
 
-def _placed(sketch: Sketch, free: int) -> tuple[tuple[object, ...], int]:
-    """The tensor on GPU 0 as the native functions take it, and the next free address."""
+def _exported(arguments: Iterable[Any], gpu: int = 0) -> list[Any]:
+    exported, free = [], _ALIGNMENT
+    flat: Any = (flatten(each._parts()) if isinstance(each, Encoded) else [each] for each in arguments)
+    for argument in itertools.chain.from_iterable(flat):
+        if is_torch(argument):
+            strides, offset = argument.stride(), argument.storage_offset()
+            argument = Sketch(tuple(argument.shape), spelling_of(argument.dtype), strides, offset)
+        if isinstance(argument, Sketch):
+            argument, free = _placed(argument, free, gpu)
+        exported.append(argument)
+    return exported
+
+
+def _with_rows(placed: tuple[Any, ...], rows: int) -> tuple[object, ...]:
+    address, dtype, (_, width), strides, gpu = placed
+    return address, dtype, (rows, width), strides, gpu
+
+
+def _placed(sketch: Sketch, free: int, gpu: int) -> tuple[tuple[object, ...], int]:
+    """The tensor as the native functions take it, and the next free address."""
     shape, element = sketch.shape, np.dtype(sketch.dtype).itemsize
     strides = sketch.strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     first = free + sketch.offset * element
     last = first + element * sum(stride * max(size - 1, 0) for size, stride in zip(shape, strides, strict=True))
-    return (first, sketch.dtype, shape, strides, 0), (last // _ALIGNMENT + 1) * _ALIGNMENT
+    return (first, sketch.dtype, shape, strides, gpu), (last // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-def _quantized(shape: tuple[int, ...], format: str) -> QuantizedTensor:
+def quantized_sketch(shape: tuple[int, ...], format: str) -> QuantizedTensor:
     data, scale = native.quantized_shapes("quantize", tuple(shape), format, False)
     info = FORMATS[format]
     parts = Sketch(tuple(data), info.data_type), Sketch(tuple(scale), info.scale_type)

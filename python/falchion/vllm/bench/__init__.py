@@ -1,0 +1,1 @@
+"""`python -m falchion.vllm.bench`: times real vLLM engines, with Falchion and without, on the same random weights."""

@@ -1,0 +1,41 @@
+"""Two ranks."""
+
+import pytest
+import torch
+from engines import HAS_GPU, Engine, forked
+from layouts import TOLERANCE, Checkpoint
+
+pytestmark = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs, or none")
+
+TENSOR = {"tensor_parallel_size": 2}
+CASES = {
+    "shards of 80 and 360, quantized as they load": (
+        "qwen3_moe",
+        "nvfp4",
+        {"intermediate_size": 160, "moe_intermediate_size": 160},
+        TENSOR,
+    ),
+    "experts' shards that cut NVFP4's blocks": (
+        "qwen3_moe",
+        "modelopt nvfp4",
+        {"intermediate_size": 160, "moe_intermediate_size": 720},
+        TENSOR,
+    ),
+    "experts' shards that cut FP8's blocks": ("qwen3_moe", "fp8 blocks", {"moe_intermediate_size": 384}, TENSOR),
+    "gpt-oss in shards of 80": ("gpt_oss", "gpt-oss", {"intermediate_size": 160}, TENSOR),
+    "expert parallelism": ("glm4_moe", "compressed nvfp4", {}, TENSOR | {"enable_expert_parallel": True}),
+    "a pipeline": ("qwen3_moe", "compressed mxfp4", {}, {"pipeline_parallel_size": 2}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@forked
+def test_two_ranks(case, tmp_path):
+    model, layout, sizes, arguments = CASES[case]
+    checkpoint = Checkpoint(tmp_path, model, layout, **sizes)
+    engine = Engine(checkpoint.folder, **arguments)
+    try:
+        assert any("experts" in name for name in engine.taken())
+        assert checkpoint.error(engine.logprobs()) < TOLERANCE
+    finally:
+        engine.llm.llm_engine.engine_core.shutdown()
