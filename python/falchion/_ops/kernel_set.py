@@ -20,6 +20,7 @@ from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
 
 _ALIGNMENT = 256  # of a GPU's allocations
+_MOST_PLANNED_TOKENS = 16384  # to plan for more takes longer than to compile every tile
 _ROWS = 2  # any number would do
 
 
@@ -89,6 +90,8 @@ class KernelSet:
         self, gpu: int, most_tokens: int, dtype: str, w: Operand, bias: Tensor | None, *options: Any
     ) -> None:
         """`linear` for dense tokens, but only with the tiles that this machine's GPU would choose for up to so many."""
+        if most_tokens > _MOST_PLANNED_TOKENS:
+            return self.linear(dtype, w, bias, *options)
         possible = KernelSet(self.target)
         possible.linear(dtype, w, bias, *options)
         x = Sketch((most_tokens, w.shape[-1]), dtype)

@@ -74,8 +74,8 @@ def take_dense(
     info = get_layerwise_info(layer)
     if info.can_load() and not info.load_numel and not weight.any():
         raise ValueError(
-            f"falchion: nothing was loaded into {getattr(layer, 'layer_name', None) or layer.prefix}. If the checkpoint "
-            'has its weights, this model sets them in a way of its own: name the layer under "ignore"'
+            f"falchion: nothing was loaded into {getattr(layer, 'layer_name', None) or layer.prefix}. If the "
+            'checkpoint has its weights, this model sets them in a way of its own: name the layer under "ignore"'
         )
     if not FORMATS[format].has_global_scale:
         return quantize(weight, format)

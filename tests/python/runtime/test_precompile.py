@@ -17,8 +17,8 @@ import pytest
 import safetensors
 import serving
 import torch
-from falchion._ops.native import native
 from falchion._ops.kernel_set import KernelSet
+from falchion._ops.native import native
 from falchion.checkpoints._files import entries_of
 from falchion.cli import main
 from falchion.torch._model_needs import add_model

@@ -62,6 +62,8 @@ for _module in (
 ):
     importlib.import_module(_module)
 
+logging.getLogger("vllm").addHandler(logging.StreamHandler())  # workers report their errors only there
+
 PROMPT = list(range(3, 91, 8))
 VOCABULARY = 128
 

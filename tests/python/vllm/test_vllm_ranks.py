@@ -24,7 +24,7 @@ CASES = {
     "experts' shards that cut FP8's blocks": ("qwen3_moe", "fp8 blocks", {"moe_intermediate_size": 384}, TENSOR),
     "gpt-oss in shards of 80": ("gpt_oss", "gpt-oss", {"intermediate_size": 160}, TENSOR),
     "expert parallelism": ("glm4_moe", "compressed nvfp4", {}, TENSOR | {"enable_expert_parallel": True}),
-    "a pipeline": ("qwen3_moe", "compressed mxfp4", {}, {"pipeline_parallel_size": 2}),
+    "a pipeline": ("qwen3_moe", "compressed mxfp4", {"mlp_only_layers": []}, {"pipeline_parallel_size": 2}),
 }
 
 
