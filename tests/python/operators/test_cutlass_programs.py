@@ -75,6 +75,10 @@ def test_the_compiled_object_runs_on_bare_tensors(device):
     call(ops.GemmArguments(a, b, out, FP32, epilogue), a, b, stream, 2.0, *epilogue.parameters[1:])
     assert torch.equal(out, 3 * product)
 
+    epilogue = ops.EpilogueArguments("def f(accum):\n D = sum(accum)\n return D", D=out[0, :1].zero_())
+    call(ops.GemmArguments(a, b, product, FP32, epilogue), a, b, stream, *epilogue.parameters)
+    assert out[0, 0] == product.sum()
+
     ends, stack = torch.tensor([8, 24], dtype=INT32, device=device), torch.stack([b, -b])
     call(ops.GroupedGemmArguments(a, stack, out, FP32, ends), a, stack, out, ends, stream)
     assert torch.equal(out, torch.cat([product[:8], -product[8:]]))

@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 _DLPACK_CUDA = 2
+_NOWHERE = 1 << 56  # an address past all real memory
 _fake_buffers = itertools.count()
 
 
@@ -169,7 +170,9 @@ class TensorWrapper:
 
     def _unwritten(self, shape: Sequence[int]) -> "TensorWrapper":
         """A contiguous tensor of this type and device, for where only its shape is used."""
-        return self._viewed(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        view = self._viewed(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        view._parts = _NOWHERE, *view._parts[1:]
+        return view
 
     def _permuted(self, axes: Sequence[int]) -> "TensorWrapper":
         _, _, shape, stride, _ = self._parts
@@ -177,7 +180,7 @@ class TensorWrapper:
 
     def _export(self, operation: str, name: str, written: bool = False) -> object:
         """The form in which the native functions take the tensor."""
-        if self._is_fake:
+        if self._is_fake or self._parts[0] == _NOWHERE:
             return self._parts
         exported = self._export_whole(operation, name, written)
         if not self._is_view:
