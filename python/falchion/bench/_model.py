@@ -13,7 +13,7 @@ from falchion.bench._measurement import Figure, check
 from falchion.bench._timing import race
 from falchion.torch import Linear, quantize_
 from falchion.torch._decoding import Decoder
-from falchion.torch._loading import hollow_model, swap_norms
+from falchion.torch._hollow import hollow_model
 from falchion.torch._swap import Module
 
 
@@ -86,11 +86,12 @@ def _models(shape: _Shape, device: str, format: str) -> tuple[Module, Module]:
         rms_norm_eps=1e-5,
         rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
     )
-    dense, quantized = (hollow_model(config, torch.bfloat16, device).eval().requires_grad_(False) for _ in range(2))
+    dense, quantized = (hollow_model(transformers.LlamaForCausalLM, config, torch.bfloat16) for _ in range(2))
     weights = {name: _random(name, hollow, device) for name, hollow in dense.state_dict().items()}
     for each in (dense, quantized):
-        each.load_state_dict(weights, assign=True)
-        swap_norms(each)
+        each.eval().requires_grad_(False).load_state_dict(weights, assign=True)
+        each.model.rotary_emb = type(each.model.rotary_emb)(config).to(device)  # which no state dict has
+        quantize_(each, format, lambda _, name: name.endswith("norm"))
     quantize_(quantized, format, lambda _, name: name.endswith("_proj"))
     for name, module in quantized.named_modules():
         if isinstance(module, Linear):

@@ -8,8 +8,8 @@ import torch
 
 from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Figure
-from falchion.checkpoints._files import Entry
-from falchion.checkpoints._reader import Checkpoint
+from falchion.checkpoints._schemes import read_config
+from falchion.checkpoints._source import Source
 from falchion.torch import from_pretrained
 from falchion.torch._loading import load_tokenizer
 from falchion.torch._swap import Module
@@ -21,8 +21,7 @@ _WINDOW = 512
 
 def perplexity(device: str, name: str, format: str | None) -> Iterator[Figure]:
     """Of the model as it is stored, and in `format`; without one, in each main format unless it is quantized."""
-    checkpoint, tokenizer = Checkpoint(name), load_tokenizer(name)
-    dense = all(isinstance(checkpoint.header(each), Entry) for each in checkpoint.names())
+    tokenizer, dense = load_tokenizer(name), not read_config(Source(name))[1].layouts
     formats: Sequence[str] = [format] if format else _MAIN_FORMATS if dense else ()
     windows = [torch.tensor([tokenizer.encode(topics[topic], verbose=False)[:_WINDOW]]) for topic in _TOPICS]
     case = f"{sum(window.numel() for window in windows)} tokens"

@@ -11,7 +11,8 @@ import numpy as np
 import safetensors
 
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._files import INDEX, WEIGHTS, Entry, asking_hub, entries_of, is_hub_name, read_index
+from falchion.checkpoints._files import CONFIG, Entry, entries_of
+from falchion.checkpoints._source import Source
 
 _NO_LAYER = re.compile(r"embed|lm_head|shared|wte|wpe|relative_attention|router|\.gate\.weight")
 _QUANTIZED = re.compile(r"(weight_scale\w*|weight_packed|[._]scales|qweight|\.SCB|\.absmax)$")
@@ -82,28 +83,17 @@ def _read(entry: Entry) -> Tensor:
 
 
 def _files(source: str, name: str | None) -> list[Path]:
+    """Of a transformers model, those that it would load. Of any other folder, all."""
+
+    def wanted(key: str) -> bool:
+        return key in (name, f"{name}.weight") if name else not _NO_LAYER.search(key)
+
     path = Path(source).expanduser()
-    if path.is_dir():
-        files = sorted(file for file in path.iterdir() if file.match("[!.]*.safetensors"))  # glob() hides errors
-        if not files:
-            raise ValueError(f"{source} holds no .safetensors file")
-        return files
-    if path.exists():
+    if path.exists() and not path.is_dir():
         return [path]
-    if not is_hub_name(source):
-        raise ValueError(f"{source} does not exist")
-    return [_download(source, name)]
-
-
-def _download(model: str, name: str | None) -> Path:
-    """Of a sharded model, only the one shard that is needed."""
-    from huggingface_hub import errors, hf_hub_download
-
-    with asking_hub(model):
-        try:
-            return Path(hf_hub_download(model, WEIGHTS))
-        except errors.EntryNotFoundError:
-            index = Path(hf_hub_download(model, INDEX))
-        shards = read_index(index)
-        wanted = [key for key in shards if (key in (name, f"{name}.weight") if name else not _NO_LAYER.search(key))]
-        return Path(hf_hub_download(model, shards[wanted[0]] if wanted else min(shards.values())))
+    files = Source(source).some_weights(wanted) if (path / CONFIG).exists() or not path.exists() else []
+    if path.is_dir() and not files:
+        files = sorted(file for file in path.iterdir() if file.match("[!.]*.safetensors"))  # glob() hides errors
+    if not files:
+        raise ValueError(f"{source} holds no .safetensors file")
+    return files

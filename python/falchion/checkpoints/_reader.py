@@ -1,17 +1,21 @@
 """Reads a checkpoint one tensor at a time, in the formats that it was stored in."""
 
 import functools
+import math
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 
+from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor
-from falchion._ops.tensors import Tensor
-from falchion.checkpoints._files import Entry, Source, reading
-from falchion.checkpoints._schemes import read_config
+from falchion._ops.tensors import Tensor, float_type_name
+from falchion.checkpoints._files import CONFIG, Entry, reading
+from falchion.checkpoints._schemes import LARGEST_DIVISOR, read_config
+from falchion.checkpoints._source import Source
 from falchion.checkpoints._weights import Weight, logical_tensors
 
 
@@ -22,13 +26,30 @@ class Checkpoint:
     config.json without its quantization_config.
     """
 
-    def __init__(self, name_or_folder: str | Path) -> None:
-        self.source = source = Source(name_or_folder)
-        self.folder = source.folder
-        self.config, layouts = read_config(self.folder)
-        self._tensors = logical_tensors(source.entries(), layouts)
+    def __init__(self, source: Source | str | Path, *, download: bool = True) -> None:
+        self.source = source if isinstance(source, Source) else Source(source)
+        self.folder = self.source.folder
+        self.config, self.declared = read_config(self.source)
+        self.entries = self.source.entries(download=download)
+        self._tensors = logical_tensors(self.entries, self.declared.layouts)
+        # Not every FP32 number is the reciprocal of another, so the writer lists those that are not.
+        listed = torch.tensor(self.declared.global_scales, dtype=torch.float32, device="cpu")
+        self._multipliers = dict(
+            zip(listed.reciprocal().clamp(max=LARGEST_DIVISOR).tolist(), listed.tolist(), strict=True)
+        )
         # A header may list 100,000 tensors, too many to parse again for each.
         self._open = functools.lru_cache(maxsize=16)(_open)
+
+    @property
+    def dtype(self) -> str:
+        """The model's type. If the config names none, it is that of most of the dense weights."""
+        if named := self.declared.dtype or self.config.get("dtype") or self.config.get("torch_dtype"):
+            return float_type_name(str(self.folder / CONFIG), "dtype", named)
+        sizes = Counter({"BF16": 0})
+        for entry in self._tensors.values():
+            if isinstance(entry, Entry) and entry.is_float:
+                sizes[entry.dtype] += math.prod(entry.shape)
+        return {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}[sizes.most_common(1)[0][0]]
 
     def names(self) -> list[str]:
         """Sorted with numbers by value, so that a layer's tensors are together and layers are in order."""
@@ -40,20 +61,40 @@ class Checkpoint:
             raise ValueError(f"{self.folder} has no tensor named {name}")
         return self._tensors[name]
 
+    def entry(self, name: str) -> Entry:
+        """The tensor, or its codes."""
+        header = self.header(name)
+        return header if isinstance(header, Entry) else header.data
+
+    def error(self, name: str, cause: str) -> ValueError:
+        return self.entry(name).error(cause)
+
+    def format_of(self, name: str) -> str | None:
+        header = self.header(name)
+        return None if isinstance(header, Entry) else header.layout.format
+
     def load(self, name: str, device: Any = "cpu") -> Tensor | QuantizedTensor:
         stored = self.header(name)
         if isinstance(stored, Entry):
             return self._read(stored).to(device)
-        data = self._read(stored.data).reshape(*stored.shape[:-1], -1)
-        scale = self._read(stored.scale).reshape(stored.scale_shape)
-        if stored.layout.format.startswith("fp8"):
-            scale = scale.float()
-        elif scale.dtype == torch.uint8:
-            scale = scale.view(torch.float8_e8m0fnu)
+        data = self._read(stored.data).reshape(*stored.shape[:-1], -1).to(device)
+        if data.dtype != torch.uint8 and not _has_no_nan(data):
+            raise stored.data.error("holds NaN")
         global_scale = None
         if stored.global_scale:
             global_scale = self._multiplier(stored.global_scale, stored.layout.divides).to(device)
-        return QuantizedTensor(data.to(device), scale.to(device), stored.layout.format, global_scale=global_scale)
+        return QuantizedTensor(data, self._scale(stored, device), stored.layout.format, global_scale=global_scale)
+
+    def _scale(self, stored: Weight, device: Any) -> Tensor:
+        scale = self._read(stored.scale).reshape(stored.scale_shape).to(device)
+        if scale.dtype == torch.uint8:
+            scale = scale.view(torch.float8_e8m0fnu)
+        if not _has_no_nan(scale):
+            raise stored.scale.error("holds NaN or Inf")
+        held = scale.to(getattr(torch, FORMATS[stored.layout.format].scale_type))
+        if held.itemsize < scale.itemsize and not (held.float() == scale).all():
+            raise stored.scale.error(f"must hold powers of two for {stored.layout.format}")
+        return held
 
     def _multiplier(self, entry: Entry, divides: bool) -> Tensor:
         stored = self._read(entry).float().reshape(())
@@ -61,6 +102,8 @@ class Checkpoint:
         # ModelOpt gives a weight of zeros the multiplier 0.
         if not (stored.isfinite() and multiplier.isfinite() and multiplier >= 0):
             raise entry.error(f"is {stored.item()}, which is no usable global scale")
+        if divides and stored.item() in self._multipliers:
+            return multiplier.fill_(self._multipliers[stored.item()])
         return multiplier
 
     def _read(self, entry: Entry) -> Tensor:
@@ -71,3 +114,11 @@ class Checkpoint:
 def _open(path: Path) -> Any:
     """Not mapped: a tensor owns its memory, and what has been read and dropped does not stay resident."""
     return safetensors.safe_open(path, "pt", backend="pread")
+
+
+def _has_no_nan(tensor: Tensor) -> bool:
+    """Nor an infinity. The 8-bit types have none, and their NaN is the largest byte of each sign."""
+    if tensor.itemsize > 1:
+        return bool(tensor.isfinite().all())
+    positive = tensor.dtype == torch.float8_e8m0fnu or bool(tensor.view(torch.int8).max() < 0x7F)
+    return positive and bool(tensor.view(torch.uint8).max() < 0xFF)

@@ -4,12 +4,24 @@ A config's targets and ignore lists name modules by class and by regular express
 They are never evaluated: each layer's stored tensors tell which of the declared formats it has, if any.
 """
 
-from collections.abc import Callable
+import copy
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from falchion.checkpoints._files import CONFIG, MODELOPT_CONFIG, brief, read_json
+from falchion.checkpoints._source import Source
+
+METHOD = "falchion"
+"""The `quant_method` of a FalchionConfig, which asks for dense weights to be quantized as they load."""
+OWN_KEY = "falchion"
+"""In a compressed-tensors config, what that format cannot say. Other readers pass over it."""
+LARGEST_DIVISOR = 2.0**126
+"""Stands for the global scale 0, which a weight of zeros may have."""
+FP8_SCALE = "weight_scale_inv"
+"""Despite its name, this scale multiplies."""
 
 
 @dataclass(frozen=True)
@@ -68,15 +80,44 @@ COMPRESSED = {
     )
 }
 
-_MODELOPT_NVFP4 = Layout("nvfp4", global_scale="weight_scale_2")
-_MODELOPT = {
-    **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], (_MODELOPT_NVFP4, 16)),
-    **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], (Layout("mxfp4"), 32)),
-    "MXFP8": (Layout("mxfp8"), 32),
-    "FP8_PB_WO": (Layout("fp8_128x128"), 128),
-    "FP8_PER_CHANNEL_PER_TOKEN": (Layout("fp8_row"), None),
-    "FP8": (Layout("fp8_tensor"), None),
+_PRESETS = {
+    **{f"{format.upper()}{suffix}": format for format in ("nvfp4", "mxfp4", "mxfp8") for suffix in ("", "A16")},
+    "MXFP4XFP8": "mxfp4",
+    "FP8": "fp8_tensor",
+    "FP8_DYNAMIC": "fp8_row",
+    "FP8_BLOCK": "fp8_128x128",
 }
+
+
+def _either_scale(*formats: str) -> list[Layout]:
+    return [Layout(format, scale=scale) for format in formats for scale in (FP8_SCALE, "weight_scale")]
+
+
+_MODELOPT = {
+    **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], ([Layout("nvfp4", global_scale="weight_scale_2")], 16)),
+    **dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], ([Layout("mxfp4")], 32)),
+    "MXFP8": ([Layout("mxfp8")], 32),
+    **dict.fromkeys(["FP8_PB_WO", "FP8_BLOCK_SCALES"], (_either_scale("fp8_128x128")[::-1], 128)),
+    "FP8_PER_CHANNEL_PER_TOKEN": ([Layout("fp8_row")], None),
+    **dict.fromkeys(["FP8", "W8A16_FP8"], ([Layout("fp8_tensor")], None)),
+}
+
+# No tensor's shape shows these, and each producer has its own key for them.
+_REARRANGED = re.compile(r"swap|swizzl|shuffl|transpos|interleav|permut|hadamard|rotat", re.IGNORECASE)
+
+
+@dataclass
+class Declared:
+    """`layouts` is None for a model that declares no quantization. The last two are from our own key, `OWN_KEY`."""
+
+    layouts: list[Layout] | None = None
+    quantizes_activations: bool = False
+    dtype: str | None = None
+    global_scales: Sequence[float] = ()
+
+    def add(self, layouts: Iterable[Layout], quantizes_activations: bool) -> None:
+        self.layouts = list(dict.fromkeys([*(self.layouts or ()), *layouts]))
+        self.quantizes_activations |= quantizes_activations
 
 
 @dataclass(frozen=True)
@@ -106,51 +147,85 @@ class _Section:
         return ValueError(f"{self.file}: {self.path}{key} is {'missing' if value is None else brief(value)}; {cause}")
 
 
-def read_config(folder: Path) -> tuple[dict[str, Any], list[Layout] | None]:
-    """The model's config without its quantization_config, and the layouts that its weights may have, if it has one."""
-    config = read_json(folder / CONFIG)
-    root = _Section(folder / CONFIG, "", config)
-    layouts: list[Layout] | None = None
-    # Early releases of compressed-tensors wrote compression_config.
-    key = next((key for key in ("quantization_config", "compression_config") if root.get(key, dict)), None)
-    section = root.section(key) if key else None
-    method = section and section.get("quant_method", str)
-    if method in (None, "modelopt") and (folder / MODELOPT_CONFIG).is_file():
-        own = _Section(folder / MODELOPT_CONFIG, "", read_json(folder / MODELOPT_CONFIG))
-        layouts = _modelopt(own.section("quantization") if "quantization" in own.values else own)
-    elif section:
-        if method is None and "quant_algo" in section.values:
-            method = "modelopt"
+def read_config(source: Source) -> tuple[dict[str, Any], Declared]:
+    """The model's config without its quantization config, and what that declares."""
+    config = copy.deepcopy(source.config)
+    root = _Section(source.folder / CONFIG, "", config)
+    sections = []
+    for parent in (root, root.section("text_config")):
+        for key in ("quantization_config", "compression_config"):  # early releases of compressed-tensors
+            sections.append(parent.section(key))
+            parent.values.pop(key, None)
+    section = next((each for each in sections if each.values), sections[0])
+    if "quantization_config" in section.values:
+        section = section.section("quantization_config")
+
+    method = section.get("quant_method", str, "").lower().replace("compressed_", "compressed-")
+    if method.startswith("modelopt") or (not method and {"quant_algo", "quantization"} & set(section.values)):
+        method = "modelopt"
+    declared = Declared()
+    if method in ("", "modelopt", "fp8") and (file := source.file(MODELOPT_CONFIG)):
+        _modelopt(_Section(file, "", read_json(file)), declared)
+        if method != "fp8":
+            _refuse_rearranged(section)
+            return config, declared
+    if section.values and method != METHOD:
         if method not in _METHODS:
             raise section.error("quant_method", f"only {', '.join(_METHODS)} are supported")
-        layouts = _METHODS[method](section)
-    model = {name: value for name, value in config.items() if name not in ("quantization_config", key)}
-    return model, layouts and list(dict.fromkeys(layouts))
+        _refuse_rearranged(section)
+        _METHODS[method](section, declared)
+    return config, declared
 
 
-def _compressed_tensors(config: _Section) -> list[Layout]:
+def _refuse_rearranged(config: _Section) -> None:
+    for key, value in config.values.items():
+        if (value and _REARRANGED.search(key)) or (key.endswith("_layout") and value not in (None, "linear")):
+            raise config.error(key, "only codes and scales in their plain order are supported")
+
+
+def _compressed_tensors(config: _Section, declared: Declared) -> None:
     if config.section("transform_config").get("config_groups", dict):
         raise config.error("transform_config", "rotations are not supported")
     if config.section("sparsity_config").get("format", str, "dense") != "dense":
         raise config.section("sparsity_config").error("format", "sparse storage is not supported")
     if config.get("moe_sparsity_config", dict):
         raise config.error("moe_sparsity_config", "sparse experts are not supported")
-    groups = [group.section("weights") for group in config.sections("config_groups")]
-    return [_compressed_layout(weights) for weights in groups if weights.values]
+    declared.add([], False)
+    groups = config.section("config_groups")
+    for name, group in groups.values.items():
+        if not isinstance(group, list):
+            scheme = groups.section(name)
+            if (weights := scheme.section("weights")).values:
+                declared.add([_compressed_layout(weights)], bool(scheme.values.get("input_activations")))
+        elif name.upper() in _PRESETS:
+            declared.add([COMPRESSED[_PRESETS[name.upper()]].layout], not name.upper().endswith("A16"))
+        elif name.upper() != "UNQUANTIZED":
+            raise groups.error(name, f"of the presets only {', '.join(_PRESETS)} are supported")
+
+    own = config.section(OWN_KEY)
+    declared.dtype, declared.global_scales = own.get("dtype", str), own.get("global_scales", list, ())
+    if not all(isinstance(each, float) for each in declared.global_scales):
+        raise own.error("global_scales", "it must be a list of numbers")
 
 
 def _compressed_layout(weights: _Section) -> Layout:
-    if weights.get("type", str, "int") != "float":
+    if weights.get("type", str, "int").lower() != "float":
         raise weights.error("type", "integer and codebook formats are not supported")
     if not weights.get("symmetric", bool, True):
         raise weights.error("symmetric", "zero points are not supported")
     if weights.values.get("actorder") in (True, "group", "dynamic"):
         raise weights.error("actorder", "reordered groups are not supported")
+    group, block = weights.get("group_size", int), weights.values.get("block_structure")
+    implied = "tensor" if group is None else "channel" if group == -1 else "group"
+    given = {
+        "num_bits": weights.get("num_bits", int, 8),
+        "strategy": weights.get("strategy", str, implied).lower(),
+        "group_size": group,
+        "block_structure": [128, 128] if block == "128x128" else block,
+    }
     candidates = list(COMPRESSED.values())
-    for key in ("num_bits", "strategy", "group_size", "block_structure"):
-        fitting = [
-            each for each in candidates if key not in each.weights or each.weights[key] == weights.values.get(key)
-        ]
+    for key, value in given.items():
+        fitting = [each for each in candidates if each.weights.get(key, value) == value]
         if not fitting:
             known = " or ".join(dict.fromkeys(str(each.weights[key]) for each in candidates))
             raise weights.error(key, f"only {known} is supported here")
@@ -158,41 +233,46 @@ def _compressed_layout(weights: _Section) -> Layout:
     return candidates[0].layout
 
 
-def _modelopt(config: _Section) -> list[Layout]:
-    algorithm = config.get("quant_algo", str)
-    if algorithm is None:  # only the KV cache is quantized
-        return []
-    mixed = algorithm.upper() == "MIXED_PRECISION"
-    return [_modelopt_layout(layer) for layer in (config.sections("quantized_layers") if mixed else [config])]
+def _modelopt(config: _Section, declared: Declared) -> None:
+    _refuse_rearranged(config)
+    if "quantization" in config.values:
+        config = config.section("quantization")
+    _refuse_rearranged(config)
+    declared.add([], False)
+    if (algorithm := config.get("quant_algo", str)) is None:  # only the KV cache is quantized
+        return
+    for layer in config.sections("quantized_layers") if algorithm.upper() == "MIXED_PRECISION" else [config]:
+        _refuse_rearranged(layer)
+        algorithm = layer.get("quant_algo", str, "").upper()
+        if "AWQ" in algorithm or "SVD" in algorithm:
+            raise layer.error("quant_algo", "AWQ pre-scales and low-rank residuals are not supported")
+        if algorithm not in _MODELOPT:
+            raise layer.error("quant_algo", f"only {', '.join(_MODELOPT)} and mixes of them are supported")
+        layouts, block = _MODELOPT[algorithm]
+        if block and layer.get("group_size", int, block) != block:
+            raise layer.error("group_size", f"{algorithm} is supported with {block}")
+        declared.add(layouts, "A16" not in algorithm and not algorithm.endswith("_WO"))
 
 
-def _modelopt_layout(config: _Section) -> Layout:
-    algorithm = config.get("quant_algo", str, "").upper()
-    if "AWQ" in algorithm or "SVD" in algorithm:
-        raise config.error("quant_algo", "AWQ pre-scales and low-rank residuals are not supported")
-    if algorithm not in _MODELOPT:
-        raise config.error("quant_algo", f"only {', '.join(_MODELOPT)} and mixes of them are supported")
-    layout, block = _MODELOPT[algorithm]
-    if block and config.get("group_size", int, block) != block:
-        raise config.error("group_size", f"{algorithm} is supported with {block}")
-    return layout
-
-
-def _fp8(config: _Section) -> list[Layout]:
-    if config.get("fmt", str, "e4m3") != "e4m3":
+def _fp8(config: _Section, declared: Declared, usual_block: list[int] | None = None) -> None:
+    if config.get("fmt", str, "e4m3").lower().removeprefix("torch.") not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         raise config.error("fmt", "only e4m3 is supported")
-    block = config.get("weight_block_size", list)
-    if block is None:
-        return [Layout("fp8_tensor"), Layout("fp8_tensor", scale="weight_scale_inv")]
-    if block not in ([128, 128], [1, 128]):
-        raise config.error("weight_block_size", "only [128, 128] or [1, 128] is supported")
-    # Despite its name, this scale multiplies.
-    return [Layout("fp8_1x128" if block[0] == 1 else "fp8_128x128", scale="weight_scale_inv")]
+    block = config.get("weight_block_size", list, usual_block)
+    if block is None:  # vLLM takes that for one scale, and transformers for blocks of 128
+        declared.add(_either_scale("fp8_tensor", "fp8_row", "fp8_128x128"), True)
+    elif block in (blocks := [[128, 128], [1, 128], [1, 32]]):
+        declared.add(_either_scale(("fp8_128x128", "fp8_1x128", "mxfp8")[blocks.index(block)]), True)
+    else:
+        raise config.error("weight_block_size", "only [128, 128], [1, 128] or [1, 32] is supported")
+    if "quant_algo" in config.values:  # ModelOpt has quantized some of its layers again
+        _modelopt(config, declared)
 
 
-_METHODS: dict[str, Callable[[_Section], list[Layout]]] = {
+_METHODS: dict[str, Callable[[_Section, Declared], None]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "fp8": _fp8,
-    "mxfp4": lambda config: [GPT_OSS],
+    "mxfp8": lambda config, declared: _fp8(config, declared, [1, 32]),
+    "fbgemm_fp8": lambda config, declared: declared.add([Layout("fp8_row")], True),
+    "mxfp4": lambda config, declared: declared.add([GPT_OSS], False),
 }

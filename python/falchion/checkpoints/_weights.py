@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion.checkpoints._files import FLOATS, Entry
-from falchion.checkpoints._schemes import GPT_OSS, Layout
+from falchion.checkpoints._schemes import FP8_SCALE, GPT_OSS, Layout
 
 _STORED_AS = {
     "uint8": ("U8",),
@@ -20,7 +20,7 @@ _STORED_AS = {
 _WEIGHT_PART = re.compile(r"(?:^|(?<=\.))weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale)?\Z")
 _EXPERTS_PART = re.compile(r"(?<=_proj)_(?:blocks|scales)\Z")
 _OF_ACTIVATIONS = re.compile(
-    r"(?:\.(?:input|output|activation|q|k|v|kv|prob)|_proj_input)_(?:scale|global_scale|zero_point)\Z"
+    r"(?:\.(?:input|output|activation|q|k|v|kv|prob|prob_output)|_proj_input)_(?:scale|scale_ub|global_scale|zero_point)\Z"
     r"|_proj\.[kv]_bias\Z|_quantizer\._amax\Z"
 )
 _UNSUPPORTED = {
@@ -107,8 +107,9 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
         return 3, data.error(f"has no {data.name.removesuffix(layout.data)}{layout.scale}, which {format} needs")
 
     scale = parts[layout.scale]
-    if scale.dtype not in _STORED_AS[scale_type]:
-        return 4, scale.error(f"must be {' or '.join(_STORED_AS[scale_type])} for {format}, but is {scale.dtype}")
+    types = _STORED_AS[scale_type] + (FLOATS if layout.scale == FP8_SCALE else ())
+    if scale.dtype not in types:
+        return 4, scale.error(f"must be {' or '.join(dict.fromkeys(types))} for {format}, but is {scale.dtype}")
     scale_shape = tuple(native.quantized_shapes("checkpoint", shape, format, False)[1])
     if scale.shape not in _spellings(format, scale_shape):
         return 5, scale.error(f"has shape {scale.shape}, but {format} of shape {shape} needs {scale_shape}")
@@ -134,3 +135,12 @@ def _spellings(format: str, scale_shape: tuple[int, ...]) -> list[tuple[int, ...
     if info.block_rows > 1:
         return [scale_shape, (scale_shape[0], 1, scale_shape[1], 1)]
     return [scale_shape]
+
+
+def quantized_part(entries: Iterable[Entry]) -> Entry | None:
+    """A tensor that shows a file not to be dense."""
+    for entry in entries:
+        part = _WEIGHT_PART.search(entry.name) or _EXPERTS_PART.search(entry.name)
+        if (part and part[0] != "weight") or entry.dtype.startswith(("F8", "F6", "F4")):
+            return entry
+    return None

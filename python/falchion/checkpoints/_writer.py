@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import CONFIG, INDEX, WEIGHTS
 
-SHARD_BYTES = 2 << 30
+SHARD_BYTES = 1 << 30
 
 _STAGE = ".incomplete"
 

@@ -1,9 +1,12 @@
 """The `falchion` command. The native module brings PyTorch in, so --help and --version must not load it."""
 
 import argparse
+import contextlib
 import importlib
 import re
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import falchion
@@ -19,6 +22,7 @@ _EXTRAS = {
     "safetensors": "models",
     "huggingface_hub": "models",
     "transformers": "models",
+    "accelerate": "models",
     "matplotlib": "plots",
 }
 
@@ -26,7 +30,11 @@ _EXTRAS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        importlib.import_module(f"falchion.cli._{arguments.command}").run(arguments)
+        with _interruptible():
+            importlib.import_module(f"falchion.cli._{arguments.command}").run(arguments)
+    except KeyboardInterrupt as interruption:
+        _fail("interrupted")
+        return 128 + int(next(iter(interruption.args), signal.SIGINT))
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
@@ -34,6 +42,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, TypeError, RuntimeError, OSError, MemoryError) as error:
         return _fail(str(error))
     return 0
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """A request to end is taken as Ctrl-C is, so that a command removes what it has half written."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if in_main and signal.getsignal(each) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _fail(message: str) -> int:
@@ -123,6 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--quantize", metavar="FORMAT", type=_format(), help="a format for the weights that have none"
     )
+    generate.add_argument("--precision", default="exact", help="as in linear (default: exact)")
     generate.add_argument("--max-tokens", type=_count, default=128, metavar="N", help="(default: 128)")
 
     kind = _format("bfloat16", "float16")
@@ -142,22 +169,20 @@ def _parser() -> argparse.ArgumentParser:
     precompile.add_argument(
         "--jobs", type=partial(_count, most=1024), metavar="N", help="compilers at once (default: one for each CPU)"
     )
+    precompile.add_argument("--precision", help="as in linear (default: exact)")
     of_model = precompile.add_argument_group("for a model")
     of_model.add_argument("--quantize", metavar="FORMAT", type=_format(), help="as in from_pretrained")
     of_layers = precompile.add_argument_group("for layers")
     of_layers.add_argument("--format", type=kind, help="of the weights (default: nvfp4)")
     of_layers.add_argument("--input", type=kind, help="of the tokens (default: bfloat16)")
     of_layers.add_argument("--activation", help="as in linear (default: none)")
-    of_layers.add_argument("--precision", help="as in linear (default: exact)")
     of_layers.add_argument(
         "--experts", type=partial(_count, most=4096), metavar="G", help="for grouped_linear and moe in place of linear"
     )
 
     quantize = commands.add_parser("quantize", help="write a model's quantized weights as compressed-tensors")
     quantize.add_argument("model", help="a folder or a Hugging Face model")
-    quantize.add_argument(
-        "--format", type=_format(but="mxfp8_e5m2"), help="(default: nvfp4, but a model with experts must name one)"
-    )
+    quantize.add_argument("--format", type=_format(but="mxfp8_e5m2"), default="nvfp4", help="(default: nvfp4)")
     quantize.add_argument("-o", "--output", required=True, metavar="DIR", help="a new or empty folder")
     quantize.add_argument(
         "--ignore",
@@ -168,6 +193,10 @@ def _parser() -> argparse.ArgumentParser:
         help="layers to leave as they are, such as down_proj, 'layers.0.*' or 're:.*self_attn'",
     )
 
+    for command in (generate, quantize):
+        command.add_argument(
+            "--rounding", default="up", help="of an MX block's scale: up, even or floor, as in quantize (default: up)"
+        )
     for command in (demo, bench, generate, quantize):
         command.add_argument("--device", choices=["cpu", "cuda"], help="(default: a GPU if there is one)")
     for command in (bench, generate, quantize):

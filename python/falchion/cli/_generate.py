@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
+import transformers
 
 from falchion._ops.tensors import Tensor
 from falchion.cli._common import choose_device, print_facts
+from falchion.torch import from_pretrained
 from falchion.torch._decoding import Decoder, can_decode
-from falchion.torch._loading import blaming, load_model, load_tokenizer
+from falchion.torch._hollow import blaming
+from falchion.torch._loading import load_tokenizer
 
 
 def run(arguments: argparse.Namespace) -> None:
     device, description = choose_device(arguments.device)
     if any("\ud800" <= char <= "\udfff" for char in arguments.prompt):
         raise ValueError(f"generate: the prompt has bytes that are not {sys.getfilesystemencoding()}")
+    if not sys.stderr.isatty():
+        transformers.utils.logging.disable_progress_bar()
     tokenizer = load_tokenizer(arguments.model)
     if tokenizer.chat_template:
         turn = [{"role": "user", "content": arguments.prompt}]
@@ -29,19 +32,19 @@ def run(arguments: argparse.Namespace) -> None:
     if not prompt:
         raise ValueError("generate: the prompt has no tokens")
 
-    console = Console(stderr=True)
-    progress = partial(track, description="load", console=console, transient=True, disable=not console.is_terminal)
-    model = load_model(arguments.model, arguments.quantize, device, progress)
-    config = model.config
-    if max(prompt) >= config.vocab_size:
-        raise ValueError(f"generate: the tokenizer gave token {max(prompt)}, but the model has {config.vocab_size}")
-    if (room := config.max_position_embeddings - len(prompt)) < 1:
-        raise ValueError(
-            f"generate: the model has {config.max_position_embeddings} positions, but the prompt takes {len(prompt)}"
-        )
+    options = {"precision": arguments.precision, "rounding": arguments.rounding}
+    model = from_pretrained(arguments.model, arguments.quantize, device=device, **options)
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        raise ValueError(f"generate: {arguments.model} is a {type(model).__name__}, which does not continue text")
+    if max(prompt) >= (tokens := len(model.get_input_embeddings().weight)):
+        raise ValueError(f"generate: the tokenizer gave token {max(prompt)}, but the model has {tokens}")
+    room = arguments.max_tokens
+    positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+    if positions > 0 and (room := min(room, positions - len(prompt))) < 1:  # a recurrent model has no limit
+        raise ValueError(f"generate: the model has {positions} positions, but the prompt takes {len(prompt)}")
 
     printer = _Printer(partial(tokenizer.decode, skip_special_tokens=True))
-    _generate(model, torch.tensor([prompt], device=device), min(arguments.max_tokens, room), printer)
+    _generate(model, torch.tensor([prompt], device=device), room, printer)
     times = printer.times
     facts = {"tokens": f"{len(times)}, after a prompt of {len(prompt)}"}
     if len(times) > 1:
@@ -81,7 +84,8 @@ def _generate(model: Any, prompt: Tensor, most: int, printer: _Printer) -> None:
     ends = model.generation_config.eos_token_id
     ends = [] if ends is None else [ends] if isinstance(ends, int) else ends
     if not can_decode(model):
-        model.generation_config = type(model.generation_config)(eos_token_id=ends or None, pad_token_id=0)
+        starts = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "decoder_start_token_id")}
+        model.generation_config = transformers.GenerationConfig(eos_token_id=ends or None, pad_token_id=0, **starts)
         model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=most, streamer=printer)
         return
     printer.put(prompt)

@@ -18,7 +18,7 @@ from falchion._ops.native import native
 from falchion._ops.operand import Operand
 from falchion.cli._common import print_facts
 
-_OF_LAYERS = "format", "input", "activation", "precision", "experts"
+_OF_LAYERS = "format", "input", "activation", "experts"
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,7 +60,7 @@ def _kernels_of(arguments: argparse.Namespace) -> KernelSet:
         raise ValueError(f"precompile: --{given[0]} is for layers such as 4096x14336, but {models[0]} names a model")
     from falchion.torch._model_needs import add_model  # which alone needs PyTorch
 
-    add_model(wanted, models[0], arguments.quantize)
+    add_model(wanted, models[0], arguments.quantize, arguments.precision or "exact")
     return wanted
 
 

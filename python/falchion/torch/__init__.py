@@ -1,5 +1,8 @@
 """PyTorch modules that run on Falchion."""
 
+import importlib
+from typing import Any
+
 import falchion._backends.torch.calls  # noqa: F401  (defines torch.ops.falchion, which an exported program needs)
 from falchion.torch._modules import Experts, Linear, RMSNorm
 from falchion.torch._parallel import ColwiseParallel, ExpertParallel, RowwiseParallel
@@ -21,3 +24,10 @@ __all__ = [
 # Pickles and tracebacks then name the public place, which will not move.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+
+def __getattr__(name: str) -> Any:
+    """FalchionConfig needs transformers, so it is not in `__all__`, and is imported at its first use."""
+    if name != "FalchionConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("falchion.torch._quantizer").FalchionConfig

@@ -9,6 +9,7 @@ import transformers
 
 from falchion._ops.norm import add_rms_norm
 from falchion._ops.tensors import Tensor
+from falchion.torch._modules import RMSNorm
 from falchion.torch._swap import Module
 
 
@@ -17,6 +18,7 @@ def can_decode(model: Module) -> bool:
     config = model.config
     return (
         config.model_type in ("llama", "qwen3", "qwen3_moe")
+        and isinstance(model.model.norm, RMSNorm)
         and getattr(config, "sliding_window", None) is None
         and model.model.rotary_emb.rope_type in ("default", "linear", "llama3", "yarn")
     )
@@ -36,11 +38,12 @@ class Decoder:
         self.token = self.logits.argmax(-1)
         self._position = torch.tensor([length], device=device)
         self._places = torch.arange(capacity, device=device)
+        wide = torch.float32 if model.dtype == torch.float16 else model.dtype  # scores can pass FP16's range
         self._caches = [
-            [torch.nn.functional.pad(part[0], (0, 0, 0, capacity - length)).contiguous() for part in (c.keys, c.values)]
-            for c in cache.layers
+            [torch.nn.functional.pad(part[0], (0, 0, 0, capacity - length)).contiguous() for part in pair]
+            for pair in ((each.keys.to(wide), each.values) for each in cache.layers)
         ]
-        self._cos, self._sin = (table[0] for table in model.model.rotary_emb(self.logits, self._places[None]))
+        self._cos, self._sin = (table[0].to(wide) for table in model.model.rotary_emb(self.logits, self._places[None]))
         self._identity = torch.eye(self._cos.shape[1], dtype=self._cos.dtype, device=device)
         low, high = self._identity.chunk(2, 1)
         self._quarter_turn = torch.cat((-high, low), 1)
@@ -93,11 +96,12 @@ class Decoder:
         q, k, v = (project(x).view(-1, width) for project in (module.q_proj, module.k_proj, module.v_proj))
         if hasattr(module, "q_norm"):
             q, k = module.q_norm(q), module.k_norm(k)
-        keys.index_copy_(1, self._position, (k @ rotation)[:, None])
+        keys.index_copy_(1, self._position, (k.to(keys.dtype) @ rotation)[:, None])
         values.index_copy_(1, self._position, v[:, None])
         # The queries that share a head of keys are the rows of one matrix, so the cache is read once.
-        scores = torch.baddbmm(mask, (q @ rotation).view(heads, -1, width), keys.mT, alpha=module.scaling)
-        return module.o_proj(torch.bmm(scores.softmax(-1), values).view(1, 1, -1))
+        queries = (q.to(keys.dtype) @ rotation).view(heads, -1, width)
+        scores = torch.baddbmm(mask, queries, keys.mT, alpha=module.scaling)
+        return module.o_proj(torch.bmm(scores.softmax(-1).to(values.dtype), values).view(1, 1, -1))
 
 
 def _add_and_norm(x: Tensor, total: Tensor, norm: Module) -> tuple[Tensor, Tensor]:

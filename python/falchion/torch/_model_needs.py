@@ -1,7 +1,7 @@
-"""The kernels of a model, found by running the loader itself on fake tensors."""
+"""The kernels of a model, found by running the loader's own reading on fake tensors."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +13,16 @@ from falchion._ops.kernel_set import KernelSet
 from falchion._ops.numeric import spelling_of
 from falchion._ops.packed import packed_in
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._files import Entry, Source, asking_hub
+from falchion.checkpoints._files import Entry
 from falchion.checkpoints._reader import Checkpoint
-from falchion.checkpoints._schemes import read_config
-from falchion.checkpoints._weights import logical_tensors
-from falchion.torch._loading import fill_model, model_of, swap_norms
+from falchion.checkpoints._source import Source
+from falchion.torch._hollow import config_of
+from falchion.torch._loading import Tensors
 from falchion.torch._modules import Experts, Linear, RMSNorm
+from falchion.torch._placement import place
+from falchion.torch._quantizer import FalchionConfig
+from falchion.torch._swap import BatchedExperts, Module, convert
 
-_LAYER = re.compile(r"model\.layers\.\d+\.")
 _TYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
@@ -31,27 +33,57 @@ _TYPES = {
 }
 
 
-def add_model(needs: KernelSet, name_or_folder: str, format: str | None) -> None:
+def add_model(needs: KernelSet, name_or_folder: str, format: str | None, precision: str = "exact") -> None:
     """What `from_pretrained` launches, and then the model's forward() and `falchion generate`."""
-    checkpoint = _Headers(name_or_folder)
-    model = model_of(checkpoint, "cpu")
-    repeated = checkpoint.repeated_layers()
+    settings, source = FalchionConfig(format, precision=precision), Source(name_or_folder)
+    settings._for_servers = False
+    config, _ = config_of(source)
+    checkpoint = _Headers(source, download=False)
+    dtype = getattr(torch, checkpoint.dtype)
+    placement = place(checkpoint, config, dtype)
+    tensors, kept_wide = Tensors(placement, settings), placement.model._get_dtype_plan(dtype)
 
-    def distinct(names: list[str]) -> Iterator[str]:
-        return (name for name in names if _layer_of(name) not in repeated)
+    def type_of(name: str) -> Any:
+        return torch.float32 if any(re.search(part.replace("*", ".*"), name) for part in kept_wide) else dtype
 
+    made: dict[object, Tensor] = {}  # one of each kind: fake tensors are slow, and experts many
+    packed: dict[str, Tensor] = {}
     with FakeTensorMode(), _Loading(needs):
-        fill_model(model, checkpoint, format, "cpu", distinct)
-    swap_norms(model)
-    dtype = spelling_of(model.config.dtype)
-    for module in model.modules():
-        if isinstance(module, RMSNorm):
-            needs.norms(module.width, dtype, module.weight)
-        elif isinstance(module, Linear):
-            needs.linear(dtype, packed_in(module.weight), module.bias, module.activation)
-        elif isinstance(module, Experts):
-            gate_up, down = packed_in(module.gate_up), packed_in(module.down)
-            needs.moe(dtype, gate_up, down, module.activation, module.gate_up_bias, module.down_bias)
+        for name, unread in tensors.state.items():
+            stored = placement.stored(name) or [name]
+            if name in tensors.formats or checkpoint.format_of(stored[0]):
+                entry = checkpoint.entry(stored[0])
+                kind = (
+                    re.sub(r"\d+\.", "", name),
+                    len(stored),
+                    entry.shape,
+                    entry.dtype,
+                    checkpoint.format_of(stored[0]),
+                )
+                if kind not in made:
+                    made[kind] = unread.to("cpu", type_of(name))
+                packed |= {name: made[kind]} if name in tensors.formats else {}
+    for layer in tensors.layers:
+        weights = {key: packed[name] for key in layer.matrices if (name := f"{layer.name}.{key}") in packed}
+        if weights or layer.kind == "experts" or (layer.kind == "norm" and layer.reason is None):
+            layer.module.to(type_of(f"{layer.name}.weight"))
+            convert(layer, weights, precision=precision)
+            _add_module(needs, layer.module, spelling_of(type_of(f"{layer.name}.weight")))
+
+
+def _add_module(needs: KernelSet, module: Module, dtype: str) -> None:
+    if isinstance(module, RMSNorm):
+        needs.norms(module.width, dtype, module.weight)
+    elif isinstance(module, Linear):
+        needs.linear(dtype, packed_in(module.weight), module.bias, module.activation, module.precision)
+    elif isinstance(module, Experts):
+        gate_up, down, precision = packed_in(module.gate_up), packed_in(module.down), module.precision
+        if isinstance(module, BatchedExperts) or module.activation is None:
+            needs.linear(dtype, gate_up, module.gate_up_bias, module.activation, precision)
+            needs.linear(dtype, down, module.down_bias, None, precision)
+        else:
+            biases = module.gate_up_bias, module.down_bias
+            needs.moe(dtype, gate_up, down, module.activation, *biases, precision=precision)
 
 
 class _Loading(TorchDispatchMode):  # type: ignore[misc]
@@ -70,50 +102,13 @@ class _Loading(TorchDispatchMode):  # type: ignore[misc]
                 self._needs.dequantize(q, spelling_of(dtype))
             case "falchion::pack":
                 self._needs.pack(*operators.pack.join(arguments))
-            case "aten::equal":  # of a dense head and the embedding: tied or not, PyTorch runs it
-                return False
+            case "aten::_local_scalar_dense":  # every check of the values passes
+                return True if arguments[0].dtype == torch.bool else 1.0
         return function(*arguments, **(options or {}))
 
 
 class _Headers(Checkpoint):
-    """A checkpoint whose tensors have no values. Of one on the hub no weights are downloaded."""
-
-    def __init__(self, name_or_folder: str) -> None:
-        source = Source(name_or_folder)
-        self.folder = source.folder
-        self.config, layouts = read_config(self.folder)
-        self._entries = self._hub_entries(source._model) if source._model else source.entries()
-        self._tensors = logical_tensors(self._entries, layouts)
-
-    def repeated_layers(self) -> set[str]:
-        """All but one of each kind of layer. Fake tensors are slow, and experts many."""
-        layers: dict[str, set[object]] = {}
-        for name, entry in self._entries.items():
-            if layer := _layer_of(name):
-                layers.setdefault(layer, set()).add((name.removeprefix(layer), entry.shape, entry.dtype))
-        return set(layers) - set({frozenset(stored): layer for layer, stored in layers.items()}.values())
-
-    def _hub_entries(self, model: str) -> dict[str, Entry]:
-        from huggingface_hub import errors, get_safetensors_metadata
-
-        with asking_hub(model):
-            try:
-                files = get_safetensors_metadata(model, revision=self.folder.name).files_metadata
-            except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
-                raise ValueError(error) from error
-        return {
-            name: Entry(name, self.folder / file, tuple(tensor.shape), tensor.dtype)
-            for file, header in files.items()
-            for name, tensor in header.tensors.items()
-        }
-
-    def _multiplier(self, entry: Entry, divides: bool) -> Tensor:
-        return torch.empty((), dtype=torch.float32)
+    """A checkpoint whose tensors have no values."""
 
     def _read(self, entry: Entry) -> Tensor:
         return torch.empty(entry.shape, dtype=_TYPES[entry.dtype])
-
-
-def _layer_of(name: str) -> str | None:
-    found = _LAYER.match(name)
-    return found[0] if found else None

@@ -24,6 +24,7 @@ Filter: TypeAlias = Callable[[Module, str], bool]
 # The reasons that need no one's attention.
 QUANTIZED, EMBEDDING, TIED, ROUTER = "already quantized", "embedding", "shares its weight", "routes tokens"
 ADAPTER, FILTERED, VECTORS = "adapter", "left out by the filter", "has no matrix"
+HEAD, IGNORED = "the output head", "matches an ignore pattern"
 
 _ROUTERS = "gate", "router", "shared_expert_gate"
 _EPSILONS = "variance_epsilon", "eps", "epsilon"

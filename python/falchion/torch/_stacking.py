@@ -1,6 +1,6 @@
 """Joins the experts' matrices into one (E, N, K) weight, changing no value."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -38,3 +38,23 @@ def _row_by_row(q: QuantizedTensor) -> tuple[str, list[Tensor]]:
         scale = scale.reshape(-1).expand(rows)
     global_scale = None if q.global_scale is None else q.global_scale.reshape(-1).expand(rows)
     return format, [q.data, scale, global_scale]
+
+
+def unstack_experts(q: QuantizedTensor, turns: int, format: str) -> Iterator[QuantizedTensor]:
+    """The matrices that `stack_experts` took. Each is in `format` if that changes no value, else has scales by row."""
+    experts, rows, _ = q.shape
+    per_row = None
+    if q.global_scale is not None:
+        per_row = q.global_scale.reshape(experts if q.global_scale.numel() > 1 else 1, -1).expand(experts, rows)
+    for expert in range(experts):
+        whole = QuantizedTensor(q.data[expert], q.scale[expert] if q.scale.ndim else q.scale, q.format)
+        by_row, (data, scale, _) = _row_by_row(whole)
+        for turn in range(turns):
+            global_scale = None if per_row is None else per_row[expert, turn::turns].contiguous()
+            codes, scales = (part[turn::turns].contiguous() for part in (data, scale))
+            matrix = QuantizedTensor(codes, scales, by_row, global_scale=global_scale)
+            if format != by_row:
+                step = FORMATS[format].block_rows
+                shared = QuantizedTensor(codes, scales[::step].contiguous() if step else scales[0], format)
+                matrix = shared if _row_by_row(shared)[1][1].equal(scales) else matrix
+            yield matrix

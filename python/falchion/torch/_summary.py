@@ -4,10 +4,21 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from falchion.torch._recognition import ADAPTER, EMBEDDING, FILTERED, QUANTIZED, ROUTER, TIED, VECTORS, Layer
+from falchion.torch._recognition import (
+    ADAPTER,
+    EMBEDDING,
+    FILTERED,
+    HEAD,
+    IGNORED,
+    QUANTIZED,
+    ROUTER,
+    TIED,
+    VECTORS,
+    Layer,
+)
 from falchion.torch._weight import PackedTensor
 
-_EXPECTED = ADAPTER, EMBEDDING, FILTERED, ROUTER, TIED, VECTORS, "ignored"
+_EXPECTED = ADAPTER, EMBEDDING, FILTERED, ROUTER, TIED, VECTORS, HEAD, IGNORED
 _NOTABLE = 0.1  # of the bytes, in modules that are not supported
 _SHOWN = 12
 

@@ -99,6 +99,10 @@ def quantize_(
             layer.module.register_load_state_dict_pre_hook(functools.partial(dequantize_entry, format))
     summary.log()
     _guard_diffusers(model)
+    if any(hasattr(type(each), "get_expanded_tied_weights_keys") for each in model.modules()):  # a transformers model
+        from falchion.torch._saving import save_as_compressed_tensors
+
+        save_as_compressed_tensors(model)
     return summary
 
 

@@ -1,12 +1,13 @@
 """What `falchion quantize` puts beside the weights, and when it stops before writing."""
 
 import json
+import os
+import signal
 
 import pytest
 import torch
 import transformers
 from checkpoint_files import error_between, save, small_model
-from falchion.checkpoints._conversion import Conversion
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
 
@@ -44,35 +45,60 @@ def test_only_the_models_own_files_are_copied(tmp_path, capsys):
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def moe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    small_model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=256).save_pretrained(
-        folder / "qwen3_moe"
-    )
-    small_model("mixtral", num_local_experts=2).save_pretrained(folder / "mixtral")
+    options = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+    small_model("qwen3_moe", **options).save_pretrained(folder)
     return folder
 
 
-@pytest.mark.parametrize(("kind", "options"), [("qwen3_moe", []), ("mixtral", []), ("mixtral", ["--ignore", "w?"])])
-def test_experts_have_no_default_format(models, kind, options, tmp_path, capsys):
-    command = ["quantize", str(models / kind), "-o", str(tmp_path / "out"), "--device", "cpu", *options]
-    assert main(command) == 1 and not (tmp_path / "out").exists()
-    message = capsys.readouterr().err
-    assert "For transformers, give --format fp8_row" in message and "For vLLM, give --format nvfp4" in message
-    assert main([*command, "--format", "nvfp4"]) == 0
-    assert "wrong weights" in capsys.readouterr().err
+def quantize(model, out, *options):
+    return main(["quantize", str(model), "-o", str(out), "--device", "cpu", *options])
 
 
-@pytest.mark.parametrize("ignore", [[], ["experts.*"]], ids=["quantized", "left"])
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor"])
-def test_we_know_which_experts_transformers_misreads(models, format, ignore, tmp_path):
-    conversion = Conversion(Checkpoint(models / "qwen3_moe"), format, ignore)
-    conversion.write(tmp_path)
+@pytest.mark.parametrize("left", ["", "experts.*", "layers.1.mlp.experts.0.*"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8_128x128", "fp8_row", "fp8_tensor"])
+def test_transformers_reads_experts_rightly_or_refuses_them(moe, format, left, tmp_path, capsys):
+    assert quantize(moe, tmp_path, "--format", format, *(["--ignore", left] if left else [])) == 0
+    notes = capsys.readouterr().err
+    assert ("vLLM's own kernels will refuse FP8 experts" in notes) == (format[:3] == "fp8" and left != "experts.*")
+    if not (left == "experts.*" or format in ("fp8_row", "fp8_tensor") or (format, left) == ("mxfp4", "")):
+        assert "transformers will refuse" in notes
+        with pytest.raises(ValueError, match="transformers misreads"):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        return
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model.layers
+    for index, layer in enumerate(theirs):
+        ours = Checkpoint(tmp_path).load(f"model.layers.{index}.mlp.experts.1.down_proj.weight")
+        assert torch.is_tensor(ours) == (left == "experts.*" or bool(left and index))
+        assert error_between(layer.mlp.experts.down_proj[1], ours) < 5e-3
+
+
+def test_files_that_would_be_lost_or_were_half_fetched(tmp_path, capsys):
+    model = save(tmp_path / "model", {"layers.0.up_proj.weight": torch.ones(32, 32), "bias": torch.ones(1)}, shards=2)
+
+    def refusal():
+        assert quantize(model, tmp_path / "out") == 1 and not (tmp_path / "out").exists()
+        return capsys.readouterr().err
+
+    (model / "tokenizer.json").symlink_to("blobs/0123")
+    assert "tokenizer.json is a link to blobs/0123, which is missing" in refusal()
+    for name in ("tokenizer.json", "1.safetensors"):
+        (model / name).unlink()
+        (model / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 5\n")
+        assert f"{name} is only a Git LFS pointer" in refusal()
+    (model / "adapter_config.json").write_text("{}")
+    assert "adapter_config.json describes an adapter" in refusal()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing_and_says_one_line(number, tmp_path, capsys, monkeypatch):
+    model = save(tmp_path / "model", {"layers.0.up_proj.weight": torch.ones(32, 32)})
+    monkeypatch.setattr(os, "fsync", lambda descriptor: signal.raise_signal(number))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).model.layers[0].mlp.experts.down_proj[1]
-    except RuntimeError:
-        assert format in ("mxfp8", "fp8_1x128", "fp8_128x128") and not ignore
-        assert not conversion.misread_by_transformers
-    else:
-        ours = Checkpoint(tmp_path).load("model.layers.0.mlp.experts.1.down_proj.weight")
-        assert conversion.misread_by_transformers != (error_between(theirs, ours) < 5e-3)
+        assert quantize(model, tmp_path / "out") == 128 + number
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert capsys.readouterr().err == "falchion: interrupted\n" and not (tmp_path / "out").exists()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -2,10 +2,8 @@
 
 import json
 import re
-import shutil
 
 import falchion as fc
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -14,6 +12,8 @@ from falchion.checkpoints import _writer
 from falchion.checkpoints._conversion import Conversion
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
+from falchion.torch import from_pretrained
+from falchion.torch._planning import plan_for
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -56,6 +56,11 @@ def run(capsys, out):
         return captured.err if status else captured.out
 
     return command
+
+
+def conversion(folder, format):
+    checkpoint = Checkpoint(folder)
+    return Conversion(checkpoint, plan_for(checkpoint, format), format)
 
 
 def quantized_in(folder):
@@ -104,20 +109,6 @@ def test_shards_and_small_files(run, llama, out, monkeypatch):
     assert error_between(loaded_by_transformers(out)[UP], quantized_in(out)[UP]) < 5e-3
 
 
-def test_chat_templates_come_from_the_hub_too(run, llama, tmp_path, out, monkeypatch):
-    def download(model, revision=None, **patterns):
-        names = [str(file.relative_to(llama)) for file in llama.rglob("*") if file.is_file()]
-        for name in huggingface_hub.utils.filter_repo_objects(names, **patterns):
-            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(llama / name, snapshot / name)
-        return snapshot
-
-    snapshot = tmp_path / "snapshot"
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    run("someone/model")
-    assert (out / TEMPLATE).read_text() == TEMPLATE and not (snapshot / "old").exists()
-
-
 def test_fused_projections_share_a_global_scale(run, llama, out):
     run(llama)
     source, stored = Checkpoint(llama), load_file(out / "model.safetensors")
@@ -133,7 +124,7 @@ def test_experts_are_quantized_and_routers_are_not(run, tmp_path, out, format):
     model.save_pretrained(tmp_path / "moe")
     output = run(tmp_path / "moe", "--format", format)
     ours = quantized_in(out)
-    assert len(ours) == 4 + 2 * 3 and re.search(r"mlp\.gate +not a projection", output)
+    assert len(ours) == 4 + 2 * 3 and re.search(r"mlp\.gate +routes tokens", output)
     if format == "nvfp4":
         assert len({q.global_scale.item() for name, q in ours.items() if re.search("gate_proj|up_proj", name)}) == 2
     else:
@@ -152,6 +143,48 @@ def test_ignore_patterns(run, llama, out):
     assert torch.equal(loaded_by_transformers(out)[down], Checkpoint(llama).load(down))
 
 
+@pytest.mark.parametrize("known", [True, False])
+def test_half_of_a_fused_group_takes_the_rest_with_it(run, llama, tmp_path, out, known):
+    source = Checkpoint(llama)
+    model = llama if known else save(tmp_path / "m", {name: source.load(name) for name in source.names()})
+    output = run(model, "--ignore", "gate_proj", "k_proj")
+    assert [name.split(".")[-2] for name in quantized_in(out)] == ["down_proj", "o_proj"]
+    assert re.search(f"up_proj +servers fuse it with {LAYER}mlp.gate_proj", output)
+
+
+def test_siblings_with_one_input_share_a_global_scale(run, tmp_path, out):
+    small_model("qwen3_5_text", layer_types=["linear_attention"]).save_pretrained(tmp_path / "m")
+    run(tmp_path / "m")
+    scales = {name.split(".")[-2]: q.global_scale.item() for name, q in quantized_in(out).items()}
+    assert len({scales[f"in_proj_{each}"] for each in ("qkv", "z", "b", "a")}) == 1
+    assert len(set(scales.values())) == 4  # with out_proj's, gate and up's, and down_proj's
+
+
+def test_rounding(run, llama, out):
+    assert "rounding" in run(llama, "--format", "mxfp4", "--rounding", "nearest", status=1)
+    run(llama, "--format", "mxfp4", "--rounding", "even")
+    dense = Checkpoint(llama).load(UP)
+    even, up = (fc.quantize(dense, "mxfp4", rounding=each).scale for each in ("even", "up"))
+    assert same_bytes(quantized_in(out)[UP].scale, even) and not same_bytes(even, up)
+
+
+def test_an_fp8_model_is_a_source(run, llama, tmp_path, out):
+    run(llama, "--format", "fp8_128x128")
+    fp8 = quantized_in(source := out.rename(tmp_path / "fp8"))
+    run(source, "--format", "mxfp4")
+    assert same_bytes(quantized_in(out)[UP].data, fc.quantize(fc.dequantize(fp8[UP]), "mxfp4").data)
+    down = f"{LAYER}mlp.down_proj.weight"  # whose K does not suit
+    assert torch.equal(loaded_by_transformers(out)[down], fc.dequantize(fp8[down], torch.bfloat16))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_types_run_in_transformers_and_stay_ours(run, tmp_path, out, dtype):
+    small_model().to(dtype).save_pretrained(tmp_path / "m")
+    run(tmp_path / "m")
+    assert error_between(loaded_by_transformers(out)[UP], quantized_in(out)[UP]) < 5e-3
+    assert from_pretrained(out, device="cpu").dtype == dtype
+
+
 @given(
     st.sampled_from(list(GROUPS)),
     st.integers(1, 200),
@@ -162,7 +195,7 @@ def test_ignore_patterns(run, llama, out):
 def test_what_is_read_back_is_what_quantize_gives(tmp_path_factory, format, n, blocks, dtype, size):
     folder = tmp_path_factory.mktemp("round_trip")
     weight = (size * seeded_weight(UP, (n, blocks * (GROUPS[format] if GROUPS[format] > 1 else 47)))).to(dtype)
-    (outcome,) = Conversion(Checkpoint(save(folder, {UP: weight})), format).write(folder / "out")
+    (outcome,) = conversion(save(folder, {UP: weight}), format).write(folder / "out")
     q = Checkpoint(folder / "out").load(UP)
     expected = fc.quantize(weight, format, global_scale=q.global_scale)
     assert (q.format, q.shape) == (format, weight.shape)
@@ -175,7 +208,6 @@ def test_models_that_are_refused(run, llama, tmp_path, out):
     for format in ("nvfp4", "mxfp8"):
         assert re.search(f"{UP} in .*model.safetensors holds NaN or Inf", run(broken, "--format", format, status=1))
     assert "K is not a multiple of 128" in run(broken, "--format", "fp8_1x128", status=1)
-    assert "not stored as (N, K)" in run(save(tmp_path / "gpt2", {UP: torch.ones(32, 32)}, model_type="gpt2"), status=1)
     assert not out.exists()
     run(llama)
     assert "is already nvfp4" in run(out.rename(tmp_path / "done"), status=1)
@@ -208,7 +240,7 @@ def test_an_interrupted_run_leaves_no_checkpoint(run, llama, out, monkeypatch, e
     if exists:
         out.mkdir()
     with pytest.raises(KeyboardInterrupt):
-        Conversion(Checkpoint(llama), "nvfp4").write(out, interrupt)
+        conversion(llama, "nvfp4").write(out, interrupt)
     assert list(out.parent.rglob("*")) == [out] * exists
     run(llama)
     assert len(quantized_in(out)) == 7

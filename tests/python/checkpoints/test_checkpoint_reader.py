@@ -1,16 +1,16 @@
 """Reading checkpoints: values, files, the hub, and what is refused."""
 
 import copy
-import fnmatch
 import json
 import shutil
 
 import falchion as fc
-import huggingface_hub
 import pytest
 import torch
 from checkpoint_files import places_in, same_bytes, save
+from compressed_tensors.quantization import preset_name_to_scheme
 from falchion.checkpoints._reader import Checkpoint
+from falchion.checkpoints._schemes import _PRESETS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -102,6 +102,12 @@ def test_plain_tensors_come_in_layer_order_and_own_their_memory(tmp_path):
         ({**MODELOPT, "quant_algo": "NVFP4_AWQ"}, "AWQ pre-scales"),
         ({**MODELOPT, "quant_algo": "W8A16"}, "quant_algo is 'W8A16'; only NVFP4"),
         ({**MODELOPT, "group_size": 32}, "NVFP4 is supported with 16"),
+        (
+            {**MODELOPT, "swap_weight_nibbles": True},
+            "swap_weight_nibbles is True; only codes and scales in their plain",
+        ),
+        ({**MODELOPT, "checkpoint_weight_scale_layout": "swizzled"}, "scale_layout is 'swizzled'"),
+        (compressed(config_groups={"W4A16": ["Linear"]}), "W4A16 is .*; of the presets only"),
         ({**DEEPSEEK, "fmt": "e5m2"}, "only e4m3"),
         ({**DEEPSEEK, "weight_block_size": [64, 64]}, r"weight_block_size is \[64, 64\]"),
         ({"quant_method": "gptq"}, "quant_method is 'gptq'; only compressed-tensors"),
@@ -155,6 +161,76 @@ def test_tensors_that_do_not_fit(tmp_path, changes, culprit, cause):
 def test_tensors_that_contradict_the_config(tmp_path, config, tensors, message):
     with pytest.raises(ValueError, match=message):
         Checkpoint(save(tmp_path, tensors, config))
+
+
+def fp8(scale, suffix="_scale"):
+    """Ones, if the scale has the value 1/256."""
+    return {"up.weight": torch.full((4, 128), 256.0).to(torch.float8_e4m3fn), f"up.weight{suffix}": scale}
+
+
+def by(*shape):
+    return torch.full(shape, 1 / 256)
+
+
+MODELOPT_ONES = {
+    "up.weight": filled(0x77, 4, 64),
+    "up.weight_scale": e4m3(4, 8),
+    "up.weight_scale_2": by() * 256 / 2688,
+}
+NANS = [filled(byte, 4, 8, dtype=torch.float8_e4m3fn) for byte in (0x7F, 0xFF)]
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"up": {"quant_algo": "NVFP4"}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors"),
+    [
+        ({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "swap_weight_nibbles": False}, MODELOPT_ONES),
+        ({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}, MODELOPT_ONES),
+        (DEEPSEEK | MIXED, MODELOPT_ONES),
+        (DEEPSEEK | MIXED, fp8(by(1, 1), "_scale_inv")),
+        ({**MODELOPT, "quant_algo": "W8A16_FP8"}, fp8(by()) | {"attn.prob_output_scale": by()}),
+        ({**MODELOPT, "quant_algo": "FP8_BLOCK_SCALES"}, fp8(by(1, 1), "_scale_inv")),
+        ({"quant_method": "fbgemm_fp8"}, fp8(by(4, 1)) | {"up.input_scale_ub": by(1)}),
+        ({"quant_method": "mxfp8"}, fp8(filled(119, 4, 4), "_scale_inv")),
+        ({"quant_method": "fp8"}, fp8(by(4, 1))),
+        ({"quant_method": "fp8"}, {"up.weight": e4m3(130, 2), "up.weight_scale_inv": by(2, 1) * 256 / 448}),
+        ({**DEEPSEEK, "weight_block_size": [1, 32]}, fp8(by(4, 4), "_scale_inv")),
+        ({**DEEPSEEK, "fmt": "float8_e4m3fn"}, fp8(by(1, 1), "_scale_inv")),
+        (compressed(config_groups={"nvfp4A16": ["Linear"]}), nvfp4()),
+        (compressed(config_groups={"a": {"weights": {"type": "FLOAT"}}}), fp8(by(1))),
+        (compressed(config_groups={"a": {"weights": {"type": "float", "group_size": -1}}}), fp8(by(4, 1))),
+    ],
+)
+@pytest.mark.parametrize("inside", [False, True])
+def test_other_spellings(tmp_path, config, tensors, inside):
+    settings = {"text_config": {"quantization_config": config}} if inside else {"quantization_config": config}
+    checkpoint = Checkpoint(save(tmp_path, tensors, **settings))
+    assert checkpoint.names() == ["up.weight"] and "quantization_config" not in json.dumps(checkpoint.config)
+    assert fc.dequantize(checkpoint.load("up.weight")).unique().tolist() == pytest.approx([1])
+
+
+def test_presets_are_those_of_compressed_tensors(tmp_path):
+    for name in _PRESETS:
+        whole = {"a": json.loads(preset_name_to_scheme(name, ["Linear"]).model_dump_json())}
+        groups = whole, {name: ["Linear"]}
+        expected, found = (Checkpoint(save(tmp_path, {"a": by()}, compressed(config_groups=each))) for each in groups)
+        assert found.declared == expected.declared
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        (DEEPSEEK, fp8(by(1, 1) * torch.nan, "_scale_inv"), "up.weight_scale_inv in .* holds NaN or Inf"),
+        (DEEPSEEK, fp8(by(1, 1).bfloat16() * torch.inf, "_scale_inv"), "up.weight_scale_inv in .* holds NaN or Inf"),
+        ({"quant_method": "mxfp8"}, fp8(filled(255, 4, 4)), "up.weight_scale in .* holds NaN"),
+        ({"quant_method": "mxfp8"}, fp8(by(4, 4) * 3, "_scale_inv"), "must hold powers of two"),
+        *((compressed(), nvfp4() | {"up.weight_scale": nan}, "weight_scale in .* holds NaN") for nan in NANS),
+        ({"quant_method": "fp8"}, {"up.weight": NANS[0], "up.weight_scale": by()}, "up.weight in .* holds NaN"),
+    ],
+)
+def test_damaged_values(tmp_path, config, tensors, message):
+    with pytest.raises(ValueError, match=message):
+        Checkpoint(save(tmp_path, tensors, config)).load("up.weight")
 
 
 @pytest.mark.parametrize("divisor", [0.0, -1.0, float("inf"), float("nan")])
@@ -246,31 +322,3 @@ def test_a_mangled_config_is_refused_or_changes_no_value(tmp_path_factory, data)
         assert str(folder) in str(error)
     else:
         assert fc.dequantize(checkpoint.load("up.weight")).unique().tolist() == [1]
-
-
-def test_the_hub_is_asked_for_weights_only_once_the_config_is_accepted(tmp_path, monkeypatch):
-    remote, local = save(tmp_path / "remote", nvfp4(), {"quant_method": "awq"}, shards=2), tmp_path / "0123abcd"
-    for name in ("tokenizer.json", "pytorch_model.bin", "consolidated.safetensors"):
-        (remote / name).write_text("{}")
-    local.mkdir()
-
-    def download(model, allow_patterns, revision=local.name, ignore_patterns=None):
-        if model != "someone/model":
-            raise OSError("404 Client Error\nand much more")
-        assert revision == local.name
-        for file in remote.iterdir():
-            if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, local)
-        return str(local)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(ValueError, match="quant_method is 'awq'"):
-        Checkpoint("someone/model")
-    assert {file.name for file in local.iterdir()} == {"config.json", "tokenizer.json", INDEX}
-
-    save(remote, nvfp4(), compressed(), shards=2)
-    checkpoint = Checkpoint("someone/model")
-    assert (checkpoint.folder, checkpoint.load("up.weight").shape) == (local, (4, 128))
-    assert {file.name for file in local.iterdir() if file.suffix != ".json"} == {"0.safetensors", "1.safetensors"}
-    with pytest.raises(ValueError, match=r"someone/else is no file or folder, and the hub .*: 404 Client Error$"):
-        Checkpoint("someone/else")

@@ -3,14 +3,17 @@
 import re
 import runpy
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import falchion as fc
 import pytest
 import torch
 import transformers
+from checkpoint_files import same_bytes
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
 from falchion.torch import Experts, Linear, RMSNorm, from_pretrained
+from safetensors.torch import save_model
 from tiny_models import KINDS, edited, error, logits, plain_logits, round_trip, write
 
 EXPERT = "model.layers.1.mlp.experts.2"
@@ -126,8 +129,11 @@ FAULTS = {
         lambda tensors: tensors.update({"model.norm.weight": torch.ones(192, dtype=torch.float64)}),
         {},
     ),
-    "config.json: model_type must be one of llama, .*, but is 'bert'": (len, {"model_type": "bert"}),
-    "config.json: the experts' hidden_act must be silu, but is 'gelu'": (len, {"hidden_act": "gelu"}),
+    "config.json: model_type is 'mine', which transformers .* does not know": (len, {"model_type": "mine"}),
+    f"{UP} in .* is fp8_tensor, but runs in one product with .* which is not quantized": (
+        lambda tensors: tensors.update({UP: tensors[UP].to(torch.float8_e4m3fn), f"{UP}_scale": torch.ones(())}),
+        {"quantization_config": {"quant_method": "fp8"}},
+    ),
     "config.json describes no qwen3_moe model": (len, {"hidden_size": "wide"}),
     "config.json has 1000000000 layers": (len, {"num_hidden_layers": 10**9}),
     "config.json: num_experts_per_tok is 4, but there are 3 experts": (len, {"num_experts_per_tok": 4}),
@@ -142,14 +148,66 @@ def test_faults_are_named_before_a_tensor_is_read(message, folders, tmp_path, mo
         from_pretrained(edited(folders["qwen3_moe"], tmp_path / "m", change, **settings), device="cpu")
 
 
-def test_experts_of_one_product_share_a_format(folders, tmp_path):
-    assert (
-        main(["quantize", str(folders["qwen3_moe"]), "-o", str(tmp_path / "q"), "--ignore", f"{EXPERT}.up_proj"]) == 0
+@pytest.mark.parametrize("saver", ["save_model", "base model"])
+def test_other_savers(saver, folders, tmp_path):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folders["llama"])
+    if saver == "save_model":
+        plain.config.save_pretrained(tmp_path)
+        save_model(plain, tmp_path / "model.safetensors")  # which keeps the head, and drops the embedding
+    else:
+        plain.model.save_pretrained(tmp_path)
+    assert error(logits(from_pretrained(tmp_path, device="cpu")), logits(plain)) < 1e-5
+    assert main(["quantize", str(tmp_path), "--format", "fp8_row", "-o", str(tmp_path / "q"), "--device", "cpu"]) == 0
+    assert error(logits(from_pretrained(tmp_path / "q", device="cpu")), plain_logits(tmp_path / "q")) < CLOSE
+
+
+def test_the_type_is_the_weights_whatever_else_goes_on(folders, tmp_path):
+    def cast(dtype):
+        def change(tensors):
+            tensors.update({name: tensor.to(dtype) for name, tensor in tensors.items()})
+
+        return edited(folders["qwen3"], tmp_path / str(dtype), change, dtype=None)
+
+    def load(folder):
+        with torch.device("meta"):
+            return from_pretrained(folder, "mxfp4", device="cpu")
+
+    dtypes = [torch.float16, torch.bfloat16]
+    with ThreadPoolExecutor(2) as pool:
+        models = list(pool.map(load, [*map(cast, dtypes)] * 2))
+    assert [{each.dtype for each in model.parameters()} for model in models] == [{dtype} for dtype in dtypes * 2]
+    assert torch.get_default_dtype() == torch.float32 and logits(models[0]).isfinite().all()
+
+
+def test_arguments(folders):
+    options = {"dtype": torch.float16, "attn_implementation": "eager", "max_position_embeddings": 77}
+    ours = {"precision": "fp8", "ignore": ["k_proj"], "rounding": "even"}
+    model = from_pretrained(folders["qwen3_moe"], "mxfp4", device_map={"": "cpu"}, **ours, **options)
+    assert (model.dtype, model.config._attn_implementation, model.config.max_position_embeddings) == (
+        *options.values(),
     )
-    with pytest.raises(
-        ValueError, match=f"{UP} in .* is not quantized, but runs in one product with .* which is nvfp4"
-    ):
-        from_pretrained(tmp_path / "q", device="cpu")
+    attention, experts = model.model.layers[1].self_attn, model.model.layers[1].mlp.experts
+    assert type(attention.k_proj) is torch.nn.Linear and attention.q_proj.precision == experts.precision == "fp8"
+    dense = Checkpoint(folders["qwen3_moe"]).load("model.layers.1.self_attn.q_proj.weight")
+    assert same_bytes(fc.unpack(attention.q_proj.weight).data, fc.quantize(dense, "mxfp4", rounding="even").data)
+    for wrong in ({"precision": "low"}, {"ignore": ["nothing"]}, {"requantize": True}, {"device_map": "cpu"}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            from_pretrained(folders["qwen3_moe"], "mxfp8", device="cpu", **wrong)
+
+
+def test_fp8_becomes_4_bits_only_when_asked(folders, tmp_path, device, caplog):
+    def publish(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            q = fc.quantize(tensors[name], "fp8_128x128")
+            tensors[name], tensors[f"{name}_scale_inv"] = q.data, q.scale
+
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    folder = edited(folders["qwen3_moe"], tmp_path / "q", publish, quantization_config=config)
+    assert from_pretrained(folder, "mxfp4", device=device).model.layers[1].mlp.experts.down.format == "fp8_128x128"
+    assert 'precision="fp8" is faster' in caplog.text
+    model = from_pretrained(folder, "mxfp4", device=device, requantize=True)
+    twice = edited(folders["qwen3_moe"], tmp_path / "fp8", round_trip("fp8_128x128"))
+    assert error(logits(model), plain_logits(edited(twice, tmp_path / "plain", round_trip("mxfp4")))) < CLOSE
 
 
 def test_a_missing_device_is_not_blamed_on_the_checkpoint(folders):
@@ -163,7 +221,8 @@ def test_an_unknown_format_is_refused_first():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it downloads a model, to run on the CPU")
-def test_the_manual_on_a_real_model(request, tmp_path):
+def test_the_manual_on_a_real_model(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```python\n(.*?)^```", (request.config.rootpath / "docs/models.md").read_text(), re.M | re.S)
     (program := tmp_path / "examples.py").write_text("\n".join(blocks))
     made = runpy.run_path(str(program))

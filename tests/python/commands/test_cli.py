@@ -7,7 +7,6 @@ from functools import partial
 from unittest.mock import Mock
 
 import falchion as fc
-import huggingface_hub
 import pytest
 import torch
 from falchion._ops.native import native
@@ -22,7 +21,7 @@ NORM = "model.layers.0.post_attention_layernorm.weight"
 EXTRAS = {
     "torch": ["torch"],
     "jax": ["jax", "jax_tvm_ffi"],
-    "models": ["huggingface_hub", "safetensors", "transformers"],
+    "models": ["accelerate", "huggingface_hub", "safetensors", "transformers"],
     "plots": ["matplotlib"],
 }
 FEW_TOKEN_CASES = [
@@ -138,22 +137,6 @@ def test_demo_finds_a_layer_and_its_norm(run, model, device, part):
     assert f"{UP}, 128 x 64" in output
     assert NORM in output
     assert 2 < errors_in(output)["mxfp8"][0] < 4
-
-
-def test_demo_downloads_one_shard_of_a_hub_model(run, model, monkeypatch):
-    def download(name, file):
-        asked.append((name, file))
-        if not (model / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(f"no {file}")
-        return model / file
-
-    asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert UP in run("demo", "--weights", "someone/model")
-    assert [pair for pair in asked if pair[1][0].isdigit()] == [("someone/model", "2.safetensors")]
-
-    (model / "model.safetensors.index.json").unlink()
-    assert "someone/model is no file or folder, and the hub" in run("demo", "--weights", "someone/model", status=1)
 
 
 @pytest.mark.parametrize(("codes", "scale"), [("weight_packed", "weight_scale"), ("weight", "weight_scale_inv")])

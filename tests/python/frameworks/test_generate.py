@@ -12,7 +12,7 @@ from falchion.bench import _model
 from falchion.cli import main
 from falchion.torch import from_pretrained
 from falchion.torch._decoding import Decoder
-from tiny_models import KINDS, TOKENS, edited, error, logits, write
+from tiny_models import KINDS, TOKENS, build, edited, error, logits, write
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -37,6 +37,17 @@ def test_each_step_has_the_logits_of_the_whole_sequence(kind, folders, device):
         assert error(decoder.logits.cpu(), logits(model, tokens)[:, -1:]) < 1e-3
     with pytest.raises(RuntimeError, match="the cache is full"):
         decoder.step()
+
+
+def test_attention_past_the_range_of_fp16(folders, tmp_path, device):
+    def sharpen(tensors):
+        tensors.update({name: tensor * 400 for name, tensor in tensors.items() if re.search("[qk]_norm", name)})
+
+    model = from_pretrained(edited(folders["qwen3"], tmp_path / "m", sharpen, dtype="float16"), device=device)
+    decoder = Decoder(model, TOKENS.to(device), 1)
+    tokens = torch.cat((TOKENS, decoder.token.cpu()), 1)
+    decoder.step()
+    assert error(decoder.logits.float().cpu(), logits(model, tokens)[:, -1:]) < 0.01
 
 
 def test_a_step_reads_nothing_back_to_the_host(folders):
@@ -73,6 +84,13 @@ def test_generate_prints_the_greedy_text(kind, folders, device, capsys):
     tokens, facts = generate(capsys, folders[kind], "--max-tokens", "5", device=device)
     assert tokens == greedy(folders[kind], [5, 9], 5, device)
     assert re.match(r"tokens +5, after a prompt of 2\nspeed +[\d,.]+ tokens per second", facts)
+
+
+@pytest.mark.parametrize("name", ["mamba", "gpt2", "mixtral", "gemma3"])
+def test_generate_takes_any_causal_model(name, folders, tmp_path, capsys):
+    build(name).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(folders["llama"]).save_pretrained(tmp_path)
+    assert generate(capsys, tmp_path, "--max-tokens", "3")[0] == greedy(tmp_path, [5, 9], 3, "cpu")
 
 
 def test_generate_follows_the_chat_template_and_stops_at_the_end(folders, tmp_path, capsys):

@@ -71,6 +71,7 @@ def test_python_examples(page, device, request, tmp_path, monkeypatch):
         if sign in text:
             request.getfixturevalue(fixture)
     (program := tmp_path / "examples.py").write_text(text, "utf-8")
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     monkeypatch.setitem(ops.available_providers, "mine", ops.FalchionProvider)  # so that it is removed afterwards
     assert runpy.run_path(str(program)).get("device", device) == device

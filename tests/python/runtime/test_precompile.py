@@ -7,21 +7,14 @@ import signal
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from subprocess import PIPE
-from types import SimpleNamespace
 
 import falchion as fc
-import huggingface_hub
 import pytest
-import safetensors
 import serving
 import torch
-from falchion._ops.kernel_set import KernelSet
 from falchion._ops.native import native
-from falchion.checkpoints._files import entries_of
 from falchion.cli import main
-from falchion.torch._model_needs import add_model
 from machines import Machine, needs_cc
 from tiny_models import KINDS, edited, write
 
@@ -166,29 +159,6 @@ def test_a_precompiled_model_generates_with_no_compiler(kind, format, models, tm
     folder = moved(tmp_path / "kernels")
     served = output_of(serve("generate", model, format, **NO_COMPILER, FALCHION_CACHE_DIR=str(folder)))
     assert json.loads(served) == serving.run_model(model, format, "cuda")
-
-
-def kernels_of(model):
-    add_model(needs := KernelSet(90), str(model), "nvfp4")
-    return needs.kernels
-
-
-def test_of_a_model_on_the_hub_only_small_files_and_headers_are_fetched(models, tmp_path, monkeypatch):
-    folder, expected, patterns = models["qwen3_moe"], kernels_of(models["qwen3_moe"]), []
-    (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
-    header = SimpleNamespace(tensors={entry.name: entry for entry in entries_of(folder / "model.safetensors")})
-
-    def download(model, allow_patterns, **options):
-        patterns.extend(allow_patterns)
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    metadata = SimpleNamespace(files_metadata={"model.safetensors": header})
-    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", lambda model, revision: metadata)
-    monkeypatch.delattr(safetensors, "safe_open")
-    assert kernels_of("someone/tiny") == expected
-    assert any("moe_count" in name for name, *_ in expected)
-    assert patterns and not any(Path("model.safetensors").match(pattern) for pattern in patterns)
 
 
 @needs_cc

@@ -1,0 +1,189 @@
+"""Falchion as one of transformers' quantizers, which is given each weight as it is loaded."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from falchion._ops.native import native
+from falchion._ops.tensors import Tensor
+from falchion.checkpoints._files import entries_of
+from falchion.checkpoints._rounding import Rounder, check_rounding
+from falchion.checkpoints._schemes import METHOD
+from falchion.checkpoints._weights import quantized_part
+from falchion.torch._modules import check_precision
+from falchion.torch._placement import Conversions
+from falchion.torch._recognition import Layer, Module
+from falchion.torch._saving import Saver, save_as_compressed_tensors
+from falchion.torch._selection import Weight, fused_groups, select, shapes_of, stored_stacked, stored_whole
+from falchion.torch._source import Source
+from falchion.torch._summary import summarise
+from falchion.torch._swap import convert, untie
+from falchion.torch._weight import PackedTensor
+
+
+@register_quantization_config(METHOD)
+class FalchionConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """As the `quantization_config` of transformers' `from_pretrained`, quantizes a dense model while it loads.
+
+    The layers and their values are those of `falchion quantize`, so a server can run what `save_pretrained` writes.
+    `ignore` has patterns for the layers to leave as they are.
+    """
+
+    __module__ = "falchion.torch"  # for pickles
+
+    # falchion.torch.from_pretrained packs some parameters itself. These are their formats.
+    _packed: Mapping[str, str] | None = None
+    _for_servers = True
+
+    def __init__(
+        self,
+        format: str | None = "nvfp4",
+        *,
+        precision: str = "exact",
+        ignore: str | Sequence[str] = (),
+        rounding: str = "up",
+        quant_method: str = METHOD,
+    ) -> None:
+        if format is not None:
+            check_rounding("FalchionConfig", format, rounding)
+        self.format, self.precision, self.rounding = format, check_precision("FalchionConfig", precision), rounding
+        self.ignore, self.quant_method = [ignore] if isinstance(ignore, str) else list(ignore), METHOD
+        if not all(isinstance(pattern, str) for pattern in self.ignore):
+            raise TypeError(f"FalchionConfig: ignore must hold patterns of names, but is {ignore!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_dict().items() if not key.startswith("_")}
+
+
+@register_quantizer(METHOD)
+class FalchionQuantizer(Saver):
+    """transformers fills its own modules, with packed matrices, and at the end they become Falchion's."""
+
+    def __init__(self, quantization_config: FalchionConfig, **_: Any) -> None:
+        super().__init__(quantization_config)
+        self._loading: _Loading | None = None
+
+    def _process_model_before_weight_loading(self, model: Module, checkpoint_files: Any = None, **_: Any) -> None:
+        # transformers hands over a checkpoint whose method it does not know, and would cast its codes to floats.
+        for file in (each for each in checkpoint_files or () if str(each).endswith(".safetensors")):
+            if part := quantized_part(entries_of(file)):
+                raise part.error("is quantized already: load this model with falchion.torch.from_pretrained")
+        self._loading = _Loading(model, self.quantization_config)
+
+    def param_needs_quantization(self, model: Module, param_name: str, **_: Any) -> bool:
+        return self._loading is not None and param_name in self._loading.bytes
+
+    def param_element_size(self, model: Module, param_name: str, param: Tensor) -> float:
+        size = self._loading.bytes.get(param_name) if self._loading else None
+        return float(size / max(param.numel(), 1) if size else param.element_size())
+
+    def get_quantize_ops(self) -> Any:
+        return self._loading
+
+    def _process_model_after_weight_loading(self, model: Module, **_: Any) -> Module:
+        if self._loading:
+            self.sources = self._loading.finish()
+        self._loading = None
+        save_as_compressed_tensors(model, self.sources)
+        return model
+
+
+class _Loading(ConversionOps):  # type: ignore[misc]
+    """The matrices that a server fuses share a global scale, so each stays dense until the last of them has come."""
+
+    def __init__(self, model: Module, config: FalchionConfig) -> None:
+        self._model, self._config, packed = model, config, config._packed or {}
+        self._layers = select(model, config.format, config.ignore, for_servers=config._for_servers)
+        self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
+        groups = fused_groups(model, self._layers) if config._for_servers else {}
+        conversions = Conversions(model)
+        self.bytes: dict[str, int] = {}
+        self._weights: dict[str, tuple[Layer, Weight]] = {}
+        self._partners: dict[object, list[str]] = {}
+        self._arrived: dict[str, Tensor] = {}
+        for layer in self._layers:
+            for key, shape in shapes_of(layer).items():
+                name, source = f"{layer.name}.{key}", layer.sources[key]
+                if format := packed.get(name) or (config.format if layer.reason is None else None):
+                    self.bytes[name] = native.packed_bytes(shape, format)
+                if name in packed or not format:
+                    continue
+                if layer.kind == "experts":
+                    weight = stored_stacked(name, source, conversions.by_expert(name), shape[0], shared=True)
+                else:
+                    renamed = config._for_servers and conversions.saved_name(layer.name) != layer.name
+                    weight = stored_whole(
+                        layer.name, name, source, groups.get(layer.name), model.dtype if renamed else None
+                    )
+                self._weights[name] = layer, weight
+                self._partners.setdefault(weight.matrices[0].group or name, []).append(name)
+
+    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        results = {}
+        for name, tensor in input_dict.items():
+            results[name] = tensor = tensor[0] if isinstance(tensor, list) else tensor
+            if name in self._weights and tensor.shape == self._shapes[name]:
+                # A tensor that is mapped from a file may start at any byte.
+                self._arrived[name] = tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+                partners = self._partners[self._weights[name][1].matrices[0].group or name]
+                if all(each in self._arrived for each in partners):
+                    results |= self._quantized(partners)
+        return results
+
+    def finish(self) -> dict[str, dict[str, Source]]:
+        """Converts the modules, and gives the layouts that they had."""
+        for partners in self._partners.values():  # a checkpoint may lack some
+            for name, weight in self._quantized([each for each in partners if each in self._arrived]).items():
+                setattr(self._weights[name][0].module, name.rpartition(".")[2], weight)
+        for name, parameter in self._model.named_parameters():  # which transformers 5.17 leaves to a quantizer
+            if not isinstance(parameter, PackedTensor) and parameter.shape != self._shapes.get(name, parameter.shape):
+                needed = tuple(self._shapes[name])
+                raise ValueError(f"{name} is stored with shape {tuple(parameter.shape)}, but the model needs {needed}")
+
+        taken = [layer for layer in self._layers if self._is_taken(layer)]
+        if self._config.format:
+            summarise(self._layers).log()
+        untie(self._model, [layer for layer in taken if layer.reason is None])
+        # Kernels from the hub, which newer releases choose by default, read the dense experts' own parameters.
+        has_kernels = self._model.use_kernels and hasattr(self._model, "reset_kernels")
+        if has_kernels and any(layer.kind == "experts" for layer in taken):
+            self._model.reset_kernels()
+        for layer in taken:
+            if "_old_forward" not in vars(layer.module):  # accelerate's hook, which stays
+                vars(layer.module).pop("forward", None)
+            convert(layer, precision=self._config.precision)
+        return {name: layer.sources for layer in taken for name in layer.names if layer.sources}
+
+    def _quantized(self, names: Sequence[str]) -> dict[str, Tensor]:
+        dense = {name: self._arrived.pop(name) for name in names}
+        matrices = [matrix for name in names for matrix in self._weights[name][1].matrices]
+        rounder = Rounder(matrices, str(self._config.format), self._config.rounding, dense.__getitem__, _NotFinite)
+        try:
+            weights = {name: self._weights[name][1].joined(lambda each: rounder.quantized(each)[0]) for name in names}
+        except _NotFinite as error:
+            for name in names:
+                self._weights[name][0].reason = " ".join(error.args)
+            return {}
+        return {name: PackedTensor(weight, dense[name].dtype) for name, weight in weights.items()}
+
+    def _is_taken(self, layer: Layer) -> bool:
+        """Also settles the layer's reason."""
+        held = [getattr(layer.module, key) for key in layer.matrices]
+        is_offloaded = any(each.is_meta for each in layer.module.parameters(recurse=False))
+        if any(isinstance(each, PackedTensor) for each in held):
+            if is_offloaded and any(each.name != key or each.transposed for key, each in layer.sources.items()):
+                raise ValueError(f"the device map offloads {layer.name}, but of quantized layers only nn.Linear can be")
+            layer.reason = None
+            return True
+        if layer.kind == "norm":
+            return layer.reason is None
+        if self._config.format:
+            layer.reason = layer.reason or ("offloaded to disk" if is_offloaded else "not in the checkpoint")
+        return layer.kind == "experts" and not is_offloaded
+
+
+class _NotFinite(ValueError):
+    pass

@@ -1,0 +1,212 @@
+"""A model's tensors and quantization config as compressed-tensors, for transformers' `save_pretrained` to write."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+import transformers
+from transformers.quantizers import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from falchion._ops.formats import FORMATS
+from falchion._ops.numeric import spelling_of
+from falchion._ops.packed import unpack_plain
+from falchion._ops.quantized import QuantizedTensor
+from falchion._ops.tensors import Tensor
+from falchion.checkpoints._compressed import Encoder, Kind, Written, block_of
+from falchion.checkpoints._plan import HEAD
+from falchion.checkpoints._schemes import METHOD
+from falchion.torch._hollow import initialized_by_name
+from falchion.torch._modules import Experts, Linear
+from falchion.torch._placement import Conversions
+from falchion.torch._recognition import Module
+from falchion.torch._source import Source
+from falchion.torch._stacking import unstack_experts
+from falchion.torch._weight import PackedTensor
+
+Sources: TypeAlias = Mapping[str, Mapping[str, Source]]
+"""By a module's name, the layouts that its parameters had before it became ours."""
+
+
+class Saver(HfQuantizer):  # type: ignore[misc]
+    """`save_pretrained` asks a model's quantizer what to write. Pickles name this class."""
+
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: Any = None, sources: Sources | None = None) -> None:
+        super().__init__(quantization_config or QuantizationConfigMixin(METHOD), pre_quantized=False)
+        self.sources = sources or {}
+
+    def is_serializable(self, **_: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Module) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is saved
+            return None, {}
+        return _state_to_save(model, self.sources), {}
+
+
+def save_as_compressed_tensors(model: Module, sources: Sources | None = None) -> None:
+    """From now on, for each transformers model in `model`."""
+    for name, owner in model.named_modules():
+        if isinstance(owner, transformers.PreTrainedModel) and getattr(owner, "hf_quantizer", None) is None:
+            within = {key.removeprefix(f"{name}."): value for key, value in (sources or {}).items()}
+            owner.hf_quantizer = Saver(sources=within)
+
+
+def kind_of(model: Module, conversions: Conversions, name: str, matrices: Mapping[str, Source]) -> Kind:
+    if "weight" in matrices:
+        return Kind.TRANSPOSED if matrices["weight"].transposed else Kind.LINEAR
+    if model.config.model_type.startswith("llama4"):
+        return Kind.LISTED_EXPERTS
+    return Kind.JOINED_EXPERTS if all(conversions.joins(f"{name}.{key}") for key in matrices) else Kind.STACKED_EXPERTS
+
+
+def dense_layer(model: Module, conversions: Conversions, name: str, names: Sequence[str]) -> Written | None:
+    """For the ignore list, if a runtime might take the module for one that is quantized."""
+    module = model.get_submodule(name)
+    stacks = {key: Source(key) for key, each in module.named_parameters(recurse=False) if each.ndim == 3}
+    if "down_proj" in stacks:
+        return Written(tuple(names), None, kind_of(model, conversions, name, stacks))
+    return Written(tuple(names)) if getattr(module._parameters.get("weight"), "ndim", 0) == 2 else None
+
+
+def spellings(model: Module, *names: str) -> tuple[str, ...]:
+    """A checkpoint of a bare model also loads into one with a head, under that one's prefix, and the other way."""
+    prefix = f"{model.base_model_prefix}."
+    others = (prefix + name if model.base_model is model else name.removeprefix(prefix) for name in names[:1])
+    return tuple(dict.fromkeys((*names, *(others if model.base_model_prefix else ()))))
+
+
+def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
+    """Under the model's names, which transformers turns back into the checkpoint's. It also sets the model's config."""
+    conversions = Conversions(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    ours = {
+        name: _sources_of(name, module, known)
+        for name, module in modules.items()
+        if isinstance(module, Linear | Experts)
+    }
+    layers: dict[str, Written] = {}
+    for name, module in modules.items():
+        names = spellings(model, name, conversions.saved_name(name))
+        if name in ours:
+            layers[name] = _our_layer(model, conversions, name, names, module, ours[name])
+        elif layer := dense_layer(model, conversions, name, names):
+            layers[name] = layer
+    is_quantized = any(layer.format for layer in layers.values())
+    for name in layers.keys() & initialized_by_name(model) if is_quantized else ():
+        layers[name] = dataclasses.replace(layers[name], initialized_by_name=True)
+    layers.setdefault(HEAD, Written((HEAD,)))
+    encoder = Encoder(list(layers.values()), model.config.model_type, spelling_of(model.dtype))
+
+    state: dict[str, Tensor] = {}
+    for name, module in modules.items():
+        layer = layers.get(name)
+        listed = is_quantized and layer is not None and layer.kind is Kind.LISTED_EXPERTS
+        if layer and name in ours:
+            state.update(_our_tensors(encoder, conversions, name, module, ours[name], layer.format))
+        else:
+            module._save_to_state_dict(state, f"{name}." if name else "", False)
+        for key in ("gate_up_proj", "down_proj") if listed else ():
+            if (stack := state.pop(f"{name}.{key}", None)) is not None:
+                halves = (half.contiguous() for matrix in stack.mT for half in matrix.chunk(1 + (key != "down_proj")))
+                apart = conversions.by_expert(f"{name}.{key}").layers(len(stack))
+                state.update({f"{each}.weight": half for each, half in zip(apart, halves, strict=True)})
+
+    vars(model.config).pop("quantization_config", None)
+    if is_quantized:
+        model.config.quantization_config = encoder.config(spelling_of(model.dtype))
+        for note in (*encoder.notes, *_unshared(state)):
+            logging.getLogger("falchion").warning("save_pretrained: %s", note)
+    return state
+
+
+def _sources_of(name: str, module: Module, known: Sources) -> Mapping[str, Source]:
+    sources = known.get(name) or module._sources
+    is_plain = isinstance(module, Linear) and module.activation is None
+    if module._split is not None or not (sources or is_plain):
+        raise ValueError(
+            f"save_pretrained: transformers has no layer that computes what {name} does; save a state_dict"
+        )
+    return sources or {"weight": Source("weight")}
+
+
+def _our_layer(
+    model: Module,
+    conversions: Conversions,
+    name: str,
+    names: tuple[str, ...],
+    module: Module,
+    sources: Mapping[str, Source],
+) -> Written:
+    """It is saved dense if a part of it is, as after an adapter was merged."""
+    matrices = {key: source for key, source in sources.items() if not source.is_bias}
+    weights = [getattr(module, source.name) for source in matrices.values()]
+    if any(weight.is_meta for weight in weights):
+        raise ValueError(f"save_pretrained: {name} is offloaded, or on the meta device")
+    kind = kind_of(model, conversions, name, matrices)
+    if not all(isinstance(each, PackedTensor) for each in weights) or any(
+        conversions.rearranges(f"{name}.{key}") for key in matrices
+    ):
+        return Written(names, None, kind)
+    turns = [len(conversions.by_expert(f"{name}.{key}").leaves) if key != "weight" else 1 for key in matrices]
+    format = _format_for(name, weights, turns)
+    return Written(names, format, kind, all(weight.shape[-1] % block_of(format) == 0 for weight in weights))
+
+
+def _format_for(name: str, weights: Sequence[PackedTensor], turns: Sequence[int]) -> str:
+    """One for all of a layer's matrices. Interleaving gave gate and up a scale for each row, which may be undone."""
+    formats = [weight.format for weight in weights]
+    by_row = next(each for each, info in FORMATS.items() if info == FORMATS[formats[-1]]._replace(block_rows=1))
+    if not set(formats) <= {formats[-1], by_row}:
+        raise ValueError(f"save_pretrained: {name} has {' and '.join(formats)}, but other runtimes need one format")
+    if by_row == formats[-1] or len(weights) == 1:
+        return formats[-1]
+    apart = (
+        unstack_experts(unpack_plain(weight.packed), count, formats[-1])
+        for weight, count in zip(weights, turns, strict=True)
+    )
+    return formats[-1] if all(matrix.format == formats[-1] for each in apart for matrix in each) else by_row
+
+
+def _our_tensors(
+    encoder: Encoder,
+    conversions: Conversions,
+    name: str,
+    module: Module,
+    sources: Mapping[str, Source],
+    format: str | None,
+) -> Iterator[tuple[str, Tensor]]:
+    """One weight at a time is unpacked, and its codes go to the CPU."""
+    held = {key: each.detach() for key, each in module.named_parameters(recurse=False)}
+    for key, source in sources.items():
+        weight, parameter = held.pop(source.name), f"{name}.{key}"
+        if format is None or source.is_bias:
+            dense = weight.dequantize().cpu() if isinstance(weight, PackedTensor) else weight
+            yield parameter, source.restored(dense.cpu() if source.halves or source.transposed else dense).contiguous()
+        elif key == "weight" or encoder.has_gpt_oss_layout:
+            yield from encoder.tensors(name if key == "weight" else parameter, unpack_plain(weight.packed)).items()
+        else:
+            names = conversions.by_expert(parameter)
+            matrices: Iterator[QuantizedTensor] = unstack_experts(
+                unpack_plain(weight.packed), len(names.leaves), format
+            )
+            for each, q in zip(names.layers(len(weight)), matrices, strict=True):
+                yield from encoder.tensors(each, q).items()
+    yield from ((f"{name}.{key}", tensor) for key, tensor in held.items())
+
+
+def _unshared(state: Mapping[str, Tensor]) -> list[str]:
+    for name, scale in state.items():
+        for first, second in (("q_proj", "k_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key")):
+            ending = f".{first}.weight_global_scale"
+            partner = state.get(f"{name.removesuffix(ending)}.{second}.weight_global_scale")
+            if name.endswith(ending) and partner is not None and not torch.equal(scale, partner):
+                return [
+                    f"{first} and {second} have different global scales, which vLLM's own kernels misread. "
+                    "To serve a model with those, load it with FalchionConfig, or write it with `falchion quantize`."
+                ]
+    return []

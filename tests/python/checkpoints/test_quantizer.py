@@ -1,0 +1,200 @@
+"""FalchionConfig in transformers' from_pretrained, and what save_pretrained writes."""
+
+import json
+import pickle
+
+import falchion as fc
+import falchion.torch as ft
+import pytest
+import torch
+import transformers
+from checkpoint_files import same_bytes
+from falchion.checkpoints._reader import Checkpoint
+from falchion.cli import main
+from falchion.torch._stacking import stack_experts, unstack_experts
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny_models import ARCHITECTURES, build, edited, error, output
+
+# transformers has no layout for these layers when they are quantized, or fails on the model in 4 bits.
+REFUSED = {"gpt2": "Conv1D", "gpt_oss": "experts", "granitemoe": "experts"}
+ONLY_IN_8_BITS = "t5", "falcon"
+Q = "model.layers.0.self_attn.q_proj"
+
+
+def load(model_class, folder, format="nvfp4", *, ignore=(), **options):
+    return model_class.from_pretrained(folder, quantization_config=ft.FalchionConfig(format, ignore=ignore), **options)
+
+
+def assert_same_bits(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    assert a.keys() == b.keys()
+    assert [name for name in a if a[name].shape != b[name].shape or not same_bytes(a[name].cpu(), b[name].cpu())] == []
+
+
+def assert_transformers_agrees(model_class, folder, ours, name):
+    theirs, report = model_class.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    output(theirs, name)  # which dequantizes it, to BF16
+    # In FP32, where the two make the same choices of experts. Quantizing these models moves them by 0.05 or more.
+    assert error(*(output(torch.nn.Module.float(each), name) for each in (theirs, ours))) < 0.02
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    build("llama").save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_each_architecture_loads_saves_and_loads_again(name, tmp_path):
+    format = "fp8_row" if name in ONLY_IN_8_BITS else "mxfp4"
+    (dense := build(name, torch.bfloat16)).save_pretrained(tmp_path / "dense")
+    model = load(type(dense), tmp_path / "dense", format)
+    assert any(isinstance(module, ft.Linear) for module in model.modules())
+    assert not [
+        key
+        for key, each in model.named_parameters()
+        if "experts" in key and type(each) is torch.nn.Parameter and each.ndim == 3
+    ]
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(again := ft.from_pretrained(tmp_path / "saved", device="cpu"), model)
+    assert type(again) is type(dense) and torch.equal(output(again, name), output(model, name))
+
+    assert main(["quantize", str(tmp_path / "dense"), "--format", format, "-o", str(tmp_path / "cli")]) == 0
+    if name == "gpt_oss":  # in its own layout
+        assert_transformers_agrees(type(dense), tmp_path / "cli", ft.from_pretrained(tmp_path / "cli"), name)
+    else:
+        assert_same_files(tmp_path / "cli", tmp_path / "saved")
+    if name in REFUSED:
+        with pytest.raises(ValueError, match=f"transformers misreads.*{REFUSED[name]}"):
+            type(dense).from_pretrained(tmp_path / "saved")
+    else:
+        assert_transformers_agrees(type(dense), tmp_path / "saved", again, name)
+
+
+def assert_same_files(first, second):
+    first, second = Checkpoint(first), Checkpoint(second)
+    assert first.entries.keys() == second.entries.keys()
+    for key in first.entries:  # transformers widens some of a router's
+        assert torch.equal(*(each._read(each.entries[key]).float() for each in (first, second))), key
+    written = [each.source.config["quantization_config"] for each in (first, second)]
+    assert written[0] | {"ignore": set(written[0]["ignore"])} == written[1] | {"ignore": set(written[1]["ignore"])}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor"])
+@pytest.mark.parametrize("way", ["quantize_", "FalchionConfig", "from_pretrained"])
+def test_every_way_to_quantize_saves_the_same_values(way, format, tmp_path, device):
+    model = build("mixtral", hidden_size=128, intermediate_size=256, num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "dense")
+    if way == "quantize_":
+        ft.quantize_(model.to(device), format)
+    elif way == "FalchionConfig":
+        model = load(type(model), tmp_path / "dense", format, device_map=device)
+    else:
+        model = ft.from_pretrained(tmp_path / "dense", format, device=device)
+    model.save_pretrained(tmp_path / "saved", max_shard_size="100KB")
+    again = ft.from_pretrained(tmp_path / "saved", device=device)
+    for (name, ours), theirs in zip(model.named_parameters(), again.parameters(), strict=True):
+        assert type(ours) is type(theirs) and torch.equal(ours + 0, theirs + 0), name
+    if way != "quantize_":  # whose gate and up share their scales
+        assert_same_bits(again, model)
+
+
+def test_after_quantize_transformers_reads_the_same_values(tmp_path, caplog):
+    ft.quantize_(model := build("qwen3", torch.bfloat16), "nvfp4")
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
+    assert "different global scales, which vLLM" in caplog.text
+    assert_same_bits(again := ft.from_pretrained(tmp_path, device="cpu"), model)
+    assert_transformers_agrees(type(model), tmp_path, again, "qwen3")
+
+
+@pytest.mark.parametrize("name", ["gemma3", "nemotron_h"])
+def test_fp8_in_a_model_whose_tensors_transformers_renames(name, tmp_path):
+    (dense := build(name, torch.bfloat16)).save_pretrained(tmp_path / "dense")
+    load(type(dense), tmp_path / "dense", "fp8_row").save_pretrained(tmp_path / "saved")
+    assert main(["quantize", str(tmp_path / "dense"), "--format", "fp8_row", "-o", str(tmp_path / "cli")]) == 0
+    assert_same_files(tmp_path / "cli", tmp_path / "saved")
+    assert_transformers_agrees(type(dense), tmp_path / "cli", ft.from_pretrained(tmp_path / "cli", device="cpu"), name)
+
+
+@pytest.mark.parametrize("name", ["llama4_text", "mixtral", "gpt_oss"])
+def test_dense_experts_are_saved_as_transformers_wants_them(name, tmp_path):
+    (dense := build(name, torch.bfloat16)).save_pretrained(tmp_path / "dense")
+    ft.from_pretrained(tmp_path / "dense", device="cpu").save_pretrained(tmp_path / "plain")
+    assert_same_bits(type(dense).from_pretrained(tmp_path / "plain"), dense)
+    assert "quantization_config" not in json.loads((tmp_path / "plain" / "config.json").read_bytes())
+    (model := load(type(dense), tmp_path / "dense", ignore=["experts"])).save_pretrained(tmp_path / "saved")
+    assert main(["quantize", str(tmp_path / "dense"), "--ignore", "experts", "-o", str(tmp_path / "cli")]) == 0
+    for folder in (tmp_path / "saved", tmp_path / "cli"):
+        assert_same_bits(again := ft.from_pretrained(folder, device="cpu"), model)
+        assert_transformers_agrees(type(dense), folder, again, name)
+
+
+def test_mixed_formats_and_a_merged_layer(tmp_path):
+    ft.quantize_(model := build("llama", torch.bfloat16), "fp8_row", lambda _, name: "self_attn" in name)
+    ft.quantize_(model, "mxfp4")
+    model.model.layers[0].mlp.down_proj.weight.data += 0.01
+    model.save_pretrained(tmp_path)
+    assert_same_bits(again := ft.from_pretrained(tmp_path, device="cpu"), model)
+    assert_transformers_agrees(type(model), tmp_path, again, "llama")
+
+
+def test_fused_layers_share_a_global_scale_and_wait_for_no_other(llama, monkeypatch):
+    from falchion.torch._quantizer import _Loading
+
+    convert, held = _Loading.convert, []
+    monkeypatch.setattr(
+        _Loading, "convert", lambda self, *a, **k: (convert(self, *a, **k), held.append(len(self._arrived)))[0]
+    )
+    attention = load(transformers.AutoModelForCausalLM, llama).model.layers[0].self_attn
+    q, k, v, o = (fc.unpack(getattr(attention, f"{each}_proj").weight).global_scale for each in "qkvo")
+    assert q == k == v != o and max(held) == 2
+
+
+def test_a_device_map_counts_packed_bytes(llama):
+    from transformers.integrations.accelerate import compute_module_sizes
+
+    with torch.device("meta"):
+        hollow = build("llama")
+    quantizer = transformers.quantizers.AutoHfQuantizer.from_config(ft.FalchionConfig("mxfp4"))
+    quantizer.preprocess_model(hollow)
+    model = load(transformers.AutoModelForCausalLM, llama, "mxfp4", device_map="auto")
+    assert compute_module_sizes(hollow, quantizer)[0][Q] == model.get_submodule(Q).weight.nbytes
+
+
+def test_a_new_head_stays_dense_and_trains(llama):
+    model = load(transformers.AutoModelForSequenceClassification, llama, num_labels=3)
+    model(torch.tensor([[5, 6]])).logits.sum().backward()
+    assert type(model.score) is torch.nn.Linear and model.score.weight.grad.abs().sum() > 0
+
+
+def test_checkpoints_that_do_not_suit(llama, tmp_path, caplog):
+    def changed(name, tensors, **settings):
+        folder = edited(llama, tmp_path / name, lambda stored: stored.update(tensors), **settings)
+        return load(transformers.AutoModelForCausalLM, folder)
+
+    codes = {f"{Q}.weight": torch.ones(64, 64).to(torch.float8_e4m3fn), f"{Q}.weight_scale": torch.ones(())}
+    with pytest.raises(ValueError, match=f"{Q}.weight in .* is quantized already"):
+        changed("codes", codes)
+    with pytest.raises((ValueError, RuntimeError), match=r"q_proj.weight is stored with shape|ignore_mismatched_sizes"):
+        changed("shape", {f"{Q}.weight": torch.ones(32, 64)})
+    assert type(changed("nan", {f"{Q}.weight": torch.full((64, 64), torch.nan)}).get_submodule(Q)) is torch.nn.Linear
+    assert f"{Q}.weight holds NaN or Inf" in caplog.text
+    with pytest.raises(ValueError, match=r"^FalchionConfig: .*int3"):
+        ft.FalchionConfig("int3")
+
+
+@given(
+    st.sampled_from(["nvfp4", "mxfp4", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor"]),
+    st.integers(1, 3),
+    st.integers(1, 2),
+    st.sampled_from([1, 2, 3, 130]),
+)
+def test_unstacking_gives_back_what_was_stacked(format, experts, turns, rows):
+    matrices = [fc.quantize(torch.randn(rows, 160) * (1 + each), format) for each in range(experts * turns)]
+    for got, expected in zip(
+        unstack_experts(stack_experts(matrices, experts, turns), turns, format), matrices, strict=True
+    ):
+        assert got.format == format and same_bytes(got.data, expected.data)
+        assert torch.equal(fc.dequantize(got), fc.dequantize(expected))
