@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import falchion as fc
+import falchion.torch as ft
 from falchion._ops.tensors import Tensor
 from falchion.bench._measurement import Measurement, check
 from falchion.bench._timing import race
@@ -28,6 +29,12 @@ def calls(device: str) -> Iterator[Measurement]:
     check("linear", ours(), x.float() @ fc.dequantize(q).T, 4e-3)
     entrants = {"falchion": [ours] * _CALLS, "PyTorch": [partial(torch.mm, x, dense.T)] * _CALLS}
     yield Measurement((1, *dense.shape), race(entrants, on_gpu=False, rounds=31), "linear")
+
+    with torch.no_grad():
+        layer, theirs = ft.Linear(q), torch.nn.Linear(256, 256, bias=False, device=device, dtype=torch.bfloat16)
+        entrants = {"falchion": [partial(layer, x)] * _CALLS, "PyTorch": [partial(theirs, x)] * _CALLS}
+        times = race(entrants, on_gpu=False, rounds=31)
+    yield Measurement((1, *dense.shape), times, "Linear module")
 
 
 def compiled_calls(device: str) -> Iterator[Measurement]:

@@ -1,7 +1,7 @@
 """A whole Llama with random weights: quantized projections beside BF16 ones, and the same code otherwise."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -97,6 +97,14 @@ def _models(shape: _Shape, device: str, format: str) -> tuple[Module, Module]:
         if isinstance(module, Linear):
             weights[f"{name}.weight"].copy_(fc.dequantize(fc.unpack(module.weight), torch.bfloat16))
     return dense, quantized
+
+
+def shortened_models(device: str, format: str, layers: int) -> tuple[Module, Module, Tensor]:
+    """The two models and a prompt. The vocabulary shrinks with the layers, so that the head keeps its share."""
+    whole = _SHAPES[device]
+    layers = min(layers, whole.layers)
+    shape = replace(whole, layers=layers, vocabulary=whole.vocabulary * layers // whole.layers)
+    return *_models(shape, device, format), torch.randint(shape.vocabulary, (1, shape.prefill), device=device)
 
 
 def _random(name: str, hollow: Tensor, device: str) -> Tensor:

@@ -118,15 +118,16 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=[*USUAL_SUITES, "compiled", "plans", "portable", "model", "perplexity", "first_call"],
+        choices=[*USUAL_SUITES, "compiled", "plans", "portable", "model", "lora", "perplexity", "first_call"],
         help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
-        "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, perplexity "
-        "scores --model in each format, and first_call times new processes (default: all but those five)",
+        "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, lora a "
+        "step of fine-tuning it, perplexity scores --model in each format, and first_call times new processes "
+        "(default: all but those six)",
     )
     bench.add_argument(
         "--format",
         type=_format(),
-        help="for linear, plans, model and first_call (default: nvfp4), and for fused, quantize and perplexity "
+        help="for linear, plans, model, lora and first_call (default: nvfp4), and for fused, quantize and perplexity "
         "(default: several)",
     )
     bench.add_argument(

@@ -16,7 +16,7 @@ from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
 
 # The suites that give figures, and what differs between a figure's values.
-_VARIED = {"model": "weights", "perplexity": "weights", "first_call": "cache"}
+_VARIED = {"model": "weights", "lora": "weights", "perplexity": "weights", "first_call": "cache"}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -42,10 +42,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _figures(suite: str, arguments: argparse.Namespace, device: str) -> Iterator[Figure]:
     if suite == "first_call":
         return _first_call.first_calls(device, arguments.format or "nvfp4", arguments.shapes, arguments.tokens)
-    from falchion.bench import _model, _perplexity  # which alone need transformers
+    from falchion.bench import _lora, _model, _perplexity  # which alone need transformers
 
     if suite == "model":
         return _model.model(device, arguments.format or "nvfp4")
+    if suite == "lora":
+        return _lora.lora(device, arguments.format or "nvfp4")
     return _perplexity.perplexity(device, arguments.model, arguments.format)
 
 

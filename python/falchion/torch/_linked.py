@@ -41,17 +41,18 @@ class Linked(torch.Tensor):  # type: ignore[misc]
                 else result
             )
 
-    def plain(self) -> Tensor:
-        return self.as_subclass(torch.Tensor)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().__reduce_ex__(protocol)
+        return unlinked(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
     def __repr__(self, **_: Any) -> str:
-        return repr(self.plain())
+        return repr(unlinked(self))
+
+
+def unlinked(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if isinstance(value, Linked) else value
 
 
 def _linked(tensor: Tensor, pass_on: Callable[[], None]) -> Tensor:

@@ -71,9 +71,12 @@ class Linear(PackedModule, torch.nn.Linear):  # type: ignore[misc]
             input = for_autocast(input)
         if self._split is not None:
             return self._split.forward(self, input)
-        w = self.weight
-        w = w.packed if type(w) is PackedTensor and not _is_exporting() else packed_in(w)
-        return linear(input, w, self.bias, activation=self.activation, precision=self.precision)
+        own = self._parameters  # to read one as an attribute takes a microsecond
+        if type(w := own.get("weight")) is PackedTensor and "bias" in own and not _is_exporting():
+            w, bias = w.packed, own["bias"]
+        else:
+            w, bias = packed_in(self.weight), self.bias
+        return linear(input, w, bias, activation=self.activation, precision=self.precision)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

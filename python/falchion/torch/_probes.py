@@ -36,6 +36,13 @@ def norm_offset(module: Any, eps: float) -> float | None:
         return None
 
 
+def result_type(norm: Any) -> Any:
+    """For BF16 input and an FP32 weight."""
+    with _probing():
+        weight = _normal(len(norm.weight))
+        return getattr(_run(norm, weight[None].bfloat16(), weight=weight), "dtype", None)
+
+
 def is_linear(module: Any) -> bool:
     with _probing():
         x, weight, bias = _normal(2, 3, 8), _normal(4, 8), None if module.bias is None else _normal(4)

@@ -61,9 +61,12 @@ def recognise(model: Module, format: str | None, filter: Filter | None = None) -
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
     owners = Counter(id(parameter) for module in names for parameter in module.parameters(recurse=False))
+    has_halves = any(parameter.itemsize == 2 for parameter in model.parameters())
     layers = [Layer(found, module) for module, found in names.items()]
     for layer in layers:
         identify(layer)
+        if layer.kind == "norm" and has_halves and _widens(layer.module):
+            layer.kind, layer.reason = None, VECTORS
         if layer.reason is None:
             layer.reason = _unwanted(model, layer, filter, owners)
         if layer.reason is None:
@@ -165,6 +168,11 @@ def _norm(layer: Layer) -> None:
         layer.kind, layer.settings = "norm", {"width": len(module.weight), "eps": eps, "weight_offset": offset}
 
 
+def _widens(norm: Module) -> bool:
+    """Whether it is kept in FP32 and gives that type for 16-bit input too, on which the next layer may rely."""
+    return _is_transformers(norm) and norm.weight.dtype == torch.float32 and _probes.result_type(norm) != torch.bfloat16
+
+
 def _unwanted(model: Module, layer: Layer, filter: Filter | None, owners: Counter[int]) -> str | None:
     places = [place for name in layer.names for place in _places(model, name)]
     # PEFT's layers name the children that they add, and so do its wrappers of modules that are trained whole.
@@ -178,7 +186,11 @@ def _unwanted(model: Module, layer: Layer, filter: Filter | None, owners: Counte
         return TIED
     if any(child in _ROUTERS and hasattr(parent, "experts") for parent, child in places):
         return ROUTER
-    if any(isinstance(parent, nn.TransformerEncoderLayer) for parent, _ in places):
+    if any(_is_transformers(parent) and type(parent).__name__.endswith(("Router", "Gating")) for parent, _ in places):
+        return ROUTER
+    if any(
+        isinstance(model.get_submodule(name.rpartition(".")[0]), nn.TransformerEncoderLayer) for name in layer.names
+    ):
         return "read by PyTorch's fused encoder layer"
     return None
 

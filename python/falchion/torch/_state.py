@@ -1,6 +1,7 @@
 """How a module moves, saves and loads its packed weights. Its state holds them in the plain layouts."""
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,7 +12,7 @@ import torch
 from falchion._ops.packed import PackedWeight, pack, unpack_plain
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import Tensor
-from falchion.torch._linked import Linked
+from falchion.torch._linked import Linked, unlinked
 from falchion.torch._source import Source
 from falchion.torch._weight import WIDE, PackedTensor
 
@@ -120,7 +121,7 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
             return {}
         found = {}
         for key, source in sources.items():
-            stored, ours = state.pop(prefix + key), self._parameters[source.name]
+            stored, ours = unlinked(state.pop(prefix + key)), self._parameters[source.name]
             shape = source.shape(ours)
             if not (torch.is_tensor(stored) and stored.is_floating_point() and stored.shape == shape):
                 raise ValueError(
@@ -150,6 +151,21 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
             elif key in state and getattr(state[key], "shape", None) != parameter.shape:
                 raise ValueError(f"{key} must have shape {tuple(parameter.shape)}, but is {_describe(state[key])}")
         return found
+
+
+def _entry(key: str) -> property:
+    def read(module: PackedModule) -> Tensor:
+        module._save_to_state_dict(state := {}, "", False)
+        if key not in state:
+            raise AttributeError(key)
+        return state[key]
+
+    return property(read)
+
+
+# torch.distributed.checkpoint's get_model_state_dict looks up each key of the state as an attribute.
+for _name, _suffix in itertools.product(("weight", "gate_up", "down"), filter(None, _SUFFIXES.values())):
+    setattr(PackedModule, _name + _suffix, _entry(_name + _suffix))
 
 
 def dtype_beside(*others: Any) -> Any:
@@ -218,9 +234,8 @@ def _quantized(key: str, format: str, parts: Mapping[str, Any]) -> QuantizedTens
     for part, value in parts.items():
         if not torch.is_tensor(value):
             raise TypeError(f"{key}{_SUFFIXES[part]} must be a tensor, but is {type(value).__name__}")
-    plain = {part: value.plain() if isinstance(value, Linked) else value for part, value in parts.items()}
     try:
-        return QuantizedTensor(format=format, **plain)
+        return QuantizedTensor(format=format, **{part: unlinked(value) for part, value in parts.items()})
     except (TypeError, ValueError) as error:
         raise ValueError(f"{key} is not {format}: {error}") from None
 

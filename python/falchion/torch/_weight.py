@@ -61,9 +61,11 @@ class PackedTensor(_Dequantizing, Holder):
 
     __module__ = "falchion.torch"  # for pickles
     _is_param = True
+    _is_hf_initialized = True  # or transformers might fill it with random values
 
     packed: PackedWeight
     _alias_of: "PackedTensor | None" = None
+    _is_copy = False
 
     def __new__(cls, weight: Any, dtype: DType | None = None, **_: Any) -> "PackedTensor":
         """`weight` is a QuantizedTensor, a PackedWeight, or one of these, with which tools rebuild a parameter."""
@@ -108,18 +110,23 @@ class PackedTensor(_Dequantizing, Holder):
         return PackedTensor, ((unpack_plain if self.is_meta else unpack)(self.packed), self.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedTensor":
-        return self.mapped(torch.clone)
+        copy = self.mapped(torch.clone)
+        copy._is_copy = True
+        return copy
 
     def mapped(self, change: Callable[[Tensor], Tensor], dtype: DType | None = None) -> "PackedTensor":
         """With the function's result for the codes and for each other part."""
         with torch.inference_mode(False):
             return PackedTensor(self.packed._map(change), dtype or self.dtype)
 
-    # It stays frozen when a whole model is told to train.
-    requires_grad = property(_requires_grad.__get__, lambda self, _: None)
-
-    def requires_grad_(self, requires_grad: bool = True) -> "PackedTensor":
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """It stays frozen when a whole model is told to train. But PEFT trains a head by telling a deep copy to."""
+        if requires_grad and self._is_copy:
+            self._become(self.dequantize())
+            return self.requires_grad_()
         return self
+
+    requires_grad = property(_requires_grad.__get__, requires_grad_)
 
     @property
     def data(self) -> Tensor:

@@ -203,6 +203,7 @@ def test_bench(run, device):
         *(("quantize", format) for format in native.formats()),
         ("host", "rms_norm"),
         ("host", "linear"),
+        ("host", "Linear module"),
         ("linear", "nvfp4"),
         *(("gemm", case) for case in FEW_TOKEN_CASES),
         ("grouped", "bf16 x mxfp4"),

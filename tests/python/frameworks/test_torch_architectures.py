@@ -139,6 +139,13 @@ def test_a_norm_is_swapped_only_if_ours_computes_the_same(name, norm, offset):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_norm_that_is_kept_in_fp32_still_gives_fp32():
+    model = build("mistral", torch.bfloat16)
+    model.model.norm.float(), model.lm_head.float()
+    ft.quantize_(model, "mxfp8", lambda _, key: key != "lm_head")
+    assert model(**inputs("mistral")).logits.dtype == torch.float32
+
+
 def test_the_summary(caplog):
     model = nn.ModuleDict(
         {"a": nn.Linear(32, 32, False), "b": nn.Embedding(8, 32), "c": nn.Conv1d(32, 24, 1, bias=False)}

@@ -1,12 +1,14 @@
 """PEFT's and diffusers' adapters on quantized weights."""
 
 import copy
+import json
 
 import falchion.torch as ft
 import peft
 import pytest
 import torch
 import transformers
+from falchion.cli import main
 from tiny_models import TOKENS, build, error, output
 from torch import nn
 
@@ -72,6 +74,18 @@ def test_merging_keeps_an_adapter_that_rounding_would_erase(name, options, safe)
     assert ft.quantize_(merged, "nvfp4").share == ft.quantize_(quantized(name), "nvfp4").share
 
 
+def test_a_quantized_head_and_experts_can_be_trained(tmp_path):
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up", "experts.down"]}
+    model = peft.get_peft_model(quantized("gpt_oss"), peft.LoraConfig(r=2, modules_to_save=["lm_head"], **targets))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    moved = {name for name, each in model.named_parameters() if each.grad is not None and each.grad.any()}
+    assert any("lm_head" in name for name in moved) and sum("experts" in name for name in moved) == 4
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(quantized("gpt_oss"), tmp_path)
+    assert torch.equal(output(loaded, "gpt_oss"), output(model, "gpt_oss"))
+
+
 def test_quantizing_leaves_adapters_dense_and_trainable():
     config = peft.LoraConfig(r=3, target_modules=["q_proj"], modules_to_save=["down_proj"])
     model = peft.get_peft_model(build("mistral"), config)
@@ -92,3 +106,8 @@ def test_diffusers_loads_and_fuses_an_adapter(tmp_path):
     fused = copy.deepcopy(model)
     fused.fuse_lora()
     assert error(output(fused, "flux") - before, adapted - before) < 1e-2
+
+
+def test_bench_lora(device, capsys):
+    assert main(["bench", "lora", "--json", "--device", device]) == 0
+    assert list(json.loads(capsys.readouterr().out)["values"]) == ["BF16", "nvfp4"]

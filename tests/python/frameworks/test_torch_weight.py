@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from reference import ALL_FORMATS, same_bits
 from tiny_models import build, error, output
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn import functional
 
 BF16 = torch.bfloat16
@@ -179,6 +180,7 @@ def test_a_distributed_checkpoint_loads(name, tmp_path):
     dcp.save(saved.state_dict(), checkpoint_id=tmp_path)
     dcp.load(model.state_dict(), checkpoint_id=tmp_path)
     assert torch.equal(output(model, name), output(saved, name))
+    assert get_model_state_dict(model).keys() == model.state_dict().keys()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
