@@ -160,7 +160,10 @@ def _entry(key: str) -> property:
             raise AttributeError(key)
         return state[key]
 
-    return property(read)
+    def refuse(module: PackedModule, value: Any) -> None:
+        raise TypeError(f"{key} is a part of a quantized weight, which only load_state_dict replaces")
+
+    return property(read, refuse)
 
 
 # torch.distributed.checkpoint's get_model_state_dict looks up each key of the state as an attribute.

@@ -77,10 +77,10 @@ def test_a_model_with_no_dense_weights_in_bf16(name, device):
 def test_a_state_loads_from_when_only_plain_linear_layers_were_quantized(name, assign):
     """As 0.1.0 saved it: other layers dense, in their own names and layouts."""
     old, new = build(name), build(name)
-    ft.quantize_(old, "mxfp4", lambda module, key: type(module) is nn.Linear and key.endswith("proj"))
-    ft.quantize_(new, "mxfp4", lambda module, key: "head" not in key)
     for parameter in old.parameters():
         parameter.data.mul_(2)
+    ft.quantize_(old, "mxfp4", lambda module, key: type(module) is nn.Linear and key.endswith("proj"))
+    ft.quantize_(new, "mxfp4", lambda module, key: "head" not in key)
     new.load_state_dict(state := old.state_dict(), assign=assign)
     assert error(output(new, name), output(old, name)) < 1e-4
     saved = new.state_dict()

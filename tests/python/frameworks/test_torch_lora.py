@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from falchion.bench import _model
 from falchion.cli import main
 from tiny_models import TOKENS, build, error, output
 from torch import nn
@@ -82,7 +83,8 @@ def test_a_quantized_head_and_experts_can_be_trained(tmp_path):
     assert any("lm_head" in name for name in moved) and sum("experts" in name for name in moved) == 4
     torch.optim.SGD(model.parameters(), 0.1).step()
     model.save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(quantized("gpt_oss"), tmp_path)
+    ft.quantize_(base := build("gpt_oss"), "nvfp4", lambda _, name: not name.endswith(("lm_head", "router")))
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert torch.equal(output(loaded, "gpt_oss"), output(model, "gpt_oss"))
 
 
@@ -108,6 +110,7 @@ def test_diffusers_loads_and_fuses_an_adapter(tmp_path):
     assert error(output(fused, "flux") - before, adapted - before) < 1e-2
 
 
-def test_bench_lora(device, capsys):
+def test_bench_lora(device, capsys, monkeypatch):
+    monkeypatch.setitem(_model._SHAPES, "cpu", _model._Shape(1, 64, 64, 2, 1, 64, prefill=8, context=2, steps=1))
     assert main(["bench", "lora", "--json", "--device", device]) == 0
     assert list(json.loads(capsys.readouterr().out)["values"]) == ["BF16", "nvfp4"]

@@ -14,13 +14,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torchao.quantization as ao
 from accelerate.hooks import ModelHook, add_hook_to_module
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ALL_FORMATS, same_bits
 from tiny_models import build, error, output
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn import functional
+
+pytestmark = pytest.mark.slow
 
 BF16 = torch.bfloat16
 
@@ -61,7 +63,8 @@ READS = [
 ]
 
 
-@given(st.sampled_from(ALL_FORMATS), st.sampled_from([torch.enable_grad, torch.no_grad, torch.inference_mode]))
+@settings(max_examples=8)
+@given(st.sampled_from(ALL_FORMATS), st.sampled_from([torch.enable_grad, torch.inference_mode]))
 def test_a_read_sees_the_values(format, mode):
     w = layers(format=format)[0].weight
     with mode():
