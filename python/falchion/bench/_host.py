@@ -31,7 +31,8 @@ def calls(device: str) -> Iterator[Measurement]:
     yield Measurement((1, *dense.shape), race(entrants, on_gpu=False, rounds=31), "linear")
 
     with torch.no_grad():
-        layer, theirs = ft.Linear(q), torch.nn.Linear(256, 256, bias=False, device=device, dtype=torch.bfloat16)
+        layer: torch.nn.Module = ft.Linear(q)
+        theirs = torch.nn.Linear(256, 256, bias=False, device=device, dtype=torch.bfloat16)
         entrants = {"falchion": [partial(layer, x)] * _CALLS, "PyTorch": [partial(theirs, x)] * _CALLS}
         times = race(entrants, on_gpu=False, rounds=31)
     yield Measurement((1, *dense.shape), times, "Linear module")

@@ -14,6 +14,7 @@ from falchion._ops.tensors import Tensor
 from falchion.torch._modules import Experts, Linear
 from falchion.torch._probes import arguments_of
 from falchion.torch._shards import check_cut, cut
+from falchion.torch._state import PackedModule
 from falchion.torch._weight import PackedTensor
 
 
@@ -120,11 +121,11 @@ class ExpertParallel(ParallelStyle):  # type: ignore[misc]
         return module
 
 
-def _check(style: str, module: Any, kind: type, mesh: Any) -> None:
+def _check(style: str, module: Any, kind: type[PackedModule], mesh: Any) -> None:
     if not isinstance(module, kind):
         found = f"{type(module).__module__}.{type(module).__name__}"
         raise TypeError(f"{style}: the module must be a falchion.torch.{kind.__name__}, but is a {found}")
-    if kind is Linear and not isinstance(module.weight, PackedTensor):
+    if kind is Linear and not module._packed():
         raise TypeError(f"{style}: the module's weight must be quantized, but is dense; call quantize_ on its model")
     if len(arguments_of(module)) == 1 and kind is Experts:
         raise TypeError(f"{style}: the experts must be routed by ids, but a {type(module).__name__} takes none")

@@ -26,6 +26,7 @@ QUANTIZED, EMBEDDING, TIED, ROUTER = "already quantized", "embedding", "shares i
 ADAPTER, FILTERED, VECTORS = "adapter", "left out by the filter", "has no matrix"
 HEAD, IGNORED = "the output head", "matches an ignore pattern"
 
+_FOREIGN = "quantized by another library"
 _ROUTERS = "gate", "router", "shared_expert_gate"
 _EPSILONS = "variance_epsilon", "eps", "epsilon"
 _FP8 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -108,10 +109,13 @@ def _ours(layer: Layer) -> None:
 
 def _linear(layer: Layer) -> None:
     module = layer.module
+    if not torch.is_tensor(getattr(module, "weight", None)):
+        layer.reason = _FOREIGN
+        return
     if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-        # A subclass may do more than a probe can see, so only those of transformers, which have no such state, count.
-        simple = _is_transformers(module) and not module._modules and _probes.arguments_of(module) == ["input"]
-        if not (simple and _probes.is_linear(module)):
+        # A subclass may do more than a probe can see, so only those of transformers' own models count.
+        simple = type(module).__module__.startswith("transformers.models.") and not module._modules
+        if not (simple and _probes.arguments_of(module) == ["input"] and _probes.is_linear(module)):
             return
     layer.kind, layer.sources = "linear", {"weight": Source("weight", transposed=not isinstance(module, nn.Linear))}
 
@@ -215,7 +219,7 @@ def _unsuited(layer: Layer, format: str | None) -> str | None:
         foreign = type(held[key]).__module__.partition(".")[0] not in ("torch", "falchion")
         scaled = held[key].itemsize == 1 and (held[key].dtype not in _FP8 or held.keys() - {*layer.sources, "bias"})
         if foreign or scaled or f"{key}_scale" in held:
-            return "quantized by another library"
+            return _FOREIGN
     try:
         _check(layer, format)
     except (TypeError, ValueError) as error:
@@ -228,7 +232,7 @@ def _unsuited(layer: Layer, format: str | None) -> str | None:
 def _check(layer: Layer, format: str | None) -> None:
     for key in *layer.sources, "weight", "bias":
         name, value = f"{layer.name}.{key}", getattr(layer.module, key, None)
-        if not torch.is_tensor(value):
+        if not isinstance(value, torch.Tensor):
             continue
         if key not in layer.module._parameters:  # and so it is stale until the next call
             raise ValueError(

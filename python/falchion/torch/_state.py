@@ -34,7 +34,7 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         """0.1.0 pickled packed weights as plain attributes."""
         super().__setstate__(state)
-        packed = {name: vars(self).pop(name) for name, value in state.items() if isinstance(value, PackedWeight)}
+        packed = {name: self.__dict__.pop(name) for name, value in state.items() if isinstance(value, PackedWeight)}
         dtype = dtype_beside(*self._parameters.values())
         self._parameters: dict[str, Any] = {
             name: PackedTensor(w, dtype) for name, w in packed.items()
@@ -155,7 +155,8 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
 
 def _entry(key: str) -> property:
     def read(module: PackedModule) -> Tensor:
-        module._save_to_state_dict(state := {}, "", False)
+        state: dict[str, Tensor] = {}
+        module._save_to_state_dict(state, "", False)
         if key not in state:
             raise AttributeError(key)
         return state[key]

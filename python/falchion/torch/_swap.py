@@ -143,7 +143,7 @@ def convert(
         module.__class__ = _class_for(layer)
         if "_old_forward" in vars(module):  # what accelerate's hook calls
             module._old_forward = type(module).forward.__get__(module)
-        vars(module).update(layer.settings)
+        module.__dict__.update(layer.settings)
     rest = {key: value for key, value in module._parameters.items() if key not in layer.sources}
     module._parameters = ours | rest
     for parameter in module.parameters(recurse=False):

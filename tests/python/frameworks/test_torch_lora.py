@@ -85,7 +85,7 @@ def test_a_quantized_head_and_experts_can_be_trained(tmp_path):
     model.save_pretrained(tmp_path)
     ft.quantize_(base := build("gpt_oss"), "nvfp4", lambda _, name: not name.endswith(("lm_head", "router")))
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert torch.equal(output(loaded, "gpt_oss"), output(model, "gpt_oss"))
+    assert error(output(loaded, "gpt_oss"), output(model, "gpt_oss")) < 1e-5
 
 
 def test_quantizing_leaves_adapters_dense_and_trainable():

@@ -274,15 +274,16 @@ def test_a_quantized_head_stays_so_and_can_be_resized():
 
 
 def test_layers_that_do_not_suit():
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(5)))
     ao.quantize_(model, ao.Int8WeightOnlyConfig(), lambda _, name: name == "0")
     model[1].weight.data[3, 3] = torch.inf
     stored = model[2].to(torch.float8_e4m3fn).weight.float()
     model[3].to(torch.float8_e4m3fn).register_buffer("scale", torch.ones(()))
+    model[4].weight_packed = model[4]._parameters.pop("weight")
     summary = ft.quantize_(model, "mxfp8")
     theirs = "quantized by another library"
-    assert summary.left == {"0": theirs, "1": "holds an infinity or a NaN", "3": theirs}
-    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear, ft.Linear, nn.Linear]
+    assert summary.left == {"0": theirs, "1": "holds an infinity or a NaN", "3": theirs, "4": theirs}
+    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear, ft.Linear, nn.Linear, nn.Linear]
     x = torch.randn(5, 64)
     torch.testing.assert_close(model[2](x), functional.linear(x, stored, model[2].bias.float()))
 
