@@ -114,9 +114,9 @@ class Experts(PackedModule):
             x = for_autocast(x)
         if self._split is not None:
             return self._split.forward(self, x, expert_ids, expert_weights)
-        return self._run(x, expert_ids, expert_weights)
+        return self._run(x, expert_ids, expert_weights, self.gate_up_bias, self.down_bias)
 
-    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *biases: Tensor | None) -> Tensor:
         return moe(
             x,
             self.gate_up,
@@ -124,8 +124,8 @@ class Experts(PackedModule):
             expert_ids,
             expert_weights,
             activation=self.activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
+            gate_up_bias=biases[0],
+            down_bias=biases[1],
             precision=self.precision,
             swiglu_limit=self.swiglu_limit,
         )

@@ -61,7 +61,13 @@ class _SomeExperts(_Exchange):
 
     def forward(self, module: Experts, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         held = (expert_ids >= self.start) & (expert_ids < self.stop)
-        return self.result(module._run(x, torch.where(held, expert_ids - self.start, -1), expert_weights), Partial())
+        ids = torch.where(held, expert_ids - self.start, -1)
+        biases = (self._shared(b) if getattr(b, "ndim", 0) == 1 else b for b in (module.gate_up_bias, module.down_bias))
+        return self.result(module._run(self._shared(x), ids, self._shared(expert_weights), *biases), Partial())
+
+    def _shared(self, tensor: Tensor) -> Tensor:
+        """Every rank has it, so its gradient is the sum of theirs."""
+        return self.local(tensor, Replicate()) if tensor.requires_grad else tensor
 
 
 class ColwiseParallel(ParallelStyle):  # type: ignore[misc]

@@ -52,15 +52,13 @@ class OwnGateExperts(Qwen3Experts):
     _gate: Callable[[Module, Tensor], Tensor] | None = None
     _halves = False
 
-    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+    def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *biases: Tensor | None) -> Tensor:
         routes = Routes(expert_ids, self.num_experts)
-        hidden = grouped_linear(
-            routes.tokens(x), self.gate_up, routes.ends, self.gate_up_bias, precision=self.precision
-        )
+        hidden = grouped_linear(routes.tokens(x), self.gate_up, routes.ends, biases[0], precision=self.precision)
         if self._halves:
             hidden = torch.cat((hidden[:, 0::2], hidden[:, 1::2]), 1)
         hidden = (self.act_fn(hidden) if self._gate is None else self._gate(self, hidden)).to(x.dtype)
-        y = grouped_linear(hidden, self.down, routes.ends, self.down_bias, precision=self.precision)
+        y = grouped_linear(hidden, self.down, routes.ends, biases[1], precision=self.precision)
         return routes.summed(y * routes.shares(expert_weights)).to(x.dtype)
 
 

@@ -88,8 +88,13 @@ def check_experts(mesh):
         assert split.gate_up.shape[0] == split.num_experts == {1: [5], 2: [2, 3]}[mesh.size()][mesh.get_local_rank()]
         assert_close(split(x, ids, weights), whole(x, ids, weights))
     assert_close(torch.compile(split, fullgraph=True, backend="aot_eager")(x, ids, weights), whole(x, ids, weights))
-    with pytest.raises(NotImplementedError, match="moe: there is no backward pass"):
-        split(x.requires_grad_(), ids, weights).sum().backward()
+
+    def gradients(module):
+        leaves = x.requires_grad_(), weights.requires_grad_(), module.down_bias.requires_grad_()
+        return torch.autograd.grad(module(x, ids, weights).sum(), leaves)
+
+    for found, expected in zip(gradients(split), gradients(whole), strict=True):
+        assert_close(found, expected)
 
 
 def check_refusals(mesh):
