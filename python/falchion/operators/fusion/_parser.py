@@ -206,7 +206,7 @@ def _view(function: str, call: ast.Call) -> View:
             [_],
             [ast.keyword(value=ast.Tuple(elts=given) | ast.List(elts=given))],
         ) if all(each.arg == keyword for each in call.keywords):
-            axes = tuple(int(number) for number in map(_number, given) if isinstance(number, int))
+            axes = tuple(number for each in given if isinstance(number := _number(each), int))
             if len(axes) == len(given) <= _MOST_AXES:
                 return View(function, axes, call.lineno)
     refuse(call.lineno, f"{function} takes a value and {keyword}, which is up to {_MOST_AXES} integers in brackets")
