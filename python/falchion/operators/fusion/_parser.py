@@ -206,9 +206,9 @@ def _view(function: str, call: ast.Call) -> View:
             [_],
             [ast.keyword(value=ast.Tuple(elts=given) | ast.List(elts=given))],
         ) if all(each.arg == keyword for each in call.keywords):
-            axes = tuple(number for each in given if isinstance(number := _number(each), int))
-            if len(axes) == len(given) <= _MOST_AXES:
-                return View(function, axes, call.lineno)
+            sizes = [_number(each) for each in given]
+            if len(sizes) <= _MOST_AXES and all(isinstance(size, int) for size in sizes):
+                return View(function, tuple(int(size or 0) for size in sizes), call.lineno)
     refuse(call.lineno, f"{function} takes a value and {keyword}, which is up to {_MOST_AXES} integers in brackets")
 
 
