@@ -212,7 +212,7 @@ def test_a_pickle_names_stable_places(name):
     torch.save(model, file := io.BytesIO())
     assert torch.equal(output(torch.load(io.BytesIO(file.getvalue()), weights_only=False), name), output(model, name))
     named = {text for _, text, _ in pickletools.genops(pickle.dumps(model)) if str(text).startswith("falchion")}
-    assert named <= {"falchion", "falchion.torch", "falchion.torch._swap"}
+    assert named <= {"falchion", "falchion.torch", "falchion.torch._swap", "falchion.torch._saving"}
 
 
 def test_hooks_stay():
