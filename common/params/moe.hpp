@@ -24,6 +24,7 @@ struct MoeParams {
   int32_t* ends = nullptr;  ///< of each expert's positions
   /// [expert][segment]: how many of a segment's slots go to that expert or a lower one.
   int32_t* counts = nullptr;
+  int32_t* starts = nullptr;  ///< [expert][segment]: the position of the first of the segment's slots that go there
   int experts = 0;
   int top_k = 0;
   int slots = 0;

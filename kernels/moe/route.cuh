@@ -1,4 +1,4 @@
-// Sorts a mixture of experts' slots by expert, and copies each slot's token to its position.
+// Sorts a few slots of a mixture of experts by expert, and copies each slot's token to its position, in one kernel.
 //
 // A slot's position is the number of slots that sort before it, and an expert's end is the number that go to it or to
 // a lower one. Both are sums of integers, so CTA i finds slot i's and expert i's with no word from any other CTA.
@@ -18,48 +18,12 @@ FALCHION_DEVICE int expert_at(const MoeParams& params, const uint8_t* id) {
   return high == 0 && low < uint32_t(params.experts) ? int(low) : params.experts;
 }
 
-FALCHION_DEVICE int32_t& count_at(const MoeParams& params, int expert, int segment) {
-  return params.counts[int64_t{expert} * params.segments() + segment];
-}
-
-/// A warp for each segment. It fills in the counts, and leaves in each slot's position how many earlier slots of the
-/// segment have the same expert.
-FALCHION_DEVICE void count(const MoeParams& params) {
-  const int lane = int(threadIdx.x);
-  const int segment = int(blockIdx.x);
-  const int begin = segment * params.segment_slots();
-  const int end = lesser(begin + params.segment_slots(), params.slots);
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
-
-  for (int expert = lane; expert < params.experts; expert += 32) count_at(params, expert, segment) = 0;
-  for (int first = begin; first < end; first += 32) {
-    const int slot = first + lane;
-    const int expert = slot < end ? expert_at(params, params.id_address(slot)) : params.experts;
-    const uint32_t peers = __match_any_sync(ptx::kWholeWarp, expert);
-    __syncwarp();
-    const int earlier = expert < params.experts ? count_at(params, expert, segment) : 0;
-    __syncwarp();  // every peer has read the count before the last of them raises it
-    if (expert < params.experts) {
-      const int rank = earlier + __popc(peers & ((1U << lane) - 1));
-      params.positions[slot] = rank;
-      if (peers >> lane == 1) count_at(params, expert, segment) = rank + 1;
-    }
-  }
-  __syncwarp();
-
-  int lower = 0;
-  for (int first = 0; first < params.experts; first += 32) {
-    const int expert = first + lane;
-    int total = expert < params.experts ? count_at(params, expert, segment) : 0;
-    FALCHION_UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(ptx::kWholeWarp, total, distance);
-      if (lane >= distance) total += before;
-    }
-    if (expert < params.experts) count_at(params, expert, segment) = lower + total;
-    lower += __shfl_sync(ptx::kWholeWarp, total, 31);
-  }
+/// Under MoeParams::weights_on_input, for the first product to apply.
+FALCHION_DEVICE void pass_weight_on(const MoeParams& params, int slot, int position) {
+  if (!params.weights_on_input) return;
+  const uint8_t* const row = params.weights.row(slot / params.top_k);
+  params.input_weights[position] =
+      load_float(row + slot % params.top_k * params.weights.column_stride, params.weights.dtype);
 }
 
 /// This CTA's two sums, or one thread's share of them.
@@ -80,7 +44,7 @@ FALCHION_DEVICE Tally across_cta(Tally share) {
   return total;
 }
 
-/// For few slots, each thread looks at some of them. The addresses are ready before the previous kernel ends, so that
+/// Each thread looks at some of the slots. The addresses are ready before the previous kernel ends, so that
 /// all the loads then take one trip to memory.
 class Comparer {
   static constexpr int kEach = MoeParams::kMostCompared / MoeParams::kThreads;
@@ -109,29 +73,8 @@ class Comparer {
   const uint8_t* ids_[kEach];
 };
 
-/// For many slots, each thread reads what count() found in one segment.
-class CountReader {
- public:
-  FALCHION_DEVICE explicit CountReader(const MoeParams& params) : own_(int(blockIdx.x) / params.segment_slots()) {}
-
-  [[nodiscard]] FALCHION_DEVICE Tally share(const MoeParams& params, int index, int expert) const {
-    const int segment = int(threadIdx.x);
-    Tally tally{};
-    if (segment >= params.segments()) return tally;
-    if (index < params.experts) tally.end = count_at(params, index, segment);
-    if (expert == params.experts) return tally;
-    const int last_before = segment < own_ ? expert : expert - 1;
-    if (last_before >= 0) tally.position = count_at(params, last_before, segment);
-    if (segment == own_) tally.position += params.positions[index];
-    return tally;
-  }
-
- private:
-  int own_;
-};
-
 /// Rows move in units of `UnitBytes`: 16 if they are aligned, and otherwise an element.
-template <int UnitBytes, bool Counted>
+template <int UnitBytes>
 FALCHION_DEVICE void route(const MoeParams& params) {
   using Unit = Chunk<uint8_t, UnitBytes>;
   constexpr int kHeld = 2;
@@ -141,7 +84,7 @@ FALCHION_DEVICE void route(const MoeParams& params) {
   const int64_t unit_stride = UnitBytes == 16 ? 16 : params.x.column_stride;
   const uint8_t* const token = params.x.row(slot / params.top_k);
   const uint8_t* const id = params.id_address(slot);
-  const Either<Counted, CountReader, Comparer> counter(params);
+  const Comparer counter(params);
   const auto load = [&](int unit) { return *reinterpret_cast<const Unit*>(token + unit * unit_stride); };
   const auto held_unit = [](int i) { return i * MoeParams::kThreads + int(threadIdx.x); };
   ptx::wait_for_previous_kernel();
@@ -161,11 +104,7 @@ FALCHION_DEVICE void route(const MoeParams& params) {
     if (index < params.slots) params.positions[index] = expert < params.experts ? tally.position : MoeParams::kSkipped;
   }
   if (expert == params.experts) return;
-  if (params.weights_on_input && threadIdx.x == 0) {
-    const uint8_t* const weight =
-        params.weights.row(slot / params.top_k) + slot % params.top_k * params.weights.column_stride;
-    params.input_weights[tally.position] = load_float(weight, params.weights.dtype);
-  }
+  if (threadIdx.x == 0) pass_weight_on(params, slot, tally.position);
 
   auto* const row = reinterpret_cast<Unit*>(params.gathered.data + tally.position * params.gathered.level[0].stride);
   FALCHION_UNROLL

@@ -21,6 +21,7 @@ void place(MoeProblem& problem, cuda::WorkspaceParts& parts) {
   params.positions = integers(params.slots);
   params.ends = integers(params.experts);
   params.counts = integers(int64_t{params.experts} * params.segments());
+  params.starts = integers(int64_t{params.experts} * params.segments());
   const GroupOffsets groups{params.ends, 1, params.experts, params.slots};
   gate_up.groups = down.groups = groups;
   // The second product writes over what the first has finished reading.

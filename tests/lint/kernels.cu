@@ -6,7 +6,7 @@
 #include "gemm/sm90/fp8_prepass.cuh"
 #include "gemm/sm90/program.cuh"
 #include "moe/combine.cuh"
-#include "moe/route.cuh"
+#include "moe/sort.cuh"
 #include "norm/backward.cuh"
 #include "quantize/align.cuh"
 #include "quantize/pack.cuh"
@@ -100,8 +100,9 @@ __device__ void portable_family(const PortableParams& product, const ReduceParam
 
 __device__ void moe_family(const MoeParams& layer) {
   moe::count(layer);
-  moe::route<16, false>(layer);
-  moe::route<2, true>(layer);
+  moe::place(layer);
+  moe::route<16>(layer);
+  moe::gather<2>(layer);
   moe::combine<kBf16, true>(layer);
   moe::combine<kFp32, false>(layer);
 }

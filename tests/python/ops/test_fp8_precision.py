@@ -5,6 +5,7 @@ import re
 import falchion as fc
 import pytest
 import torch
+from falchion._ops.kernel_set import KernelSet, quantized_sketch
 from falchion._ops.plans import kernel_name, plans
 from layers import capture, grouped_reference, layer_reference, moe_reference, offsets_of, operand
 from reference import ALL_FORMATS, relative_error, same_bits
@@ -142,3 +143,12 @@ def test_long_sums_of_positive_numbers(format):
         for plan in ways:
             plan.run()
             assert relative_error(out, tokens @ values.T) < 0.005, plan.name
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_row"])
+def test_precompiling_lists_the_tiles_that_only_rounded_operands_have(format):
+    kernels = KernelSet(90)
+    kernels.linear("bfloat16", kernels.pack(quantized_sketch((4096, 4096), format)), None, None, "fp8")
+    names = {kernel[0] for kernel in kernels.kernels}
+    product = "falchion_gemm_float8_e4m3fn_float8_e4m3fn_to_bfloat16"
+    assert {f"{product}_256x128_staged", f"{product}_128x256t_staged", f"{product}_128x128t_staged_long"} <= names

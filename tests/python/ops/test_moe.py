@@ -191,11 +191,11 @@ def test_numpy():
     assert y.tolist() == [[96] * 3, [128] * 3]
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("tokens", "dtype"), [(9, BF16), (700, FP16)])
 @on_every_kernel
-def test_weights_on_the_input(any_generation, dtype):
-    layer, x = Layer(any_generation, activation="swiglu"), torch.randn(9, 96, device=any_generation).to(dtype)
-    ids, weights = choose(9, experts=8, top_k=2, device=any_generation)
+def test_weights_on_the_input(any_generation, tokens, dtype):
+    layer, x = Layer(any_generation, activation="swiglu"), torch.randn(tokens, 96, device=any_generation).to(dtype)
+    ids, weights = choose(tokens, experts=8, top_k=2, device=any_generation)
     ids[0, 1], weights[0, 1] = -1, torch.nan
     y = fc.moe(x, layer.gate_up, layer.down, ids, weights, gate_up_bias=layer.biases[0], weights_on_input=True)
     inputs, ones = x.double()[:, None] * weights[..., None], torch.ones_like(weights)[..., None]

@@ -24,16 +24,25 @@ constexpr int kWarp = 32;
 
 KernelSource count_source() {
   return {.name = "falchion_moe_count",
-          .header = "moe/route.cuh",
+          .header = "moe/sort.cuh",
           .function = "moe::count",
           .params = "MoeParams",
           .threads = kWarp};
 }
 
+KernelSource place_source() {
+  return {.name = "falchion_moe_place",
+          .header = "moe/sort.cuh",
+          .function = "moe::place",
+          .params = "MoeParams",
+          .threads = MoeParams::kThreads};
+}
+
 KernelSource route_source(const RouteConfig& c) {
-  return {.name = concat("falchion_moe_route_", c.counted ? "counted_" : "", c.unit_bytes, "_bytes"),
-          .header = "moe/route.cuh",
-          .function = concat("moe::route<", c.unit_bytes, ", ", literal(c.counted), ">"),
+  const char* const function = c.counted ? "gather" : "route";
+  return {.name = concat("falchion_moe_", function, '_', c.unit_bytes, "_bytes"),
+          .header = c.counted ? "moe/sort.cuh" : "moe/route.cuh",
+          .function = concat("moe::", function, '<', c.unit_bytes, '>'),
           .params = "MoeParams",
           .threads = MoeParams::kThreads};
 }
@@ -68,8 +77,12 @@ CombineConfig combine_config(const MoeParams& params) { return {params.out.dtype
 
 void route_tokens(const Queue& queue, const MoeParams& params) {
   const RouteConfig config = route_config(params, params.segments() > 0);
-  if (config.counted) kernel_for<count_source>(queue).launch(queue, {params.segments()}, params);
-  kernel_for(queue, config, route_source).launch(queue, {greater(params.slots, params.experts)}, params);
+  if (config.counted) {
+    kernel_for<count_source>(queue).launch(queue, {params.segments()}, params);
+    if (params.experts > 0) kernel_for<place_source>(queue).launch(queue, {params.experts}, params);
+  }
+  const int64_t ctas = config.counted ? params.x.count : greater(params.slots, params.experts);
+  kernel_for(queue, config, route_source).launch(queue, {ctas}, params);
 }
 
 void rescale_rows(const Queue& queue, const RescaleParams& params) {
@@ -83,7 +96,7 @@ void combine_experts(const Queue& queue, const MoeParams& params) {
 
 std::vector<KernelSource> moe_kernels(const MoeProblem& problem) {
   const MoeParams& params = problem.params;
-  std::vector sources = {count_source(), route_source(route_config(params, false)),
+  std::vector sources = {count_source(), place_source(), route_source(route_config(params, false)),
                          route_source(route_config(params, true)), combine_source(combine_config(params))};
   if (problem.rescale) sources.push_back(rescale_source());
   return sources;
@@ -107,6 +120,7 @@ std::vector<KernelSource> moe_catalog() {
   return {clear_ungrouped_rows_kernel(),
           rescale_source(),
           count_source(),
+          place_source(),
           route_source({16, false}),
           route_source({16, true}),
           route_source({2, true}),

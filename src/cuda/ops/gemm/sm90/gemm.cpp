@@ -74,6 +74,7 @@ class HopperPlan final : public Plan {
     return {schedule_.name(), shape_.name(), shape_.m, microseconds()};
   }
 
+  [[nodiscard]] TileShape tile() const { return tile_shape(schedule_.config.tile); }
   [[nodiscard]] float microseconds() const {
     return schedule_.microseconds + (rounded_ ? rounded_->predicted_microseconds() : 0);
   }
@@ -217,37 +218,27 @@ class HopperGemm final : public Family<GemmProblem> {
     for (const Fp8Rounding rounding : fp8_roundings(problem)) {
       if (best && problem.out.count < kFewestRoundedTokens) break;
       HopperPlan plan(problem, rounding, machine, offer.data);
-      const bool can_run = plan.choose_schedule(wanted, offer);
-      if (!best && !can_run) return {.refusal = unsuitable_tile};
-      const bool is_better = best && offer.allows(plan.workspace_bytes()) && plan.microseconds() < best->microseconds();
-      if (!best || (can_run && is_better)) best.emplace(std::move(plan));
+      if (!plan.choose_schedule(wanted, offer)) continue;
+      if (!best || (offer.allows(plan.workspace_bytes()) && plan.microseconds() < best->microseconds())) {
+        best.emplace(std::move(plan));
+      }
     }
+    if (!best) return {.refusal = unsuitable_tile};
     return {*std::move(best)};
   }
 
   [[nodiscard]] std::vector<AnyPlan> candidates(const GemmProblem& problem, const Machine& machine,
                                                 void* workspace) const override {
-    std::multimap<float, HopperPlan> by_time;
-    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
-      if (!by_time.empty() && problem.out.count < kFewestRoundedTokens) break;
-      HopperPlan plan(problem, rounding, machine, workspace);
-      for (const GemmPlan& schedule : rank_plans(plan.shape(), Planner::of(machine).machine())) {
-        plan.set_schedule(schedule);
-        by_time.emplace(plan.microseconds(), plan);
-      }
-    }
     std::vector<AnyPlan> plans;
-    plans.reserve(by_time.size());
-    for (auto& [microseconds, plan] : by_time) plans.emplace_back(std::move(plan));
+    for (auto& [microseconds, plan] : by_time(problem, machine, workspace)) plans.emplace_back(std::move(plan));
     return plans;
   }
 
   [[nodiscard]] std::vector<int> rank(const GemmProblem& problem, const Machine& machine) const override {
     const std::vector<TileShape>& shapes = info().tiles;
-    const GemmShape shape = HopperPlan(problem, fp8_roundings(problem).front(), machine, nullptr).shape();
     std::vector<int> order;
-    for (const GemmPlan& schedule : rank_plans(shape, Planner::of(machine).machine())) {
-      const auto index = int(std::ranges::find(shapes, tile_shape(schedule.config.tile)) - shapes.begin());
+    for (const auto& [microseconds, plan] : by_time(problem, machine, nullptr)) {
+      const auto index = int(std::ranges::find(shapes, plan.tile()) - shapes.begin());
       if (std::ranges::count(order, index) == 0) order.push_back(index);
     }
     return order;
@@ -263,6 +254,20 @@ class HopperGemm final : public Family<GemmProblem> {
   }
 
  private:
+  /// Every plan, under its predicted time.
+  static std::multimap<float, HopperPlan> by_time(const GemmProblem& problem, const Machine& machine, void* workspace) {
+    std::multimap<float, HopperPlan> plans;
+    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
+      if (!plans.empty() && problem.out.count < kFewestRoundedTokens) break;
+      HopperPlan plan(problem, rounding, machine, workspace);
+      for (const GemmPlan& schedule : rank_plans(plan.shape(), Planner::of(machine).machine())) {
+        plan.set_schedule(schedule);
+        plans.emplace(plan.microseconds(), plan);
+      }
+    }
+    return plans;
+  }
+
   static std::string unsuitable_tile(const GemmProblem& p) {
     return concat("its tile does not suit ", p.a.data.dtype, " by ", p.b.data.dtype, p.groups ? " in groups" : "",
                   p.user_epilogue ? " with an epilogue" : "", "; that of 64x64 suits all");
