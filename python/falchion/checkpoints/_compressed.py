@@ -96,7 +96,7 @@ class Encoder:
         if self._experts(Kind.JOINED_EXPERTS) == {None} and has_4_bits(main):
             # Under a 4-bit scheme transformers passes over dense experts, ignored or not. Under FP8 it loads them.
             groups.append(_group("fp8_row", [r"re:.*\.experts\.\d+\."]))
-        config = {
+        config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
             "format": "mixed-precision" if others else COMPRESSED[main].name,
             "quantization_status": "compressed",

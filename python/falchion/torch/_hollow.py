@@ -115,7 +115,8 @@ def initialized_by_name(model: Any) -> set[str]:
         except AttributeError as error:
             if error.name != "weight" or error.obj not in weights:
                 break
-            error.obj.weight = weights.pop(error.obj)
+            asked: Any = error.obj
+            asked.weight = weights.pop(asked)
     return {name for module, name in names.items() if module not in weights}
 
 

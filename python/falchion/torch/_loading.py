@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ class Tensors:
             elif layer and stored and layer.name in can_pack:
                 self._pack(parameter, stored, self._as_stored(parameter), lambda matrix: self._load(matrix.stored))
             elif stored or parameter in placement.by_expert:
-                self.state[parameter] = _Unread(lambda *where, name=parameter: self._joined(name, *where))  # type: ignore[misc]
+                self.state[parameter] = _Unread(partial(self._joined, parameter))
             else:
                 self._add_dense(names[0])
         for name in {name for names in placement.rearranged.values() for name in names}:
@@ -167,7 +168,7 @@ class Tensors:
         self.formats[parameter], self.state[parameter] = format, _Unread(read)
 
     def _add_dense(self, name: str) -> None:
-        self.state[name] = _Unread(lambda device, dtype: self._dense(name, device, dtype))
+        self.state[name] = _Unread(partial(self._dense, name))
 
     def _dense(self, name: str, device: Any, dtype: Any) -> Tensor:
         stored = self._checkpoint.load(name, device)

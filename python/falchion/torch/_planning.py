@@ -24,8 +24,8 @@ def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) ->
     model, conversions, plan = placement.model, placement.conversions, Plan()
     stored_names: dict[str, list[str]] = {}
     for parameter in placement.whole | placement.by_expert:
-        names = (name.removesuffix(".weight") for name in placement.stored(parameter))
-        stored_names.setdefault(parameter.rpartition(".")[0], []).extend(names)
+        stored_layers = (name.removesuffix(".weight") for name in placement.stored(parameter))
+        stored_names.setdefault(parameter.rpartition(".")[0], []).extend(stored_layers)
     layers = select(model, format, ignore, for_servers=True, other_names=stored_names)
     groups, by_name = fused_groups(model, layers), initialized_by_name(model)
     stays_stacked = model.config.model_type == "gpt_oss" and format == "mxfp4"

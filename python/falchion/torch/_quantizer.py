@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -66,12 +67,20 @@ class FalchionQuantizer(Saver):
         super().__init__(quantization_config)
         self._loading: _Loading | None = None
 
-    def _process_model_before_weight_loading(self, model: Module, checkpoint_files: Any = None, **_: Any) -> None:
+    def validate_environment(self, device_map: Any = None, **_: Any) -> None:
+        """transformers calls this again once it has worked out a device map."""
+        if self._loading and isinstance(device_map, dict):
+            self._loading.check_offloading(device_map)
+
+    def _process_model_before_weight_loading(
+        self, model: Module, checkpoint_files: Any = None, device_map: Any = None, **_: Any
+    ) -> None:
         # transformers hands over a checkpoint whose method it does not know, and would cast its codes to floats.
         for file in (each for each in checkpoint_files or () if str(each).endswith(".safetensors")):
             if part := quantized_part(entries_of(file)):
                 raise part.error("is quantized already: load this model with falchion.torch.from_pretrained")
         self._loading = _Loading(model, self.quantization_config)
+        self.validate_environment(device_map)
 
     def param_needs_quantization(self, model: Module, param_name: str, **_: Any) -> bool:
         return self._loading is not None and param_name in self._loading.bytes
@@ -121,6 +130,20 @@ class _Loading(ConversionOps):  # type: ignore[misc]
                 self._weights[name] = layer, weight
                 self._partners.setdefault(weight.matrices[0].group or name, []).append(name)
 
+    def check_offloading(self, device_map: dict[str, Any]) -> None:
+        """accelerate saves no packed weight, and brings one back under the name and in the layout that it had."""
+        has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
+        for layer in self._layers:
+            for key, source in layer.matrices.items():
+                if (name := f"{layer.name}.{key}") not in self.bytes:
+                    continue
+                place = str(get_device(device_map, name))
+                if place == "disk" or (place == "cpu" and has_gpu and (source.name != key or source.transposed)):
+                    raise ValueError(
+                        f"the device map offloads {layer.name} to {place}, where it cannot be quantized: "
+                        "give it room on a GPU, or leave it dense with ignore="
+                    )
+
     def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
         results = {}
         for name, tensor in input_dict.items():
@@ -153,7 +176,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
             self._model.reset_kernels()
         for layer in taken:
             if "_old_forward" not in vars(layer.module):  # accelerate's hook, which stays
-                vars(layer.module).pop("forward", None)
+                layer.module.__dict__.pop("forward", None)
             convert(layer, precision=self._config.precision)
         return {name: layer.sources for layer in taken for name in layer.names if layer.sources}
 
@@ -172,17 +195,14 @@ class _Loading(ConversionOps):  # type: ignore[misc]
     def _is_taken(self, layer: Layer) -> bool:
         """Also settles the layer's reason."""
         held = [getattr(layer.module, key) for key in layer.matrices]
-        is_offloaded = any(each.is_meta for each in layer.module.parameters(recurse=False))
         if any(isinstance(each, PackedTensor) for each in held):
-            if is_offloaded and any(each.name != key or each.transposed for key, each in layer.sources.items()):
-                raise ValueError(f"the device map offloads {layer.name}, but of quantized layers only nn.Linear can be")
             layer.reason = None
             return True
         if layer.kind == "norm":
             return layer.reason is None
         if self._config.format:
-            layer.reason = layer.reason or ("offloaded to disk" if is_offloaded else "not in the checkpoint")
-        return layer.kind == "experts" and not is_offloaded
+            layer.reason = layer.reason or "not in the checkpoint"
+        return layer.kind == "experts" and not any(each.is_meta for each in held)  # unless they are offloaded
 
 
 class _NotFinite(ValueError):

@@ -163,6 +163,20 @@ def test_a_device_map_counts_packed_bytes(llama):
     assert compute_module_sizes(hollow, quantizer)[0][Q] == model.get_submodule(Q).weight.nbytes
 
 
+def test_only_dense_layers_go_to_disk(tmp_path):
+    (dense := build("mixtral")).save_pretrained(tmp_path / "dense")
+    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}
+    with pytest.raises(ValueError, match=r"offloads model\.layers\.1\..* to disk"):
+        load(type(dense), tmp_path / "dense", **options)
+    expected = output(ft.from_pretrained(tmp_path / "dense", "mxfp8", ignore=["layers.1"], device="cpu"), "mixtral")
+    for model in (
+        load(type(dense), tmp_path / "dense", "mxfp8", ignore=["layers.1"], **options),
+        ft.from_pretrained(tmp_path / "dense", "mxfp8", ignore=["layers.1"], **options),
+    ):
+        assert error(output(model, "mixtral"), expected) < 1e-3
+
+
 def test_a_new_head_stays_dense_and_trains(llama):
     model = load(transformers.AutoModelForSequenceClassification, llama, num_labels=3)
     model(torch.tensor([[5, 6]])).logits.sum().backward()
