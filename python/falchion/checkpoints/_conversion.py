@@ -1,5 +1,6 @@
 """Turns a dense or FP8 checkpoint into a weight-only compressed-tensors one, a tensor at a time."""
 
+import ctypes
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from falchion.checkpoints._rounding import Matrix, Rounder
 from falchion.checkpoints._schemes import read_config
 from falchion.checkpoints._source import ADAPTER, Source
 from falchion.checkpoints._writer import write_checkpoint
+
+# Small allocations split the holes that a layer's temporaries leave in glibc's heap, which then grows with the model.
+_return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Conversion:
             else:
                 yield {name: self._dense(name)}
             self._rounder.release()
+            _return_freed_memory(0)
             advance()
 
     def _quantized(self, matrix: Matrix, outcomes: list[Outcome]) -> dict[str, Tensor]:

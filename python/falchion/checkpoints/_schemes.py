@@ -215,10 +215,10 @@ def _compressed_layout(weights: _Section) -> Layout:
         raise weights.error("symmetric", "zero points are not supported")
     if weights.values.get("actorder") in (True, "group", "dynamic"):
         raise weights.error("actorder", "reordered groups are not supported")
-    group, block = weights.get("group_size", int), weights.values.get("block_structure")
+    group, block = weights.values.get("group_size"), weights.values.get("block_structure")
     implied = "tensor" if group is None else "channel" if group == -1 else "group"
     given = {
-        "num_bits": weights.get("num_bits", int, 8),
+        "num_bits": weights.values.get("num_bits", 8),
         "strategy": weights.get("strategy", str, implied).lower(),
         "group_size": group,
         "block_structure": [128, 128] if block == "128x128" else block,

@@ -43,9 +43,9 @@ def config_of(source: Source, **arguments: Any) -> tuple[Any, dict[str, Any]]:
     path, settings = source.folder / CONFIG, _harmless(source.folder / CONFIG, read_config(source)[0])
     kind = settings.get("model_type")
     if not is_known(kind):
-        raise ValueError(
-            f"{path}: model_type is {brief(kind)}, which transformers {transformers.__version__} does not know"
-        )
+        unknown = f"{path}: model_type is {brief(kind)}, which transformers {transformers.__version__} does not know"
+        advice = ". To run the model's own code, load it with transformers and a FalchionConfig"
+        raise ValueError(unknown + advice * ("auto_map" in source.config))
     if dtype := settings.get("dtype") or settings.get("torch_dtype"):
         float_type_name(str(path), "dtype", dtype)
     with tempfile.TemporaryDirectory() as folder, blaming(f"{path} describes no {kind} model"):

@@ -38,8 +38,7 @@ def load_model(
         device_map = _device_map(device, arguments.pop("device_map", None))
         source = Source(name_or_folder, **{key: arguments.pop(key) for key in _OF_FILES if key in arguments})
         dtypes = [arguments.pop(key, None) for key in ("dtype", "torch_dtype")]
-        if arguments.pop("trust_remote_code", False) and "auto_map" in source.config:
-            raise ValueError(f"{source.name} has code of its own: load it with transformers and a FalchionConfig")
+        arguments.pop("trust_remote_code", None)  # only transformers' own classes are used
         config = arguments.pop("config", None)
         config, arguments = (copy.deepcopy(config), arguments) if config else config_of(source, **arguments)
         vars(config).pop("quantization_config", None)

@@ -93,10 +93,9 @@ class FalchionQuantizer(Saver):
         return self._loading
 
     def _process_model_after_weight_loading(self, model: Module, **_: Any) -> Module:
-        if self._loading:
-            self.sources = self._loading.finish()
-        self._loading = None
-        save_as_compressed_tensors(model, self.sources)
+        sources = self._loading.finish() if self._loading else {}
+        model.hf_quantizer = Saver(self.quantization_config, sources)  # which holds nothing of the loading
+        save_as_compressed_tensors(model, sources)
         return model
 
 

@@ -10,11 +10,13 @@ import pytest
 import torch
 import transformers
 from checkpoint_files import same_bytes
+from falchion._ops.kernel_set import KernelSet
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
 from falchion.torch import Experts, Linear, RMSNorm, from_pretrained
+from falchion.torch._model_needs import add_model
 from safetensors.torch import save_model
-from tiny_models import KINDS, edited, error, logits, plain_logits, round_trip, write
+from tiny_models import KINDS, build, edited, error, logits, plain_logits, round_trip, write
 
 EXPERT = "model.layers.1.mlp.experts.2"
 CLOSE = 1e-3  # quantizing these models moves their logits by 0.05 or more
@@ -112,7 +114,7 @@ def test_no_code_of_the_checkpoint_is_run(folders, tmp_path):
     attention = dict.fromkeys(("attn_implementation", "_attn_implementation_internal"), "mine")
     folder = edited(folders["llama"], tmp_path / "m", auto_map=code, **attention)
     (folder / "mine.py").write_text("raise SystemExit")
-    model = from_pretrained(folder, device="cpu")
+    model = from_pretrained(folder, device="cpu", trust_remote_code=True)
     assert type(model) is transformers.LlamaForCausalLM and model.config._attn_implementation == "sdpa"
 
 
@@ -208,6 +210,19 @@ def test_fp8_becomes_4_bits_only_when_asked(folders, tmp_path, device, caplog):
     model = from_pretrained(folder, "mxfp4", device=device, requantize=True)
     twice = edited(folders["qwen3_moe"], tmp_path / "fp8", round_trip("fp8_128x128"))
     assert error(logits(model), plain_logits(edited(twice, tmp_path / "plain", round_trip("mxfp4")))) < CLOSE
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "llama4_text", "nemotron_h"])
+def test_precompile_lists_the_products_that_a_loaded_model_has(name, tmp_path):
+    build(name, torch.float16).save_pretrained(tmp_path)
+    add_model(listed := KernelSet(90), str(tmp_path), "mxfp4")
+    launched = KernelSet(90)
+    for module in from_pretrained(tmp_path, "mxfp4", device="cpu").modules():
+        if isinstance(module, Linear):
+            launched.linear(str(module.weight.dtype).removeprefix("torch."), module.weight.packed, module.bias, None)
+        elif isinstance(module, Experts):  # these two run grouped products
+            launched.linear("float16", module.gate_up.packed, None, module.activation)
+    assert launched.kernels and launched.kernels <= listed.kernels
 
 
 def test_a_missing_device_is_not_blamed_on_the_checkpoint(folders):

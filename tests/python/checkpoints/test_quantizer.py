@@ -179,6 +179,7 @@ def test_only_dense_layers_go_to_disk(tmp_path):
 
 def test_a_new_head_stays_dense_and_trains(llama):
     model = load(transformers.AutoModelForSequenceClassification, llama, num_labels=3)
+    model = pickle.loads(pickle.dumps(model))
     model(torch.tensor([[5, 6]])).logits.sum().backward()
     assert type(model.score) is torch.nn.Linear and model.score.weight.grad.abs().sum() > 0
 
