@@ -94,10 +94,11 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const auto clusters = int64_t(std::ceil(amount.token_tiles * float(tile_counts(shape, tile, plan.multicast).rows)));
   const int64_t load = load_of(machine, clusters, plan);
   const int64_t rounds = ceil_div(load, plan.resident);
-  const float crowding = model.crowding[plan.split == 1 ? 0 : 1 + plan.split % 2][plan.resident > 2 ? 1 : 0] *
-                         float(greater(plan.resident - load, 0));
-  const float last_round = float(load - (rounds - 1) * plan.resident) + crowding;
   const int64_t k_blocks = ceil_div(shape.k, kKBlockColumns);
+  const float late = greater(1 - model.head_start * float(plan.split) / float(k_blocks), 0.0F);
+  const float uneven = model.crowding[plan.split == 1 ? 0 : 1 + plan.split % 2][plan.resident > 2 ? 1 : 0];
+  const float crowding = (uneven + late * model.late_crowding) * float(greater(plan.resident - load, 0));
+  const float last_round = float(load - (rounds - 1) * plan.resident) + crowding;
   const float all_rounds = float(rounds - 1) * k_block_time(float(plan.resident)) + k_block_time(last_round);
   const float on_chip = config.stream_k ? streamed_k_blocks(plan, k_blocks, model) * k_block_time(1)
                                         : float(ceil_div(k_blocks, plan.split)) * all_rounds;
