@@ -232,7 +232,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()           ? 0
                         : widens()                     ? (promotes() ? 56 : 48)
-                        : long_sums                    ? 24
+                        : long_sums                    ? (is_exact_in_fp8(left.format) ? 24 : 40)
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8
                                                        : 24;

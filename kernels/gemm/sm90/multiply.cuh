@@ -13,10 +13,12 @@ struct Correction {
 };
 
 /// Calls run<width>(). A group's last tile is half empty on average, and leaves out products that it does not need.
-/// Each width is a loop of its own, and the widest tile has the registers for only two.
+/// Each width is a loop of its own, and the widest tile has the registers for only two. Long sums of packed weights
+/// have them for only one, and are bound by decoding anyway.
 template <GemmConfig C, int Steps = 1, class Run>
 FALCHION_DEVICE void with_width(const Work<C>& work, Run run) {
-  constexpr int kWidth = !C.grouped || C.tile.width < 128 ? C.tile.width : Steps * (C.tile.width == 256 ? 128 : 64);
+  constexpr bool kOneLoop = !C.grouped || C.tile.width < 128 || (C.long_sums && C.packed());
+  constexpr int kWidth = kOneLoop ? C.tile.width : Steps * (C.tile.width == 256 ? 128 : 64);
   if constexpr (kWidth < C.tile.width) {
     if (ptx::uniform(work.end_token - work.tokens.row) > kWidth) return with_width<C, Steps + 1>(work, run);
   }
