@@ -12,7 +12,11 @@ INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 TVM_FFI := apache-tvm-ffi==0.1.11
 BUILD_FLAGS := --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION_TESTS=OFF
 
-.PHONY: demo test sanitize compute-sanitizer lint format wheel test-wheel clean
+# vLLM brings its own PyTorch, and is a download of several GB, so its environment outlives `make clean`.
+VLLM := 0.36.0
+VLLM_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/falchion-vllm-$(VLLM)
+
+.PHONY: demo test test-vllm sanitize compute-sanitizer lint format wheel test-wheel clean
 
 # Only GPU tensors need PyTorch, which is a large download.
 demo: $(VENV)/.installed
@@ -24,6 +28,13 @@ test: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# The real vLLM, with the Falchion that is installed in .venv. With no GPU it runs on the CPU.
+test-vllm: $(VENV)/.installed $(VLLM_ENV)/.installed
+	rm -rf build/vllm && mkdir -p build/vllm
+	ln -s $(CURDIR)/$(VENV)/lib/python*/site-packages/falchion* build/vllm
+	env -u PYTHONDONTWRITEBYTECODE PYTHONPATH=$(CURDIR)/build/vllm $(VLLM_ENV)/bin/python -m pytest -q \
+	  -n auto --maxprocesses 4 --confcutdir tests/python/vllm tests/python/vllm $(ARGS)
 
 sanitize: $(VENV)/.tools
 	$(VENV)/bin/cmake -B $(SANITIZED) -G Ninja -DFALCHION_TESTS=ON -DFALCHION_SANITIZE=ON \
@@ -75,6 +86,12 @@ clean:
 $(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' $(TVM_FFI)
+	touch $@
+
+$(VLLM_ENV)/.installed: | $(VENV)/.tools
+	$(INSTALL) uv
+	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(VLLM_ENV)
+	$(VENV)/bin/uv pip install --quiet --python $(VLLM_ENV) vllm==$(VLLM) ml_dtypes pytest pytest-xdist
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.tools

@@ -162,6 +162,13 @@ def test_a_precompiled_model_generates_with_no_compiler(kind, format, models, tm
 
 
 @needs_cc
+@pytest.mark.parametrize(("format", "precision"), [("nvfp4", "exact"), ("mxfp4", "fp8")])
+def test_the_planned_kernels_serve_every_number_of_tokens(format, precision, machine, without_torch):
+    machine.add_driver()
+    output_of(serve("mock_planned_linear", format, precision, 1500, **without_torch))
+
+
+@needs_cc
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_compiler_outlives_the_command(stop, machine, without_torch, tmp_path):
     machine.build("libnvrtc.c", "libnvrtc.so.13", MAJOR=13, MINOR=0, NEVER_ENDS=1)

@@ -112,5 +112,23 @@ def mock_models(*cases):
         assert child.exitcode == 0, (folder, format)
 
 
+def mock_planned_linear(format, precision, most_tokens):
+    """Builds what a GPU's plans use, and then runs every number of tokens with no compiler."""
+    from falchion._ops import building, kernel_set
+
+    shape, options = (4096, 1024), ("swiglu", precision, False)
+    planned, possible = kernel_set.KernelSet(90), kernel_set.KernelSet(90)
+    w = planned.pack(kernel_set.quantized_sketch(shape, format))
+    planned.planned_linear(0, most_tokens, "bfloat16", w, None, *options)
+    possible.linear("bfloat16", w, None, *options)
+    assert len(planned.kernels) < len(possible.kernels) / 2
+    building.build_apart(native.cache_folder(), 90, sorted(planned.kernels))
+    os.environ["FALCHION_NO_COMPILE"] = "1"
+    workspace = kernel_set.Sketch((1 << 30,), "uint8")
+    for rows in range(1, most_tokens + 1):
+        x, out = (kernel_set.Sketch((rows, width), "bfloat16") for width in (shape[1], shape[0] // 2))
+        assert native.linear(*kernel_set._exported((None, x, w, out, None, *options, workspace))) == 0
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*map(json.loads, sys.argv[2:]))

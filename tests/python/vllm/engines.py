@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import shutil
+import signal
 import tempfile
 import traceback
 from contextlib import nullcontext
@@ -66,12 +67,15 @@ logging.getLogger("vllm").addHandler(logging.StreamHandler())  # workers report 
 
 PROMPT = list(range(3, 91, 8))
 VOCABULARY = 128
+_MOST_SECONDS = 600  # ranks that wait for each other would never end
 
 
 def start_fork(function, *args, **kwargs):
     """Returns a function that waits for the result, or raises what the fork raised."""
     result = tempfile.TemporaryFile()  # noqa: SIM115
     if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_MOST_SECONDS)
         try:
             try:
                 if not HAS_GPU:
@@ -132,6 +136,7 @@ class Engine:
             native = {name: ["native"] for name in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")}
             usual["kernel_config"] = {"enable_jit_warmup": False, "ir_op_priority": native}
             usual["disable_custom_all_reduce"] = True
+            usual["async_scheduling"] = False  # whose thread would not be on the CPU
             arguments["compilation_config"] = {"custom_ops": ["none"]} | arguments.get("compilation_config", {})
         if (usual | arguments)["enforce_eager"]:
             torch._dynamo.config.disable = True  # vLLM would still compile some of its routers

@@ -181,6 +181,7 @@ def _register_operators_for_the_cpu():
 def _replace_kernels():
     import vllm._custom_ops as ops
     from vllm.model_executor.layers.fused_moe.router import gate_linear
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.sample.ops import topk_topp_triton
@@ -189,6 +190,7 @@ def _replace_kernels():
     from vllm.v1.worker.gpu.sample import sampler
 
     type(current_platform).device_count = classmethod(lambda _: GPUS)
+    VocabParallelEmbedding.use_fused_embedding = property(lambda _: False, lambda *_: None)
     flash_attn.reshape_and_cache_flash, flash_attn.flash_attn_varlen_func = _cache, _attend
     ops.topk_softmax = _route_by_softmax
     os.environ["VLLM_USE_FUSED_MOE_GROUPED_TOPK"] = "0"
