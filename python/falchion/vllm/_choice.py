@@ -23,6 +23,9 @@ from falchion.vllm._shards import check_shards, expert_width
 from falchion.vllm._startup import Startup
 from falchion.vllm._stored import Stored, stored_as
 
+_Shared = tuple[str, str, str, bool]
+"""The fields that every kind of Call has."""
+
 _TUNED_GPUS = (90,)
 _UNQUANTIZED = UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
 
@@ -61,8 +64,9 @@ def _our_method(startup: Startup, config: Any, layer: Any, prefix: str, theirs: 
         method = theirs and theirs()
     stored = None
     if method is not None and type(method) not in _UNQUANTIZED:
-        if isinstance(stored := stored_as(config, method, layer, prefix), str):
-            return stored
+        if isinstance(found := stored_as(config, method, layer, prefix), str):
+            return found
+        stored = found
     elif not is_added and (reason := "not quantized" if theirs else _why_left_dense(layer, prefix)):
         return reason
     elif isinstance(layer, ParallelLMHead) and _is_tied(startup.config.model_config):
@@ -118,7 +122,7 @@ def _is_tied(model_config: Any) -> bool:
     return bool(tied or model_config.word_embeddings_untied_by_checkpoint)
 
 
-def _linear_method(startup: Startup, layer: Any, prefix: str, stored: Stored | None, shared: tuple[Any, ...]) -> Any:
+def _linear_method(startup: Startup, layer: Any, prefix: str, stored: Stored | None, shared: _Shared) -> Any:
     format, widths = shared[0], layer.output_partition_sizes
     k = getattr(layer, "input_size_per_partition", layer.input_size)
     if k % FORMATS[format].codes_per_byte and not stored:
@@ -132,7 +136,7 @@ def _linear_method(startup: Startup, layer: Any, prefix: str, stored: Stored | N
     return FalchionLinearMethod(startup, call, stored)
 
 
-def _experts_method(startup: Startup, layer: Any, prefix: str, stored: Stored | None, shared: tuple[Any, ...]) -> Any:
+def _experts_method(startup: Startup, layer: Any, prefix: str, stored: Stored | None, shared: _Shared) -> Any:
     format, config = shared[0], layer.moe_config
     activation = activation_of(layer, startup.config.model_config.hf_text_config)
     if isinstance(activation, str):

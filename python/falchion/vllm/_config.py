@@ -17,7 +17,7 @@ TESTED_RELEASES = ("0.36",)
 logger = init_logger("vllm.falchion")  # vLLM prints only what is under its own name
 
 
-class FalchionConfig(QuantizationConfig):
+class FalchionConfig(QuantizationConfig):  # type: ignore[misc]
     """For a dense checkpoint. A quantized one gets vLLM's own config for it, with `TakingLayers` mixed in."""
 
     def __init__(self) -> None:

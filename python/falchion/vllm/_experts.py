@@ -48,7 +48,7 @@ def activation_of(layer: Any, hf_config: Any) -> Activation | str:
     return f"activation {name}" + (" with a limit" if limit else "")
 
 
-class FalchionExpertsMethod(OnlineMoEMethodBase):
+class FalchionExpertsMethod(OnlineMoEMethodBase):  # type: ignore[misc]
     """Its base tells vLLM that the checkpoint's layout is gone after loading, so that a reload goes layer by layer."""
 
     def __init__(
@@ -82,7 +82,7 @@ class FalchionExpertsMethod(OnlineMoEMethodBase):
                 self._stored.method.create_weights(layer, **sizes)
             return
         gate_up, down = self.call.shapes
-        shapes = {"w13_weight": gate_up, "w2_weight": down}
+        shapes: dict[str, tuple[int, ...]] = {"w13_weight": gate_up, "w2_weight": down}
         if self.call.has_bias:
             shapes |= {"w13_bias": gate_up[:2], "w2_bias": down[:2]}
         for name, shape in shapes.items():

@@ -53,7 +53,7 @@ def install(config: Any, is_wanted: bool) -> str | None:
     return activation if passes[key].activation == activation else None
 
 
-class FuseActivation(InductorPass):
+class FuseActivation(InductorPass):  # type: ignore[misc]
     def __init__(self, activation: str | None, users_pass: Any = None) -> None:
         self.activation, self._users_pass = activation, users_pass
 
@@ -98,7 +98,7 @@ def _fuse(graph: fx.Graph, product: fx.Node, activation: str) -> None:
 
 
 @functools.cache
-@enable_fake_mode
+@enable_fake_mode  # type: ignore[untyped-decorator]
 def _pattern(activation: str, axes: int, width: int, dtype: torch.dtype) -> fx.Node:
     """The last step of the activation, as this release of Inductor spells it out."""
 

@@ -20,7 +20,7 @@ from falchion.vllm._weights import Slot, interleave, take_dense
 
 
 @register_weight_loader_v2_supported_method
-class FalchionLinearMethod(OnlineLinearBase):
+class FalchionLinearMethod(OnlineLinearBase):  # type: ignore[misc]
     """Its base tells vLLM that the checkpoint's layout is gone after loading, so that a reload goes layer by layer."""
 
     def __init__(self, startup: Startup, call: LinearCall, stored: Stored | None) -> None:

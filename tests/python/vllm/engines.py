@@ -28,6 +28,7 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_USE_FLASHINFER_SAMPLER="0",
     VLLM_USE_DEEP_GEMM="0",
+    VLLM_WORKER_MULTIPROC_METHOD="fork",
     OMP_NUM_THREADS="1",  # OpenMP's threads do not survive a fork
     TORCHINDUCTOR_COMPILE_THREADS="1",
     PYTORCH_NVML_BASED_CUDA_CHECK="1",  # nor does CUDA
@@ -35,6 +36,7 @@ os.environ.update(
 
 import torch  # noqa: E402
 
+torch.set_num_threads(1)
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     import pretend_gpu
@@ -68,6 +70,19 @@ logging.getLogger("vllm").addHandler(logging.StreamHandler())  # workers report 
 PROMPT = list(range(3, 91, 8))
 VOCABULARY = 128
 _MOST_SECONDS = 600  # ranks that wait for each other would never end
+ON_THE_CPU = {
+    "kernel_config": {
+        "enable_jit_warmup": False,
+        "ir_op_priority": {name: ["native"] for name in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")},
+    },
+    "compilation_config": {"custom_ops": ["none"]},
+    "disable_custom_all_reduce": True,
+    "async_scheduling": False,  # whose thread would ask for a GPU
+}
+
+
+def on_the_device():
+    return nullcontext() if HAS_GPU else pretend_gpu.OnTheCpu()
 
 
 def start_fork(function, *args, **kwargs):
@@ -81,7 +96,7 @@ def start_fork(function, *args, **kwargs):
                 if not HAS_GPU:
                     gc.disable()
                     gc.collect = lambda *_: 0  # an engine calls it a dozen times
-                with nullcontext() if HAS_GPU else pretend_gpu.OnTheCpu():
+                with on_the_device():
                     outcome = function(*args, **kwargs), None
             except BaseException as error:
                 kind = type(error) if type(error).__module__ == "builtins" else RuntimeError
@@ -133,11 +148,8 @@ class Engine:
             "attention_backend": "FLASH_ATTN",
         }
         if not HAS_GPU:
-            native = {name: ["native"] for name in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")}
-            usual["kernel_config"] = {"enable_jit_warmup": False, "ir_op_priority": native}
-            usual["disable_custom_all_reduce"] = True
-            usual["async_scheduling"] = False  # whose thread would not be on the CPU
-            arguments["compilation_config"] = {"custom_ops": ["none"]} | arguments.get("compilation_config", {})
+            usual |= ON_THE_CPU
+            arguments["compilation_config"] = usual["compilation_config"] | arguments.get("compilation_config", {})
         if (usual | arguments)["enforce_eager"]:
             torch._dynamo.config.disable = True  # vLLM would still compile some of its routers
         self.llm = LLM(str(folder), **usual | arguments)

@@ -9,9 +9,8 @@ import time
 import urllib.request
 from contextlib import suppress
 
-import pytest
 import torch
-from engines import PROMPT, VOCABULARY
+from engines import HAS_GPU, ON_THE_CPU, PROMPT, VOCABULARY, forked, on_the_device
 from layouts import TOLERANCE, Checkpoint
 
 
@@ -25,7 +24,11 @@ def serve(folder, port):
         --gpu-memory-utilization 0.05 --kv-cache-memory-bytes 4194304 --attention-backend FLASH_ATTN
         --return-tokens-as-token-ids --disable-fastapi-docs"""
     sys.argv = ["vllm", "serve", str(folder), *options.split()]
-    main()
+    if not HAS_GPU:
+        sys.argv += ["--no-async-scheduling", "--compilation-config", json.dumps(ON_THE_CPU["compilation_config"])]
+        sys.argv += ["--kernel-config", json.dumps(ON_THE_CPU["kernel_config"])]
+    with on_the_device():
+        main()
 
 
 def write_tokenizer(folder):
@@ -38,7 +41,7 @@ def write_tokenizer(folder):
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
-@pytest.mark.gpu
+@forked
 def test_a_request_goes_through_the_openai_server(tmp_path):
     checkpoint = Checkpoint(tmp_path, "llama", "compressed nvfp4")
     write_tokenizer(checkpoint.folder)

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _case(text: str) -> tuple[str, str, list[str]]:
     model, format, *backends = text.split(":") if ":" in text else (text, "")
-    for name, known in ((model, MODELS), (format, FORMATS), *((backend, BACKENDS) for backend in backends)):
+    for name, known in ((model, [*MODELS]), (format, [*FORMATS]), *((backend, [*BACKENDS]) for backend in backends)):
         if name not in known:
             raise argparse.ArgumentTypeError(f"{text} has {name!r} where it needs one of {', '.join(known)}")
     return model, format, backends or list(BACKENDS)

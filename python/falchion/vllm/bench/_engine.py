@@ -26,7 +26,7 @@ _CACHED_TOKENS = 32768
 _REPEATS = 3
 
 
-class _RandomWeights(DummyModelLoader):
+class _RandomWeights(DummyModelLoader):  # type: ignore[misc]
     """vLLM's dummy values make no sense as scales. These give weights of about 0.013, the same for every back end."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
