@@ -191,7 +191,7 @@ TOLERANCE = 0.1 if HAS_GPU else 0.025
 class Checkpoint:
     """In one of LAYOUTS. Or dense, if `layout` is a format, which the layers that `rounded` matches are expected in."""
 
-    def __init__(self, folder, model, layout, seed=0, rounded=r"_proj(\.weight)?$", extra=None, **sizes):
+    def __init__(self, folder, model, layout, seed=0, rounded=r"_proj(\.weight)?$", extra=None, ranks=1, **sizes):
         self.folder, self._plain = folder / "model", folder / "dequantized"
         _write_dense(self.folder, model, seed, sizes)
         config = json.loads((self.folder / "config.json").read_text())
@@ -199,7 +199,7 @@ class Checkpoint:
         stored, plain, layout = dict(dense), dict(dense), LAYOUTS.get(layout, layout)
         for name, weight in dense.items():
             if re.search(rounded, name) and not (model == "gpt_oss" and "attn" in name and layout != "nvfp4"):
-                plain[name], tensors = _quantized(name, weight, layout)
+                plain[name], tensors = _quantized(name, weight, layout, ranks)
                 del stored[name]
                 stored |= tensors
         _save(self._plain, plain, config)
@@ -232,7 +232,7 @@ def _write_dense(folder, kind, seed, sizes):
     save_file(tensors, folder / "model.safetensors")
 
 
-def _quantized(name, weight, layout):
+def _quantized(name, weight, layout, ranks):
     """The weight's values in the layout, and the tensors that store it."""
     if weight.ndim == 3:  # gpt-oss's experts, which are (K, N)
         each = [fc.quantize(expert.T, layout if isinstance(layout, str) else "mxfp4") for expert in weight]
@@ -241,8 +241,9 @@ def _quantized(name, weight, layout):
             return values, {name: weight}
         blocks = torch.stack([q.data.view(_BYTES).unflatten(-1, (-1, 16)) for q in each])
         return values, {f"{name}_blocks": blocks, f"{name}_scales": torch.stack([q.scale.view(_BYTES) for q in each])}
-    if isinstance(layout, str):
-        return fc.dequantize(fc.quantize(weight, layout)), {name: weight}
+    if isinstance(layout, str):  # each rank's blocks start at its own first column
+        scale, shards = fc.quantize(weight, layout).global_scale, weight.chunk(ranks if "down_proj" in name else 1, 1)
+        return torch.cat([fc.dequantize(fc.quantize(w, layout, global_scale=scale)) for w in shards], 1), {name: weight}
     format, tensors = _TENSORS[layout.attention if layout.attention and "attn" in name else layout.stored]
     q = fc.quantize(weight, format)
     return fc.dequantize(q), {name.removesuffix("weight") + end: tensor for end, tensor in tensors(q).items()}

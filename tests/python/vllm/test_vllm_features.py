@@ -15,31 +15,28 @@ COMPILED = GRAPHS or {"enforce_eager": False, "compilation_config": {"cudagraph_
 
 
 def run_compiled(checkpoint, settings=None):
-    """The error, the activation of each product that ran, and whether vLLM's cache had the graph."""
+    """The error, the widths of the products' results, and whether vLLM's cache had the graph."""
     from falchion._backends.torch import operators
 
-    activations, linear = [], operators._native_linear
-
-    def note_and_run(*arguments):
-        activations.append(arguments[-4])
-        return linear(*arguments)
-
-    operators._native_linear = note_and_run
+    widths, allocate = set(), operators.plain_result
+    operators.plain_result = lambda x, bias, width: widths.add(width) or allocate(x, bias, width)
     engine = Engine(checkpoint.folder, settings, **COMPILED)
     logprobs = engine.logprobs()
-    return checkpoint.error(logprobs), set(activations), engine.modules()["model"].was_aot_compile_fn_loaded_from_disk
+    return checkpoint.error(logprobs), widths, engine.modules()["model"].was_aot_compile_fn_loaded_from_disk
 
 
 def test_the_compiler_fuses_the_activation_and_keeps_settings_apart(tmp_path):
-    checkpoint = start_fork(Checkpoint, tmp_path, "llama", "compressed nvfp4", num_hidden_layers=1)()
-    for settings, activations, is_cached in (
-        (None, {None, "swiglu"}, False),
-        (None, {None, "swiglu"}, True),
-        ({"fuse_activation": False}, {None}, False),
+    checkpoint = start_fork(
+        Checkpoint, tmp_path, "llama", "compressed nvfp4", num_hidden_layers=1, intermediate_size=192
+    )()
+    for settings, width, is_cached in (
+        (None, 192, False),
+        (None, 192, True),
+        ({"fuse_activation": False}, 384, False),
     ):
         error, *rest = start_fork(run_compiled, checkpoint, settings)()
         assert error < TOLERANCE
-        assert rest == [activations, is_cached]
+        assert rest == [{1024, 256, width}, is_cached]  # of qkv, of o and down, and of gate and up
 
 
 @pytest.mark.parametrize(("model", "layout"), [("qwen3_moe", "modelopt nvfp4"), ("llama", "nvfp4")])

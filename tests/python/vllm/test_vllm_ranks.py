@@ -15,7 +15,7 @@ CASES = {
     "shards of 80 and 360, quantized as they load": (
         "qwen3_moe",
         "nvfp4",
-        {"intermediate_size": 720, "moe_intermediate_size": 160},
+        {"intermediate_size": 720, "moe_intermediate_size": 160, "ranks": 2},
         TENSOR,
     ),
     "experts' shards that cut NVFP4's blocks": (
