@@ -31,23 +31,23 @@ int read_target(Call& call) { return call.value<int>("the target", "an int"); }
 
 }  // namespace
 
-FALCHION_FFI(norm_needs, "rms_norm") {
+FALCHION_FFI(norm_kernel_set, "rms_norm") {
   const int target = read_target(call);
   return to_python(kernels_of(call.check(), NormArguments(call).problem({}), target));
 }
 
-FALCHION_FFI(quantize_needs, "quantize") {
+FALCHION_FFI(quantize_kernel_set, "quantize") {
   const int target = read_target(call);
   return to_python(kernels_of(call.check(), QuantizeArguments(call).problem({}), target));
 }
 
-FALCHION_FFI(dequantize_needs, "dequantize") {
+FALCHION_FFI(dequantize_kernel_set, "dequantize") {
   read_target(call);
   const QuantizedTensor q = call.quantized();
   return to_python({cuda::dequantize_kernel(dequantize_problem(q, call.tensor("the result")))});
 }
 
-FALCHION_FFI(pack_needs, "pack") {
+FALCHION_FFI(pack_kernel_set, "pack") {
   read_target(call);
   const QuantizedTensor q = call.quantized();
   const PackProblem problem = pack_problem(q, call.packed());
@@ -56,7 +56,7 @@ FALCHION_FFI(pack_needs, "pack") {
 }
 
 // With offsets it is grouped_linear.
-FALCHION_FFI(linear_needs, "linear") {
+FALCHION_FFI(linear_kernel_set, "linear") {
   const int target = read_target(call);
   const GemmProblem problem = LinearArguments(call).problem;
   Sources sources = kernels_of(call.check(), problem, target);
@@ -64,7 +64,7 @@ FALCHION_FFI(linear_needs, "linear") {
   return to_python(sources);
 }
 
-FALCHION_FFI(moe_needs, "moe") {
+FALCHION_FFI(moe_kernel_set, "moe") {
   const int target = read_target(call);
   return to_python(kernels_of(call.check(), MoeArguments(call).problem, target));
 }

@@ -45,17 +45,17 @@ class KernelSet:
         """With a global scale that it finds, or that is given."""
         q = quantized_sketch(x.shape, format)
         for given in (False, True) if q.global_scale else (False,):
-            self._add(native.quantize_needs, x, q, "up", given)
+            self._add(native.quantize_kernel_set, x, q, "up", given)
         return q
 
     def dequantize(self, q: QuantizedTensor, dtype: str) -> None:
-        self._add(native.dequantize_needs, q, Sketch(q._unchecked_shape(), dtype))
+        self._add(native.dequantize_kernel_set, q, Sketch(q._unchecked_shape(), dtype))
 
     def pack(self, q: QuantizedTensor) -> PackedWeight:
         shape = q._unchecked_shape()
         buffer = Sketch((native.packed_bytes(shape, q.format),), "uint8")
         w = PackedWeight._of(Parts(buffer, None, q.global_scale, q.format, False, (PACKED_LAYOUT, *shape)))
-        self._add(native.pack_needs, q, w)
+        self._add(native.pack_kernel_set, q, w)
         return w
 
     def norms(self, width: int, dtype: str, weight: Tensor | None, format: str | None = None) -> None:
@@ -63,7 +63,7 @@ class KernelSet:
         x = Sketch((_ROWS, width), dtype)
         out = (quantized_sketch(x.shape, format), "up") if format else (x,)
         for residual in (None, x):
-            self._add(native.norm_needs, x, weight, 0.0, 0.0, residual, residual, *out)
+            self._add(native.norm_kernel_set, x, weight, 0.0, 0.0, residual, residual, *out)
 
     def linear(
         self,
@@ -84,7 +84,7 @@ class KernelSet:
         for x in tokens:
             operands = offsets, x if dense else quantized_sketch(x.shape, kind), w
             out = Sketch(result_shape(x, w, activation), x.dtype)
-            self._add(native.linear_needs, *operands, out, bias, activation, precision, batch_invariant, None)
+            self._add(native.linear_kernel_set, *operands, out, bias, activation, precision, batch_invariant, None)
 
     def planned_linear(
         self, gpu: int, most_tokens: int, dtype: str, w: Operand, bias: Tensor | None, *options: Any
@@ -117,7 +117,7 @@ class KernelSet:
         choices = Sketch((_ROWS, 1), "int64"), Sketch((_ROWS, 1), dtype)
         out = Sketch(result_shape(x, down, None), dtype)
         self._add(
-            native.moe_needs,
+            native.moe_kernel_set,
             x,
             gate_up,
             down,

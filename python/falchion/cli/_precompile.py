@@ -58,7 +58,7 @@ def _kernels_of(arguments: argparse.Namespace) -> KernelSet:
         raise ValueError(f"precompile: give one model, or layers such as 4096x14336, but {models[0]} is among several")
     if given := [option for option in _OF_LAYERS if getattr(arguments, option)]:
         raise ValueError(f"precompile: --{given[0]} is for layers such as 4096x14336, but {models[0]} names a model")
-    from falchion.torch._model_needs import add_model  # which alone needs PyTorch
+    from falchion.torch._model_kernels import add_model  # which alone needs PyTorch
 
     add_model(wanted, models[0], arguments.quantize, arguments.precision or "exact")
     return wanted

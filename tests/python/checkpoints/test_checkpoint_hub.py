@@ -15,7 +15,7 @@ from falchion._ops.kernel_set import KernelSet
 from falchion.checkpoints._layer import load_layer
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
-from falchion.torch._model_needs import add_model
+from falchion.torch._model_kernels import add_model
 from hub import NAME, serving
 
 UP = "model.layers.0.mlp.up_proj.weight"

@@ -14,7 +14,7 @@ from falchion._ops.kernel_set import KernelSet
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
 from falchion.torch import Experts, Linear, RMSNorm, from_pretrained
-from falchion.torch._model_needs import add_model
+from falchion.torch._model_kernels import add_model
 from safetensors.torch import save_model
 from tiny_models import KINDS, build, edited, error, logits, plain_logits, round_trip, write
 

@@ -109,7 +109,9 @@ def test_an_operator_and_its_artifact_keep_no_tensor_alive():
 def test_compile_takes_another_accumulator_than_the_search_had(device):
     a, b = integers(8, 4096, device=device).abs(), integers(4096, 8, device=device).abs()
     out = torch.zeros(8, 8, device=device)
-    operator = ops.get_operators(ops.GemmArguments(a, b, out, FP32), providers=[ops.CuTeDSLProvider()])[0]
+    found = ops.get_operators(ops.GemmArguments(a, b, out, FP32), providers=[ops.CuTeDSLProvider()])
+    # On Hopper, to round the sums and then store another type takes an epilogue, which the narrowest tiles cannot run.
+    operator = next(each for each in found if device == "cpu" or each.metadata.design.tile_shape == (64, 64))
     halves = ops.GemmArguments(a, b, out, FP16)
     operator.run(halves, operator.compile(halves), assume_supported_args=True)
     assert torch.equal(out, (a.double() @ b.double()).half().float())

@@ -33,7 +33,7 @@ _TYPES = {
 }
 
 
-def add_model(needs: KernelSet, name_or_folder: str, format: str | None, precision: str = "exact") -> None:
+def add_model(kernels: KernelSet, name_or_folder: str, format: str | None, precision: str = "exact") -> None:
     """What `from_pretrained` launches, and then the model's forward() and `falchion generate`."""
     settings, source = FalchionConfig(format, precision=precision), Source(name_or_folder)
     settings._for_servers = False
@@ -48,7 +48,7 @@ def add_model(needs: KernelSet, name_or_folder: str, format: str | None, precisi
 
     made: dict[object, Tensor] = {}  # one of each kind: fake tensors are slow, and experts many
     packed: dict[str, Tensor] = {}
-    with FakeTensorMode(), _Loading(needs):
+    with FakeTensorMode(), _Loading(kernels):
         for name, unread in tensors.state.items():
             stored = placement.stored(name) or [name]
             if name in tensors.formats or checkpoint.format_of(stored[0]):
@@ -68,40 +68,40 @@ def add_model(needs: KernelSet, name_or_folder: str, format: str | None, precisi
         if weights or layer.kind == "experts" or (layer.kind == "norm" and layer.reason is None):
             layer.module.to(type_of(f"{layer.name}.weight"))
             convert(layer, weights, precision=precision)
-            _add_module(needs, layer.module, spelling_of(type_of(f"{layer.name}.weight")))
+            _add_module(kernels, layer.module, spelling_of(type_of(f"{layer.name}.weight")))
 
 
-def _add_module(needs: KernelSet, module: Module, dtype: str) -> None:
+def _add_module(kernels: KernelSet, module: Module, dtype: str) -> None:
     if isinstance(module, RMSNorm):
-        needs.norms(module.width, dtype, module.weight)
+        kernels.norms(module.width, dtype, module.weight)
     elif isinstance(module, Linear):
-        needs.linear(dtype, packed_in(module.weight), module.bias, module.activation, module.precision)
+        kernels.linear(dtype, packed_in(module.weight), module.bias, module.activation, module.precision)
     elif isinstance(module, Experts):
         gate_up, down, precision = packed_in(module.gate_up), packed_in(module.down), module.precision
         if isinstance(module, BatchedExperts) or module.activation is None:
-            needs.linear(dtype, gate_up, module.gate_up_bias, module.activation, precision)
-            needs.linear(dtype, down, module.down_bias, None, precision)
+            kernels.linear(dtype, gate_up, module.gate_up_bias, module.activation, precision)
+            kernels.linear(dtype, down, module.down_bias, None, precision)
         else:
             biases = module.gate_up_bias, module.down_bias
-            needs.moe(dtype, gate_up, down, module.activation, *biases, precision=precision)
+            kernels.moe(dtype, gate_up, down, module.activation, *biases, precision=precision)
 
 
 class _Loading(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, needs: KernelSet) -> None:
+    def __init__(self, kernels: KernelSet) -> None:
         super().__init__()
-        self._needs = needs
+        self._kernels = kernels
 
     def __torch_dispatch__(
         self, function: Any, types: Any, arguments: Sequence[Any] = (), options: Mapping[str, Any] | None = None
     ) -> Any:
         match function.name():
             case "falchion::quantize":
-                self._needs.quantize(*arguments[:2])
+                self._kernels.quantize(*arguments[:2])
             case "falchion::dequantize":
                 q, dtype = operators.dequantize.join(arguments)
-                self._needs.dequantize(q, spelling_of(dtype))
+                self._kernels.dequantize(q, spelling_of(dtype))
             case "falchion::pack":
-                self._needs.pack(*operators.pack.join(arguments))
+                self._kernels.pack(*operators.pack.join(arguments))
             case "aten::_local_scalar_dense":  # every check of the values passes
                 return True if arguments[0].dtype == torch.bool else 1.0
         return function(*arguments, **(options or {}))
