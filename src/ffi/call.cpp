@@ -151,7 +151,7 @@ AnyOperand Call::operand(std::string_view name) {
     return PackedWeight{data, dims_of(check_, name, sizes->data() + 1, sizes->size() - 1), parse_format(check_, format),
                         global_scale, int(sizes->front())};
   }
-  check_.type(scale.has_value(), "scale must be a tensor, but is None");
+  if (!scale) check_.fail(Error::Kind::kType, "scale must be a tensor, but is None");
   if (sizes) return ScaledSpan{data, *scale, dims_of(check_, "a block", sizes->data(), sizes->size()), swizzled};
   return QuantizedTensor{data, *scale, parse_format(check_, format), global_scale, swizzled};
 }

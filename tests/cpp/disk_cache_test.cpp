@@ -22,7 +22,7 @@ struct Cache : testing::Test {
                           13),
               "a log\n"};
 
-  void SetUp() override { cache.keep("key", cubin); }
+  void SetUp() override { EXPECT_FALSE(cache.keep("key", cubin)); }
   void TearDown() override { fs::remove_all(folder); }
 };
 
@@ -75,17 +75,17 @@ struct Compilers : Cache {
 };
 
 TEST_F(Compilers, NeitherReadNorReplaceEachOthersEntries) {
-  of(12, 9).keep("key", {"older", ""});
+  EXPECT_FALSE(of(12, 9).keep("key", {"older", ""}));
   EXPECT_FALSE(of(13, 0).find("key"));
-  of(13, 0).keep("key", {"newer", ""});
+  EXPECT_FALSE(of(13, 0).keep("key", {"newer", ""}));
   EXPECT_EQ(of(12, 9).find("key").value_or(Cubin{}).image, "older");
 }
 
 TEST_F(Compilers, WithNoneTheNewestWholeEntryThatTheDriverLoadsIsTaken) {
-  of(12, 9).keep("key", {"12.9", ""});
-  of(12, 10).keep("key", {"12.10", ""});
-  of(13, 0).keep("key", {"13.0", ""});
-  of(13, 1).keep("other", {"13.1", ""});
+  EXPECT_FALSE(of(12, 9).keep("key", {"12.9", ""}));
+  EXPECT_FALSE(of(12, 10).keep("key", {"12.10", ""}));
+  EXPECT_FALSE(of(13, 0).keep("key", {"13.0", ""}));
+  EXPECT_FALSE(of(13, 1).keep("other", {"13.1", ""}));
   EXPECT_EQ(require_entry(folder, "key", 13).image, "13.0");
   EXPECT_EQ(require_entry(folder, "key", 12).image, "12.10");
   fs::resize_file(of(13, 0).file_of("key"), 9);
@@ -97,7 +97,7 @@ TEST_F(Compilers, WithNoneAMissSaysWhy) {
     EXPECT_NE(refusal(newest_major).find(part), std::string::npos) << refusal(newest_major);
   };
   says(13, "key is not in the cache folder '" + folder.string() + "': run `falchion precompile`");
-  of(13, 0).keep("key", cubin);
+  EXPECT_FALSE(of(13, 0).keep("key", cubin));
   says(12, "is from NVRTC 13, which this driver of CUDA 12 cannot load");
   fs::resize_file(of(13, 0).file_of("key"), 9);
   says(13, of(13, 0).file_of("key").string() + " is damaged");

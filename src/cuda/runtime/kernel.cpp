@@ -102,7 +102,7 @@ Cubin compile(const KernelSource& source, int sm, int real_sm) {
   const DiskCache cache = DiskCache::of(root, compiler());
   if (auto cubin = cache.find(job.key)) return std::move(*cubin);
   Cubin cubin = run_compiler(job.text, job.options);
-  cache.keep(job.key, cubin);
+  std::ignore = cache.keep(job.key, cubin);  // a cache that cannot be written costs only time
   return cubin;
 }
 
