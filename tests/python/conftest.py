@@ -30,6 +30,7 @@ MARKED = {
         ops/test_activation.py::test_only_a_fast_product""",
     "sweep": "sweeps/",
     "slow": """
+        checkpoints/test_quantizer.py frameworks/test_torch_hazards.py::test_neither ops/test_gemm_family.py
         runtime/test_precompile.py runtime/test_machines.py runtime/test_process.py
         frameworks/test_torch_compile.py frameworks/test_torch_parallel.py::test_ranks frameworks/test_jax.py
         frameworks/test_generate.py checkpoints/test_pretrained.py checkpoints/test_checkpoint_producers.py
