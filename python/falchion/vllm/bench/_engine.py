@@ -32,23 +32,33 @@ class _RandomWeights(DummyModelLoader):  # type: ignore[misc]
     def load_weights(self, model: Any, model_config: Any) -> None:
         for layer in model.modules():
             materialize_layer(layer, get_layerwise_info(layer))
-        for name, parameter in model.named_parameters():
+        parameters = dict(model.named_parameters())
+        is_int4 = any(name.endswith("_packed") and each.dtype == torch.int32 for name, each in parameters.items())
+        for name, parameter in parameters.items():
             data = parameter.data
             random = torch.Generator(data.device).manual_seed(zlib.crc32(name.encode()))
-            if name.endswith("_packed"):
+            if data.dtype == torch.int32 and name.endswith(("_packed", "_zero_point")):
+                _fill_int4(data.view(torch.uint8), 7 if name.endswith("_packed") else 1, random)
+            elif name.endswith("_packed"):
                 data.random_(0, 256, generator=random)
             elif name.endswith("_global_scale"):
                 data.fill_(32768)
             elif name.endswith("_scale") and data.itemsize == 1:
                 data.view(torch.uint8).random_(0x68, 0x78, generator=random)  # 64 to 240
             elif name.endswith("weight_scale"):
-                data.fill_(0.013)
+                data.fill_(0.003 if is_int4 else 0.013)
             elif name.endswith("_scale") or "norm" in name:
                 data.fill_(1)
             elif data.dtype == torch.float8_e4m3fn:
                 data.copy_(torch.randn(data.shape, device=data.device, generator=random))
             elif data.is_floating_point():
                 data.normal_(0, 1 if "embed" in name else 0.013, generator=random)
+
+
+def _fill_int4(pairs: torch.Tensor, spread: int, random: torch.Generator) -> None:
+    """Codes around 8, so that the weights' mean is zero."""
+    low, high = (torch.empty_like(pairs).random_(8 - spread, 9 + spread, generator=random) for _ in range(2))
+    pairs.copy_(low | high << 4)
 
 
 class Engine:

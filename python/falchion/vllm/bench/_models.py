@@ -43,11 +43,14 @@ MODELS: dict[str, dict[str, Any]] = {
 
 _NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 _FP8 = {"num_bits": 8, "type": "float"}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 # compressed-tensors' format, weights and activations
 FORMATS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None] | None] = {
     "nvfp4": ("nvfp4-pack-quantized", _NVFP4, None),
     "nvfp4-a4": ("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
     "fp8": ("float-quantized", _FP8 | {"strategy": "channel"}, _FP8 | {"strategy": "token", "dynamic": True}),
+    "int4": ("pack-quantized", _INT4, None),
+    "int4-zero-points": ("pack-quantized", _INT4 | {"symmetric": False}, None),
     "bf16": None,  # which Falchion quantizes as it loads
 }
 
