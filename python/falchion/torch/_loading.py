@@ -19,11 +19,12 @@ from falchion.checkpoints._files import CONFIG, brief, read_json
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._rounding import Matrix, Rounder
 from falchion.checkpoints._source import ADAPTER, Source
+from falchion.torch._fusion import fused_groups
 from falchion.torch._hollow import BUILDING, blaming, config_of, model_classes
 from falchion.torch._placement import ByExpert, Placement, place
 from falchion.torch._quantizer import FalchionConfig
 from falchion.torch._recognition import Layer, Module, recognise
-from falchion.torch._selection import Weight, fused_groups, select, stored_apart, stored_stacked, stored_whole
+from falchion.torch._selection import Weight, select, stored_apart, stored_stacked, stored_whole
 from falchion.torch._weight import PackedTensor
 
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer.json"
@@ -115,7 +116,7 @@ class Tensors:
         self.state: dict[str, _Unread] = {}
         self._device: Any = None
 
-        groups = fused_groups(model, self.layers) if settings._for_servers else {}
+        groups = fused_groups(model, self.layers)
         can_pack = {layer.name for layer in recognise(model, None, lambda *_: True) if layer.reason is None}
         owners = {f"{layer.name}.{key}": layer for layer in self.layers for key in layer.matrices}
         rounded: list[Matrix] = []
@@ -149,7 +150,7 @@ class Tensors:
 
     def _as_stored(self, parameter: str) -> Weight:
         if names := self._placement.by_expert.get(parameter):
-            return stored_apart(names, len(self._placement.parameters[parameter]), shared=False)
+            return stored_apart(names, len(self._placement.parameters[parameter]))
         if self._placement.source(parameter).halves:
             raise self._checkpoint.error(self._placement.whole[parameter], "is a quantized stack of gates and ups")
         return Weight([Matrix(parameter, self._placement.whole[parameter])])
@@ -187,7 +188,7 @@ def weight_of(placement: Placement, parameter: str, layer: Layer, group: Any, fo
     """The matrices to quantize, under the names that they are to be written by."""
     experts = len(placement.parameters[parameter])
     if parameter in placement.by_expert:
-        return stored_apart(placement.by_expert[parameter], experts, shared=for_servers)
+        return stored_apart(placement.by_expert[parameter], experts)
     stored, source = placement.whole[parameter], placement.stored_source(parameter)
     if layer.kind == "linear":
         scale_dtype = placement.model.dtype if for_servers and stored != parameter else None
@@ -195,7 +196,7 @@ def weight_of(placement: Placement, parameter: str, layer: Layer, group: Any, fo
     names = placement.conversions.by_expert(stored if stored.endswith(parameter.rpartition(".")[2]) else parameter)
     if not (for_servers or source.halves):
         names = ByExpert(names.module, names.leaves[:1])
-    return stored_stacked(stored, source, names, experts, shared=for_servers)
+    return stored_stacked(stored, source, names, experts)
 
 
 def _device_map(device: Any, device_map: Any) -> Any:

@@ -7,12 +7,13 @@ import torch
 from falchion.checkpoints._compressed import Kind, Written
 from falchion.checkpoints._plan import HEAD, Plan, plan_by_names
 from falchion.checkpoints._reader import Checkpoint
+from falchion.torch._fusion import fused_groups
 from falchion.torch._hollow import config_of, initialized_by_name, is_known, model_classes
 from falchion.torch._loading import weight_of
 from falchion.torch._placement import Placement, place
 from falchion.torch._recognition import Layer
 from falchion.torch._saving import dense_layer, kind_of, spellings
-from falchion.torch._selection import fused_groups, select, stored_whole
+from falchion.torch._selection import select, stored_whole
 
 
 def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) -> Plan:

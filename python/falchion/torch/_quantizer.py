@@ -14,11 +14,12 @@ from falchion.checkpoints._files import entries_of
 from falchion.checkpoints._rounding import Rounder, check_rounding
 from falchion.checkpoints._schemes import METHOD
 from falchion.checkpoints._weights import quantized_part
+from falchion.torch._fusion import fused_groups
 from falchion.torch._modules import check_precision
 from falchion.torch._placement import Conversions
 from falchion.torch._recognition import Layer, Module
 from falchion.torch._saving import Saver, save_as_compressed_tensors
-from falchion.torch._selection import Weight, fused_groups, select, shapes_of, stored_stacked, stored_whole
+from falchion.torch._selection import Weight, select, shapes_of, stored_stacked, stored_whole
 from falchion.torch._source import Source
 from falchion.torch._summary import summarise
 from falchion.torch._swap import convert, untie
@@ -106,7 +107,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
         self._model, self._config, packed = model, config, config._packed or {}
         self._layers = select(model, config.format, config.ignore, for_servers=config._for_servers)
         self._shapes = {name: parameter.shape for name, parameter in model.state_dict().items()}
-        groups = fused_groups(model, self._layers) if config._for_servers else {}
+        groups = fused_groups(model, self._layers)
         conversions = Conversions(model)
         self.bytes: dict[str, int] = {}
         self._weights: dict[str, tuple[Layer, Weight]] = {}
@@ -120,7 +121,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
                 if name in packed or not format:
                     continue
                 if layer.kind == "experts":
-                    weight = stored_stacked(name, source, conversions.by_expert(name), shape[0], shared=True)
+                    weight = stored_stacked(name, source, conversions.by_expert(name), shape[0])
                 else:
                     renamed = config._for_servers and conversions.saved_name(layer.name) != layer.name
                     weight = stored_whole(

@@ -95,6 +95,10 @@ def identify(layer: Layer) -> None:
             layer.reason = VECTORS
 
 
+def is_transformers_model(module: Module) -> bool:
+    return hasattr(type(module), "get_expanded_tied_weights_keys")
+
+
 def _is_transformers(module: Module, name: str | None = None) -> bool:
     return type(module).__module__.startswith("transformers.") and name in (None, type(module).__name__)
 

@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import torch
 import transformers
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -18,10 +17,11 @@ from falchion._ops.tensors import Tensor
 from falchion.checkpoints._compressed import Encoder, Kind, Written, block_of
 from falchion.checkpoints._plan import HEAD
 from falchion.checkpoints._schemes import METHOD
+from falchion.torch._fusion import global_scales, partners
 from falchion.torch._hollow import initialized_by_name
 from falchion.torch._modules import Experts, Linear
 from falchion.torch._placement import Conversions
-from falchion.torch._recognition import Module
+from falchion.torch._recognition import QUANTIZED, Module, recognise
 from falchion.torch._source import Source
 from falchion.torch._stacking import unstack_experts
 from falchion.torch._weight import PackedTensor
@@ -96,6 +96,15 @@ def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
             layers[name] = _our_layer(model, conversions, name, names, module, ours[name])
         elif layer := dense_layer(model, conversions, name, names):
             layers[name] = layer
+    unfusable = _unfusable(model, layers)
+    for name in unfusable:
+        layers[name] = dataclasses.replace(layers[name], format=None)
+    for cause in dict.fromkeys(unfusable.values()):
+        first, *others = (name for name, found in unfusable.items() if found == cause)
+        _warn(
+            f"{first} and {len(others)} more layers are saved dense, with the same values: servers fuse each with "
+            f"others, whose {cause} differ. To keep them quantized, quantize them all in one call."
+        )
     is_quantized = any(layer.format for layer in layers.values())
     for name in layers.keys() & initialized_by_name(model) if is_quantized else ():
         layers[name] = dataclasses.replace(layers[name], initialized_by_name=True)
@@ -119,9 +128,13 @@ def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
     vars(model.config).pop("quantization_config", None)
     if is_quantized:
         model.config.quantization_config = encoder.config(spelling_of(model.dtype))
-        for note in (*encoder.notes, *_unshared(state)):
-            logging.getLogger("falchion").warning("save_pretrained: %s", note)
+        for note in encoder.notes:
+            _warn(note)
     return state
+
+
+def _warn(note: str) -> None:
+    logging.getLogger("falchion").warning("save_pretrained: %s", note)
 
 
 def _sources_of(name: str, module: Module, known: Sources) -> Mapping[str, Source]:
@@ -199,14 +212,19 @@ def _our_tensors(
     yield from ((f"{name}.{key}", tensor) for key, tensor in held.items())
 
 
-def _unshared(state: Mapping[str, Tensor]) -> list[str]:
-    for name, scale in state.items():
-        for first, second in (("q_proj", "k_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key")):
-            ending = f".{first}.weight_global_scale"
-            partner = state.get(f"{name.removesuffix(ending)}.{second}.weight_global_scale")
-            if name.endswith(ending) and partner is not None and not torch.equal(scale, partner):
-                return [
-                    f"{first} and {second} have different global scales, which vLLM's own kernels misread. "
-                    "To serve a model with those, load it with FalchionConfig, or write it with `falchion quantize`."
-                ]
-    return []
+def _unfusable(model: Module, layers: Mapping[str, Written]) -> dict[str, str]:
+    """Quantized layers that vLLM's own kernels would misread or refuse, because a partner differs. With the cause."""
+    found = recognise(model, None)
+    causes: dict[str, str] = {}
+    for group in partners(model, found):
+        names = [name for layer in group for name in layer.names if name in layers and layers[name].format]
+        if len({layers[layer.name].format for layer in group}) > 1:
+            causes |= dict.fromkeys(names, "formats")
+        elif len({scale for layer in group for scale in global_scales(layer.module.weight)}) > 1:
+            causes |= dict.fromkeys(names, "global scales")
+    for layer in (each for each in found if each.kind == "experts" and each.reason == QUANTIZED):
+        scale = layer.module.gate_up.packed._global_scale
+        by_expert = scale.reshape(layer.module.num_experts, -1) if scale is not None and scale.numel() > 1 else None
+        if by_expert is not None and (by_expert != by_expert[:, :1]).any():
+            causes |= dict.fromkeys(layer.names, "global scales")
+    return causes

@@ -1,29 +1,22 @@
 """Which layers of a transformers model are quantized, and the matrices that each is quantized as."""
 
 import math
-import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import transformers
 
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._compressed import block_of, has_4_bits
 from falchion.checkpoints._plan import left_with_partners, matching
 from falchion.checkpoints._rounding import Matrix
 from falchion.checkpoints._schemes import COMPRESSED
+from falchion.torch._fusion import fused_groups, heads
 from falchion.torch._hollow import initialized_by_name
 from falchion.torch._placement import ByExpert, Conversions
 from falchion.torch._recognition import HEAD, IGNORED, TIED, Layer, Module, recognise
 from falchion.torch._source import Source
 from falchion.torch._stacking import stack_experts
-
-# These read the result of their siblings. The others read their parent's input, and so a server may fuse them.
-_READS_A_RESULT = re.compile(
-    r"(o|out|output|down|c|\w+_b)_proj|o|wo|w2|out|output|proj|dense|dense_4h_to_h|(fc|linear_?|linear_fc|lin)2|fc_out"
-)
 
 
 def select(
@@ -44,7 +37,7 @@ def select(
     for layer in (each for each in weighty if each.kind == "experts"):
         for key in layer.matrices:
             names[layer.name] += conversions.by_expert(f"{layer.name}.{key}").layers(len(getattr(layer.module, key)))
-    ignored, heads = matching(ignore, names), _heads(model)
+    ignored, outputs = matching(ignore, names), heads(model)
     tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     block = block_of(format) if for_servers and format in COMPRESSED else 1
 
@@ -52,7 +45,7 @@ def select(
         parameters = [f"{layer.name}.{key}" for key in layer.matrices]
         if layer.name in ignored:
             layer.reason = IGNORED
-        elif layer.module in heads:
+        elif layer.module in outputs:
             layer.reason = HEAD
         elif tied.intersection(parameters):  # a model that is being loaded is not tied yet
             layer.reason = TIED
@@ -83,23 +76,6 @@ def shapes_of(layer: Layer) -> dict[str, tuple[int, ...]]:
     return {key: source.shape(getattr(layer.module, key)) for key, source in layer.matrices.items()}
 
 
-def fused_groups(model: Module, layers: Sequence[Layer]) -> dict[str, Hashable]:
-    """A server may fuse the linear layers of one module that read the same input."""
-    kept_apart = _heads(model) | {each.module for each in recognise(model, None) if each.reason}
-    groups: dict[str, Hashable] = {}
-    for layer in (each for each in layers if each.kind == "linear"):
-        parent, _, leaf = layer.name.rpartition(".")
-        alone = layer.module in kept_apart or leaf.isdigit() or _READS_A_RESULT.fullmatch(leaf)
-        groups[layer.name] = layer.name if alone else (parent, shapes_of(layer)["weight"][1])
-    return groups
-
-
-def _heads(model: Module) -> set[Module]:
-    owners = [each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)]
-    beside_a_body = {child for owner in owners if owner.base_model is not owner for child in owner.children()}
-    return beside_a_body | {model.get_output_embeddings()}
-
-
 @dataclass(frozen=True)
 class Weight:
     """The matrices of one parameter. A stack has those of each of its `experts` in turn."""
@@ -114,20 +90,17 @@ class Weight:
         return stack_experts(map(load, self.matrices), self.experts, len(self.matrices) // self.experts)
 
 
-def stored_apart(names: ByExpert, experts: int, *, shared: bool) -> Weight:
-    """`shared` gives an expert's gate and up one global scale, here and below."""
+def stored_apart(names: ByExpert, experts: int) -> Weight:
+    """An expert's gate and up have one global scale, here and below."""
     turns, layers = len(names.leaves), enumerate(names.layers(experts))
-    return Weight(
-        [Matrix(name, f"{name}.weight", (names, at // turns) if shared else None) for at, name in layers], experts
-    )
+    return Weight([Matrix(name, f"{name}.weight", (names, at // turns)) for at, name in layers], experts)
 
 
-def stored_stacked(stored: str, source: Source, names: ByExpert, experts: int, *, shared: bool) -> Weight:
+def stored_stacked(stored: str, source: Source, names: ByExpert, experts: int) -> Weight:
     turns, layers = len(names.leaves), enumerate(names.layers(experts))
     cuts = ((name, *divmod(at, turns)) for at, name in layers)
     matrices = [
-        Matrix(name, stored, (names, expert) if shared else None, partial(_cut, source, expert, turn, turns))
-        for name, expert, turn in cuts
+        Matrix(name, stored, (names, expert), partial(_cut, source, expert, turn, turns)) for name, expert, turn in cuts
     ]
     return Weight(matrices, experts)
 

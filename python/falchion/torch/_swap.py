@@ -16,9 +16,19 @@ from falchion._ops.linear import grouped_linear
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, empty_quantized, quantize
 from falchion._ops.tensors import DType, Tensor
+from falchion.torch._fusion import shared_global_scales
 from falchion.torch._modules import Experts, Linear, RMSNorm, check_precision, for_autocast
 from falchion.torch._probes import arguments_of
-from falchion.torch._recognition import ADAPTER, ROUTER, Filter, Layer, Module, identify, recognise
+from falchion.torch._recognition import (
+    ADAPTER,
+    ROUTER,
+    Filter,
+    Layer,
+    Module,
+    identify,
+    is_transformers_model,
+    recognise,
+)
 from falchion.torch._source import Source
 from falchion.torch._stacking import stack_experts
 from falchion.torch._state import PackedModule, dequantize_entry
@@ -86,30 +96,35 @@ def quantize_(
     for layer in layers:
         if layer.error is not None:
             raise layer.error
-    summary = summarise(layers)
+    summary, shared = summarise(layers), shared_global_scales(model, layers, format)
     untie(model, layers)
     for layer in layers:  # one at a time, so that each dense weight is freed before the next is quantized
         if layer.reason is None:
-            matrices = layer.matrices.items()
-            weights = {key: quantized(getattr(layer.module, key), source, format, rounding) for key, source in matrices}
+            weights = {
+                key: quantized(getattr(layer.module, key), source, format, rounding, shared.get(layer.name))
+                for key, source in layer.matrices.items()
+            }
             convert(layer, weights, precision=precision)
         elif layer.reason in (ADAPTER, ROUTER) and type(layer.module) is torch.nn.Linear:
             layer.module.register_load_state_dict_pre_hook(functools.partial(dequantize_entry, format))
     summary.log()
     _guard_diffusers(model)
-    if any(hasattr(type(each), "get_expanded_tied_weights_keys") for each in model.modules()):  # a transformers model
+    if any(map(is_transformers_model, model.modules())):
         from falchion.torch._saving import save_as_compressed_tensors
 
         save_as_compressed_tensors(model)
     return summary
 
 
-def quantized(dense: Tensor, source: Source, format: str, rounding: str = "up") -> QuantizedTensor:
+def quantized(
+    dense: Tensor, source: Source, format: str, rounding: str = "up", shared_scale: float | None = None
+) -> QuantizedTensor:
     """A module's own weight in our layout. Each expert is quantized alone, so that none shares another's scale."""
 
     def matrix(values: Tensor) -> QuantizedTensor:
         values = source.arranged(_aligned(values) if values.dtype in WIDE else values.bfloat16())
-        return quantize(values, format, rounding=rounding)
+        scale = None if shared_scale is None else values.new_full((), shared_scale, dtype=torch.float32)
+        return quantize(values, format, rounding=rounding, global_scale=scale)
 
     dense = dense.detach()
     if dense.is_meta:
@@ -162,9 +177,7 @@ def convert(
 def untie(model: Module, layers: Sequence[Layer]) -> None:
     """Keeps transformers' `tie_weights` from putting a dense weight back into a layer that is to be quantized."""
     taken = {layer.module for layer in layers if layer.reason is None and layer.kind == "linear"}
-    for owner in model.modules():
-        if not hasattr(type(owner), "get_expanded_tied_weights_keys"):
-            continue
+    for owner in filter(is_transformers_model, model.modules()):
 
         def others(ties: Mapping[str, str], owner: Module = owner) -> dict[str, str]:
             gone = {f"{name}.weight" for name, each in owner.named_modules(remove_duplicate=False) if each in taken}

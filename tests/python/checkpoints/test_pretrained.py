@@ -106,7 +106,7 @@ def test_dense_matrices_are_dropped_as_they_are_quantized(folders, monkeypatch):
 
     monkeypatch.setattr(Checkpoint, "load", watched)
     from_pretrained(folders["qwen3_moe"], "nvfp4", device="cpu")
-    assert alive == [1] * 20
+    assert alive == [1] * 2 * 20  # once for the global scale that it shares, and once for its codes
 
 
 def test_no_code_of_the_checkpoint_is_run(folders, tmp_path):

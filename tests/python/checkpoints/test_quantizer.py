@@ -40,6 +40,11 @@ def assert_transformers_agrees(model_class, folder, ours, name):
     assert error(*(output(torch.nn.Module.float(each), name) for each in (theirs, ours))) < 0.02
 
 
+def stored_tensors(folder, ending):
+    checkpoint = Checkpoint(folder)
+    return {key: checkpoint._read(entry) for key, entry in checkpoint.entries.items() if key.endswith(ending)}
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     build("llama").save_pretrained(folder := tmp_path_factory.mktemp("llama"))
@@ -99,14 +104,51 @@ def test_every_way_to_quantize_saves_the_same_values(way, format, tmp_path, devi
         assert type(ours) is type(theirs) and torch.equal(ours + 0, theirs + 0), name
     if way != "quantize_":  # whose gate and up share their scales
         assert_same_bits(again, model)
+    stored = stored_tensors(tmp_path / "saved", "weight_global_scale")
+    for first, second in ("q_proj", "k_proj"), ("q_proj", "v_proj"), ("w1", "w3"):
+        pairs = [(scale, stored[key.replace(first, second)]) for key, scale in stored.items() if first in key]
+        assert bool(pairs) == (format == "nvfp4") and all(a == b for a, b in pairs)
 
 
 def test_after_quantize_transformers_reads_the_same_values(tmp_path, caplog):
     ft.quantize_(model := build("qwen3", torch.bfloat16), "nvfp4")
     pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
-    assert "different global scales, which vLLM" in caplog.text
+    assert not caplog.text
     assert_same_bits(again := ft.from_pretrained(tmp_path, device="cpu"), model)
     assert_transformers_agrees(type(model), tmp_path, again, "qwen3")
+
+
+def test_quantize_gives_fused_layers_the_global_scale_of_their_joined_matrix(tmp_path):
+    model = build("llama", num_hidden_layers=1)
+    layers = [getattr(model.model.layers[0].self_attn, f"{each}_proj") for each in "qkv"]
+    joined = fc.dequantize(fc.quantize(torch.cat([each.weight.detach() for each in layers]), "nvfp4"))
+    ft.quantize_(model.model.layers[0], "nvfp4", lambda _, name: "k_proj" in name)
+    ft.quantize_(model, "nvfp4")
+    assert torch.equal(torch.cat([each.weight.dequantize() for each in layers]), joined)
+    for each in layers[0], layers[2]:  # as merging an adapter does
+        each.weight.data *= 1.01
+    ft.quantize_(model, "nvfp4")
+    assert len({fc.unpack(each.weight).global_scale.item() for each in layers}) == 1
+
+
+@pytest.mark.parametrize("differs", ["global scale", "format", "dense", "an expert's up"])
+def test_layers_that_a_server_would_fuse_wrongly_are_saved_dense(differs, tmp_path, caplog):
+    model = build("mixtral", num_hidden_layers=1)
+    attention, experts = model.model.layers[0].self_attn, model.model.layers[0].mlp.experts
+    if differs == "format":
+        ft.quantize_(model, "mxfp8", lambda _, name: name == Q)
+    ft.quantize_(model, "nvfp4", lambda _, name: not (name.endswith("head") or (differs, name) == ("dense", Q)))
+    if differs == "global scale":
+        attention.q_proj.state_dict()["weight_scale_2"].mul_(1.5)
+    elif differs == "an expert's up":
+        by_row = experts.state_dict()["gate_up_scale_2"].reshape(4, 1).repeat(1, 192)
+        by_row[2, 1::2] *= 1.5
+        experts.load_state_dict(experts.state_dict() | {"gate_up_scale_2": by_row}, assign=True)
+    model.save_pretrained(tmp_path)
+    quantized = {key.split(".")[-2] for key in stored_tensors(tmp_path, "weight_scale")}
+    assert quantized == {"o_proj", *(("q_proj", "k_proj", "v_proj") if "expert" in differs else ("w1", "w2", "w3"))}
+    assert "saved dense" in caplog.text
+    assert error(output(ft.from_pretrained(tmp_path, device="cpu"), "mixtral"), output(model, "mixtral")) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["gemma3", "nemotron_h"])

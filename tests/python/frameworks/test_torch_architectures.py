@@ -19,12 +19,12 @@ pytestmark = pytest.mark.slow
 EXPECTED_REASONS = "embedding", "shares its weight", "routes tokens"
 
 
-def rounded(matrices, format):
-    return torch.stack([fc.dequantize(fc.quantize(each, format)) for each in matrices])
+def rounded(matrices, format, **options):
+    return torch.stack([fc.dequantize(fc.quantize(each, format, **options)) for each in matrices])
 
 
 def quantized_beside_dense(model, format):
-    """The second model has the first one's values, found with no help from the modules."""
+    """The second model has the first one's values. Only a global scale, which layers share, is taken from the first."""
     dense = copy.deepcopy(model)
     summary = ft.quantize_(model, format)
     for name, module in dense.named_modules():
@@ -34,7 +34,11 @@ def quantized_beside_dense(model, format):
         for key, weight in module.named_parameters(recurse=False):
             if not key.endswith("bias"):
                 view = weight.data.mT if flipped else weight.data
-                view.copy_(rounded(view, format) if view.ndim == 3 else rounded([view], format)[0])
+                if view.ndim == 3:
+                    view.copy_(rounded(view, format))
+                else:
+                    global_scale = fc.unpack(model.get_submodule(name).weight).global_scale
+                    view.copy_(rounded([view], format, global_scale=global_scale)[0])
     return dense, summary
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 
 import falchion as fc
@@ -58,13 +59,20 @@ def round_trip(format):
     """For `edited`: gives each projection, and each of gpt-oss's (K, N) experts, its values in a format."""
 
     def change(tensors):
-        for name, tensor in tensors.items():
+        dense = dict(tensors)
+        for name, tensor in dense.items():
             if name.endswith("_proj.weight"):
-                tensors[name] = fc.dequantize(fc.quantize(tensor, format))
+                fused = [dense[each] for each in dense if _fused_name(each) == _fused_name(name)]
+                global_scale = fc.quantize(torch.cat(fused), format).global_scale
+                tensors[name] = fc.dequantize(fc.quantize(tensor, format, global_scale=global_scale))
             elif name.endswith("_proj"):
                 tensors[name] = torch.stack([fc.dequantize(fc.quantize(each.T, format)).T for each in tensor])
 
     return change
+
+
+def _fused_name(name):
+    return re.sub(r"\.[kv]_proj", ".q_proj", name).replace(".up_proj", ".gate_proj")
 
 
 def logits(model, tokens=TOKENS):
