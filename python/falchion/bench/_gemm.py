@@ -10,9 +10,9 @@ import torch
 import falchion as fc
 from falchion._ops.operand import Operand
 from falchion._ops.tensors import Tensor
-from falchion.bench._linear import LAYERS, weight_sets
+from falchion.bench._linear import LAYERS
 from falchion.bench._measurement import Measurement, Shapes, check, sample_rows
-from falchion.bench._timing import Calls, input_sets, race
+from falchion.bench._timing import Calls, input_sets, race, weight_sets
 
 _DENSE = "bf16"
 _TOKENS = {"cuda": [16, 4096], "cpu": [16, 256]}

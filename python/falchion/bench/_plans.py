@@ -11,9 +11,9 @@ from falchion._ops.native import native
 from falchion._ops.operand import Operand
 from falchion._ops.plans import Plan, plans
 from falchion._ops.tensors import Tensor
-from falchion.bench._linear import FIVE_LAYERS, weight_sets
+from falchion.bench._linear import FIVE_LAYERS
 from falchion.bench._measurement import Measurement, Shapes, check
-from falchion.bench._timing import input_sets, race
+from falchion.bench._timing import input_sets, race, weight_sets
 
 TOKENS = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512]
 

@@ -22,6 +22,11 @@ def input_sets(nbytes: int, most: int = 64) -> int:
     return max(2, min(most, math.ceil(_COLD_BYTES / nbytes)))
 
 
+def weight_sets(tokens: int) -> int | None:
+    """The most to rotate through. With many tokens arithmetic dominates, and a long rotation only takes time."""
+    return 4 if tokens >= 1024 else None
+
+
 def race(entrants: Mapping[str, Calls], on_gpu: bool, rounds: int = 11) -> dict[str, float]:
     """Median microseconds per call.
 

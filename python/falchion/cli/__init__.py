@@ -118,8 +118,18 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "suite",
         nargs="?",
-        choices=[*USUAL_SUITES, "compiled", "plans", "portable", "model", "lora", "perplexity", "first_call"],
-        help="linear has BF16 activations, and gemm each pair of formats; plans compares linear's choice of kernel "
+        choices=[
+            *USUAL_SUITES,
+            "experts",
+            "compiled",
+            "plans",
+            "portable",
+            "model",
+            "lora",
+            "perplexity",
+            "first_call",
+        ],
+        help="linear and experts have BF16 tokens, and gemm each pair of formats; plans compares the chosen kernel "
         "with the alternatives, portable times the GEMM for sm_80 and later, model times a whole Llama, lora a "
         "step of fine-tuning it, perplexity scores --model in each format, and first_call times new processes "
         "(default: all but those six)",
@@ -133,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for perplexity (default: %(default)s)"
     )
-    bench.add_argument("--precision", default="exact", help="for linear, as in the function (default: exact)")
+    bench.add_argument("--precision", default="exact", choices=["exact", "fast", "fp8"], help="for linear and experts")
     bench.add_argument("--tokens", type=_count, nargs="+", metavar="M", help="batch sizes for the matrix products")
     bench.add_argument(
         "--shapes", type=_shape, nargs="+", metavar="NxK", help="weights, or tensors to norm or quantize"

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from falchion._ops.formats import FORMATS
-from falchion.bench import _experts, _first_call, _gemm, _host, _linear, _memory_bound, _plans
+from falchion.bench import _experts, _first_call, _gemm, _host, _linear, _memory_bound, _plans, _served
 from falchion.bench._measurement import Figure, Measurement
 from falchion.cli import USUAL_SUITES
 from falchion.cli._common import choose_device, print_facts, print_table
@@ -70,7 +70,8 @@ def _measure(suite: str, arguments: argparse.Namespace, device: str) -> Iterator
         "quantize": _memory_bound.quantize(device, formats, shapes),
         "host": _host.calls(device),
         "compiled": _host.compiled_calls(device),
-        "linear": _linear.linear(device, format or "nvfp4", arguments.precision, shapes, tokens),
+        "linear": _served.linear(device, format or "nvfp4", arguments.precision, shapes, tokens),
+        "experts": _served.experts(device, format or "mxfp4", arguments.precision, shapes, tokens),
         "gemm": _gemm.gemm(device, shapes, tokens),
         "grouped": _experts.grouped(device, shapes, tokens),
         "moe": _experts.moe(device, shapes, tokens),

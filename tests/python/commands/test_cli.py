@@ -10,7 +10,7 @@ import falchion as fc
 import pytest
 import torch
 from falchion._ops.native import native
-from falchion.bench._humming import Humming
+from falchion.bench._humming import Humming, with_best_humming
 from falchion.checkpoints import _layer
 from falchion.cli import main
 from reference import ROW_FORMATS
@@ -217,6 +217,8 @@ def test_bench(run, device):
     assert list(found["moe", ""]["microseconds"]) == ["falchion", "two GEMMs"]
     assert (found["fused", "mxfp8"]["shape"], found["linear", "nvfp4"]["shape"]) == ([128, 256], [2, 128, 256])
     assert "Geometric mean" in run("bench", "linear", *small)
+    experts = json.loads(run("bench", "experts", *small, "--precision", "fp8", "--json"))
+    assert (experts["shape"], experts["case"]) == ([2, 128, 256], "mxfp4 fp8")
     assert json.loads(run("bench", "portable", *small, "--json"))["shape"] == [2, 128, 256]
 
 
@@ -231,7 +233,10 @@ def test_bench_gemm_gives_a_mean_for_each_case(run, device):
     assert re.search(r"^256 bf16 x nvfp4 bias\+gelu +[\d.]+ +[\d.]+ *$", means, re.M)
 
 
-@pytest.mark.parametrize(("suite", "function"), [("gemm", "linear"), ("grouped", "grouped_linear"), ("moe", "moe")])
+@pytest.mark.parametrize(
+    ("suite", "function"),
+    [("gemm", "linear"), ("grouped", "grouped_linear"), ("experts", "grouped_linear"), ("moe", "moe")],
+)
 def test_bench_times_no_wrong_result(run, monkeypatch, suite, function):
     right = getattr(fc, function)
     monkeypatch.setattr(fc, function, lambda *args, **kwargs: 1.1 * right(*args, **kwargs))
@@ -248,7 +253,9 @@ FAKE_HUMMING = """
 import torch
 
 class HummingLayer(torch.nn.Module):
-    def __init__(self, shape_n, shape_k, weight_config, torch_dtype):
+    humming_config = None
+
+    def __init__(self, shape_k, **others):
         super().__init__()
         assert shape_k % 64 == 0, "no such kernel"
 
@@ -258,28 +265,33 @@ class HummingLayer(torch.nn.Module):
     def transform(self):
         self.weight = self.loaded.T
 
-    def forward(self, inputs, outputs):
-        return torch.mm(inputs, self.weight, out=outputs)
+    def forward(self, inputs, **others):
+        return inputs @ self.weight
 """
 
 
 def test_humming_races_until_it_fails(tmp_path, monkeypatch, capsys, request):
     def entrants(rival, k):
-        return rival.entrants(torch.randn(2, k), torch.randn(8, k), torch.empty(2, 8), 3)
+        x, w = torch.randn(2, k), torch.randn(8, k)
+        return rival.entrants(w, 3, x, x @ w.T)
 
     (tmp_path / "humming").mkdir()
     (tmp_path / "humming" / "__init__.py").touch()
     (tmp_path / "humming" / "layer.py").write_text(FAKE_HUMMING)
+    (tmp_path / "humming" / "tune.py").write_text("def get_heuristics_config(*given, **named): return {}")
     monkeypatch.syspath_prepend(tmp_path)
-    for name in ("humming", "humming.layer"):
+    for name in ("humming", "humming.layer", "humming.tune"):
         monkeypatch.delitem(sys.modules, name, raising=False)
         request.addfinalizer(lambda name=name: sys.modules.pop(name, None))
 
-    assert entrants(Humming("mxfp8"), 64) == {}
-    rival = Humming("nvfp4")
-    assert len(entrants(rival, 64)["Humming"]) == 3
+    assert entrants(Humming("mxfp8", "exact"), 64) == {}
+    assert list(entrants(Humming("mxfp4", "fp8"), 64)) == ["Humming, 16-bit tokens", "Humming, FP8 tokens"]
+    rival = Humming("nvfp4", "exact")
+    assert [len(calls) for calls in entrants(rival, 64).values()] == [3]
     assert entrants(rival, 32) == entrants(rival, 64) == {}
-    assert capsys.readouterr().err.count("going on without humming, which raised AssertionError('no such kernel')") == 1
+    assert capsys.readouterr().err.count("on 16-bit tokens, which raised AssertionError('no such kernel')") == 1
+    times = {"falchion": 1, "Humming, 16-bit tokens": 3, "Humming, FP8 tokens": 2}
+    assert with_best_humming(times) == {"falchion": 1, "Humming": 2}
 
 
 @pytest.mark.gpu
