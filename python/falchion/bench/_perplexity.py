@@ -11,8 +11,8 @@ from falchion.bench._measurement import Figure
 from falchion.checkpoints._schemes import read_config
 from falchion.checkpoints._source import Source
 from falchion.torch import from_pretrained
-from falchion.torch._loading import load_tokenizer
 from falchion.torch._swap import Module
+from falchion.torch._tokenizer import load_tokenizer
 
 _MAIN_FORMATS = "mxfp8", "fp8_128x128", "nvfp4", "mxfp4"
 _TOPICS = "objects", "naming", "exceptions", "types"

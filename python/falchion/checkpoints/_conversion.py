@@ -63,9 +63,11 @@ class Conversion:
             raise ValueError(f"{checkpoint.folder} has no layer to quantize to {format}: {reasons}")
         self._checkpoint, self._plan = checkpoint, plan
         self._encoder = Encoder(plan.layers, checkpoint.config.get("model_type"), checkpoint.dtype)
-        self._rounder = Rounder(
+        self.rounder = Rounder(
             plan.quantized, format, rounding, lambda name: checkpoint.load(name, device), checkpoint.error
         )
+        self.calibrated: Callable[[Matrix], QuantizedTensor] | None = None
+        """Gives better codes than the rounder's, under the same global scales."""
         self._dtype = checkpoint.dtype
         self._written_dtype = "bfloat16" if self._encoder.needs_bfloat16 else self._dtype
         self.notes = self._encoder.notes
@@ -93,20 +95,21 @@ class Conversion:
                 yield from (self._quantized(matrix, outcomes) for matrix in quantized[name])
             elif name in split:
                 yield from (
-                    {f"{each.name}.weight": self._rounder.dense(each).cpu().contiguous().clone()}
-                    for each in split[name]
+                    {f"{each.name}.weight": self.rounder.dense(each).cpu().contiguous().clone()} for each in split[name]
                 )
             else:
                 yield {name: self._dense(name)}
-            self._rounder.release()
+            self.rounder.release()
             _return_freed_memory(0)
             advance()
 
     def _quantized(self, matrix: Matrix, outcomes: list[Outcome]) -> dict[str, Tensor]:
-        q, dense = self._rounder.quantized(matrix)
+        q, dense = self.rounder.quantized(matrix)
+        if self.calibrated:
+            q = self.calibrated(matrix)._map(lambda part: part.to(dense.device))
         before = math.prod(q.shape) if self._checkpoint.format_of(matrix.stored) else dense.nbytes
         outcomes.append(Outcome(matrix.name, q.shape, _relative_error(q, dense), before, q.nbytes))
-        return self._encoder.tensors(matrix.name, q, self._rounder.divisor(matrix))
+        return self._encoder.tensors(matrix.name, q, self.rounder.divisor(matrix))
 
     def _dense(self, name: str) -> Tensor:
         tensor = self._checkpoint.load(name)

@@ -203,6 +203,17 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="layers to leave as they are, such as down_proj, 'layers.0.*' or 're:.*self_attn'",
     )
+    quantize.add_argument(
+        "--calibrate",
+        metavar="FILE",
+        help="choose codes and scales by their effect on this text: plain, or JSON lines with text or messages",
+    )
+    quantize.add_argument(
+        "--samples", type=partial(_count, most=4096), metavar="N", help="of the text, at most (default: 128)"
+    )
+    quantize.add_argument(
+        "--sample-tokens", type=partial(_count, most=1 << 17), metavar="N", help="in each, at most (default: 2048)"
+    )
 
     for command in (generate, quantize):
         command.add_argument(

@@ -13,7 +13,7 @@ from falchion.cli._common import choose_device, print_facts
 from falchion.torch import from_pretrained
 from falchion.torch._decoding import Decoder, can_decode
 from falchion.torch._hollow import blaming
-from falchion.torch._loading import load_tokenizer
+from falchion.torch._tokenizer import load_tokenizer
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -27,7 +27,7 @@ from falchion.torch._recognition import Layer, Module, recognise
 from falchion.torch._selection import Weight, select, stored_apart, stored_stacked, stored_whole
 from falchion.torch._weight import PackedTensor
 
-_GENERATION, _TOKENIZER = "generation_config.json", "tokenizer.json"
+_GENERATION = "generation_config.json"
 _OF_FILES = *_hub.OPTIONS, "subfolder", "variant"
 
 
@@ -70,18 +70,6 @@ def load_model(
             )
         _settle(loaded[0] if isinstance(loaded, tuple) else loaded, source, placement)
     return loaded
-
-
-def load_tokenizer(name_or_folder: str | Path) -> Any:
-    source = Source(name_or_folder)
-    config, _ = config_of(source)  # by whose name transformers corrects some models' tokenizer class
-    where = source.name if source.is_on_hub else source.folder
-    missing = f"{source.name} has no {_TOKENIZER}, nor other files that make a tokenizer"
-    with blaming(f"the tokenizer in {where} cannot be read" if source.file(_TOKENIZER) else missing):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(where, config=config, trust_remote_code=False)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # with no files, transformers makes an empty one
-        raise ValueError(missing)
-    return tokenizer
 
 
 @dataclass

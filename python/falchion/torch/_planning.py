@@ -17,7 +17,7 @@ from falchion.torch._selection import select, stored_whole
 
 
 def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) -> Plan:
-    placement = _placement(checkpoint)
+    placement = placement_of(checkpoint)
     if placement is None:
         return plan_by_names(checkpoint, format, ignore)
     for error in placement.misshapen.values():
@@ -65,7 +65,7 @@ def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) ->
     return plan
 
 
-def _placement(checkpoint: Checkpoint) -> Placement | None:
+def placement_of(checkpoint: Checkpoint) -> Placement | None:
     """None for a model that transformers does not know. One with code of its own may only share a name with one."""
     if not is_known(checkpoint.config.get("model_type")):
         return None

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from falchion.torch._calibration.scores import Report
 from falchion.torch._recognition import (
     ADAPTER,
     EMBEDDING,
@@ -31,6 +32,7 @@ class Summary:
     total_bytes: int = 0
     left: dict[str, str] = field(default_factory=dict)
     """The reason, by the name of each module that keeps a dense matrix."""
+    calibration: Report | None = None
     _bytes: dict[str, int] = field(default_factory=dict)
     _unsuited: bool = False
 
@@ -45,12 +47,14 @@ class Summary:
             names = [name for name, found in self.left.items() if found == reason]
             listed = names[0] + (f" and {len(names) - 1} more" if names[1:] else "") if names else "norms and biases"
             lines.append(f"{self._bytes[reason] / max(self.total_bytes, 1):7.1%} left, {reason}: {listed}")
-        return "\n".join(lines + [f"and {len(reasons) - _SHOWN} more reasons, in .left"] * (len(reasons) > _SHOWN))
+        lines += [f"and {len(reasons) - _SHOWN} more reasons, in .left"] * (len(reasons) > _SHOWN)
+        return "\n".join([*lines, *repr(self.calibration or Report()).splitlines()])
 
     def log(self) -> None:
         """As a warning if something is left that its user would expect to be quantized."""
         unsupported = sum(size for reason, size in self._bytes.items() if reason not in _EXPECTED)
         notable = self._unsuited or unsupported > _NOTABLE * self.total_bytes
+        notable |= bool(self.calibration and self.calibration.fallbacks)
         logging.getLogger("falchion").log(logging.WARNING if notable else logging.INFO, "%s", self)
 
 

@@ -16,6 +16,8 @@ from falchion._ops.linear import grouped_linear
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, empty_quantized, quantize
 from falchion._ops.tensors import DType, Tensor
+from falchion.torch._calibration.batches import batches_for
+from falchion.torch._calibration.run import Job, calibrate
 from falchion.torch._fusion import shared_global_scales
 from falchion.torch._modules import Experts, Linear, RMSNorm, check_precision, for_autocast
 from falchion.torch._probes import arguments_of
@@ -83,13 +85,22 @@ class BatchedExperts(Experts):
 
 
 def quantize_(
-    model: Module, format: str, filter: Filter | None = None, *, precision: str = "exact", rounding: str = "up"
+    model: Module,
+    format: str,
+    filter: Filter | None = None,
+    *,
+    precision: str = "exact",
+    rounding: str = "up",
+    calibration: Any = None,
 ) -> Summary:
     """Makes the linear layers, experts and norms in `model` Falchion's, with weights quantized to `format`.
 
     `filter(module, name)` chooses among the modules that can be swapped. Without it all are, except the routers of
     experts and layers whose weight is tied to another module's. A module that is refused leaves the model as it was.
     The result, which is also logged, says what share of the bytes was quantized and why the rest was not.
+
+    `calibration` chooses codes and scales that change the layers' results least. It is a text file or a list of strings
+    for the model's own tokenizer, or a list of the model's inputs: each a tensor, a tuple or a dict of arguments.
     """
     _check_arguments(model, format, filter, precision, rounding)
     layers = recognise(model, format, filter)
@@ -97,14 +108,22 @@ def quantize_(
         if layer.error is not None:
             raise layer.error
     summary, shared = summarise(layers), shared_global_scales(model, layers, format)
+    calibrated: dict[str, QuantizedTensor] = {}
+
+    def nearest(layer: Layer, key: str) -> QuantizedTensor:
+        return quantized(getattr(layer.module, key), layer.matrices[key], format, rounding, shared.get(layer.name))
+
+    def chosen(layer: Layer, key: str) -> QuantizedTensor:
+        q, device = calibrated.pop(f"{layer.name}.{key}", None), getattr(layer.module, key).device
+        return nearest(layer, key) if q is None else q._map(lambda part: part.to(device))
+
+    if calibration is not None:
+        taken = [layer for layer in layers if layer.reason is None]
+        summary.calibration = calibrate(Job(model, taken, format, nearest, calibrated), batches_for(model, calibration))
     untie(model, layers)
     for layer in layers:  # one at a time, so that each dense weight is freed before the next is quantized
         if layer.reason is None:
-            weights = {
-                key: quantized(getattr(layer.module, key), source, format, rounding, shared.get(layer.name))
-                for key, source in layer.matrices.items()
-            }
-            convert(layer, weights, precision=precision)
+            convert(layer, {key: chosen(layer, key) for key in layer.matrices}, precision=precision)
         elif layer.reason in (ADAPTER, ROUTER) and type(layer.module) is torch.nn.Linear:
             layer.module.register_load_state_dict_pre_hook(functools.partial(dequantize_entry, format))
     summary.log()
