@@ -6,7 +6,7 @@ import time
 import zlib
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm import LLM, SamplingParams
@@ -28,6 +28,14 @@ _REPEATS = 3
 
 class _RandomWeights(DummyModelLoader):  # type: ignore[misc]
     """vLLM's dummy values make no sense as scales. These give weights of about 0.013, the same for every back end."""
+
+    gigabytes: ClassVar[dict[str, float]] = {}
+
+    def load_model(self, *arguments: Any, **named: Any) -> Any:
+        model = super().load_model(*arguments, **named)
+        for name, size in ("model", torch.cuda.memory_allocated()), ("peak", torch.cuda.max_memory_allocated()):
+            self.gigabytes[name] = round(size / 1e9, 2)
+        return model
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         for layer in model.modules():
@@ -91,6 +99,7 @@ class Engine:
             "gpu": torch.cuda.get_device_name(),
             "tokens_per_second": speeds,
             "startup_seconds": round(self._startup_seconds, 1),
+            "loading_gigabytes": _RandomWeights.gigabytes,
             "tokens": list(answer.token_ids),
             "logprobs": [round(found[token].logprob, 2) for token, found in chosen],
             "methods": self._llm.apply_model(_methods)[0],
