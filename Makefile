@@ -2,12 +2,16 @@
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Tests start many processes, and with no bytecode each would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BUILD := build/cmake
 SANITIZED := build/sanitize
 BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src -not -name '__pycache__' -not -name '*.pyc')
 CXX_FILES := $(shell find common examples include kernels src tests tools -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
+# For the large installs. It unpacks in parallel, and links files from its cache.
+UV_INSTALL := $(VENV)/bin/uv pip install --quiet --python
 # The oldest that is supported. Every install names it, so that no other package's needs replace it.
 TVM_FFI := apache-tvm-ffi==0.1.11
 BUILD_FLAGS := --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION_TESTS=OFF
@@ -16,7 +20,7 @@ BUILD_FLAGS := --no-build-isolation -Cbuild-dir=$(BUILD) -Ccmake.define.FALCHION
 VLLM := 0.36.0
 VLLM_ENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/falchion-vllm-$(VLLM)
 
-.PHONY: demo test test-vllm sanitize compute-sanitizer lint format wheel test-wheel clean
+.PHONY: demo test test-vllm vllm-env sanitize sanitized compute-sanitizer lint format wheel test-wheel clean
 
 # Only GPU tensors need PyTorch, which is a large download.
 demo: $(VENV)/.installed
@@ -26,21 +30,25 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev $(VENV)/.installed
 	$(VENV)/bin/cmake -B $(BUILD) -DFALCHION_TESTS=ON --log-level=WARNING
 	$(VENV)/bin/cmake --build $(BUILD)
-	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure
+	$(VENV)/bin/ctest --test-dir $(BUILD) --output-on-failure --parallel $$(nproc)
 	OMP_WAIT_POLICY=passive $(VENV)/bin/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 # The real vLLM, with the Falchion that is installed in .venv. With no GPU it runs on the CPU.
-test-vllm: $(VENV)/.installed $(VLLM_ENV)/.installed
+test-vllm: $(VENV)/.installed vllm-env
 	rm -rf build/vllm && mkdir -p build/vllm
 	ln -s $(CURDIR)/$(VENV)/lib/python*/site-packages/falchion* build/vllm
-	env -u PYTHONDONTWRITEBYTECODE PYTHONPATH=$(CURDIR)/build/vllm $(VLLM_ENV)/bin/python -m pytest -q \
+	PYTHONPATH=$(CURDIR)/build/vllm $(VLLM_ENV)/bin/python -m pytest -q \
 	  -n auto --maxprocesses 4 --confcutdir tests/python/vllm tests/python/vllm $(ARGS)
 
-sanitize: $(VENV)/.tools
+vllm-env: $(VLLM_ENV)/.installed
+
+sanitize: sanitized
+	UBSAN_OPTIONS=print_stacktrace=1 $(VENV)/bin/ctest --test-dir $(SANITIZED) --output-on-failure --parallel $$(nproc)
+
+sanitized: $(VENV)/.tools
 	$(VENV)/bin/cmake -B $(SANITIZED) -G Ninja -DFALCHION_TESTS=ON -DFALCHION_SANITIZE=ON \
 	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1' --log-level=WARNING
 	$(VENV)/bin/cmake --build $(SANITIZED)
-	UBSAN_OPTIONS=print_stacktrace=1 $(VENV)/bin/ctest --test-dir $(SANITIZED) --output-on-failure
 
 compute-sanitizer: $(VENV)/.dev $(VENV)/.installed
 	for tool in memcheck racecheck initcheck synccheck; do \
@@ -83,19 +91,18 @@ test-wheel: wheel $(VENV)/.dev
 clean:
 	rm -rf $(VENV) build dist
 
-$(VENV)/.tools: pyproject.toml
+$(VENV)/.tools: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=23.1' cmake ninja 'scikit-build-core>=0.11' $(TVM_FFI)
+	$(INSTALL) 'pip>=23.1' cmake ninja uv 'scikit-build-core>=0.11' $(TVM_FFI)
 	touch $@
 
 $(VLLM_ENV)/.installed: | $(VENV)/.tools
-	$(INSTALL) uv
 	$(VENV)/bin/uv venv --quiet --clear --python $(VENV)/bin/python $(VLLM_ENV)
-	$(VENV)/bin/uv pip install --quiet --python $(VLLM_ENV) vllm==$(VLLM) ml_dtypes pytest pytest-xdist
+	$(UV_INSTALL) $(VLLM_ENV) vllm==$(VLLM) ml_dtypes pytest pytest-xdist
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.tools
-	$(INSTALL) --no-compile $(TVM_FFI) -r requirements-dev.txt
+	$(UV_INSTALL) $(VENV) $(TVM_FFI) -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.installed: $(BUILT_FROM) $(VENV)/.tools
