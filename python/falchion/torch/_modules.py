@@ -116,11 +116,13 @@ class Experts(PackedModule):
             return self._split.forward(self, x, expert_ids, expert_weights)
         return self._run(x, expert_ids, expert_weights, self.gate_up_bias, self.down_bias)
 
+    def _weights(self) -> tuple[Tensor, Tensor]:
+        return self.gate_up, self.down
+
     def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *biases: Tensor | None) -> Tensor:
         return moe(
             x,
-            self.gate_up,
-            self.down,
+            *self._weights(),
             expert_ids,
             expert_weights,
             activation=self.activation,

@@ -16,6 +16,7 @@ from falchion.checkpoints._schemes import METHOD
 from falchion.checkpoints._weights import quantized_part
 from falchion.torch._fusion import fused_groups
 from falchion.torch._modules import check_precision
+from falchion.torch._offloading import apart
 from falchion.torch._placement import Conversions
 from falchion.torch._recognition import Layer, Module
 from falchion.torch._saving import Saver, save_as_compressed_tensors
@@ -71,7 +72,7 @@ class FalchionQuantizer(Saver):
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
         """transformers calls this again once it has worked out a device map."""
         if self._loading and isinstance(device_map, dict):
-            self._loading.check_offloading(device_map)
+            self._loading.device_map = device_map
 
     def _process_model_before_weight_loading(
         self, model: Module, checkpoint_files: Any = None, device_map: Any = None, **_: Any
@@ -113,6 +114,8 @@ class _Loading(ConversionOps):  # type: ignore[misc]
         self._weights: dict[str, tuple[Layer, Weight]] = {}
         self._partners: dict[object, list[str]] = {}
         self._arrived: dict[str, Tensor] = {}
+        self.device_map: dict[str, Any] = {"": "cpu"}
+        self._on_disk: dict[str, PackedTensor] = {}
         for layer in self._layers:
             for key, shape in shapes_of(layer).items():
                 name, source = f"{layer.name}.{key}", layer.sources[key]
@@ -130,21 +133,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
                 self._weights[name] = layer, weight
                 self._partners.setdefault(weight.matrices[0].group or name, []).append(name)
 
-    def check_offloading(self, device_map: dict[str, Any]) -> None:
-        """accelerate saves no packed weight, and brings one back under the name and in the layout that it had."""
-        has_gpu = any(str(device) not in ("cpu", "disk") for device in device_map.values())
-        for layer in self._layers:
-            for key, source in layer.matrices.items():
-                if (name := f"{layer.name}.{key}") not in self.bytes:
-                    continue
-                place = str(get_device(device_map, name))
-                if place == "disk" or (place == "cpu" and has_gpu and (source.name != key or source.transposed)):
-                    raise ValueError(
-                        f"the device map offloads {layer.name} to {place}, where it cannot be quantized: "
-                        "give it room on a GPU, or leave it dense with ignore="
-                    )
-
-    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+    def convert(self, input_dict: dict[str, Any], missing_keys: set[str], **_: Any) -> dict[str, Tensor]:
         results = {}
         for name, tensor in input_dict.items():
             results[name] = tensor = tensor[0] if isinstance(tensor, list) else tensor
@@ -154,13 +143,22 @@ class _Loading(ConversionOps):  # type: ignore[misc]
                 partners = self._partners[self._weights[name][1].matrices[0].group or name]
                 if all(each in self._arrived for each in partners):
                     results |= self._quantized(partners)
+        for name, weight in list(results.items()):
+            if isinstance(weight, PackedTensor) and get_device(self.device_map, name) == "disk":
+                # transformers saves plain tensors, and only those whose names are not in the checkpoint.
+                results |= apart(name, results.pop(name))
+                self._on_disk[name] = weight.to("meta")
+                missing_keys.discard(name)
         return results
 
     def finish(self) -> dict[str, dict[str, Source]]:
         """Converts the modules, and gives the layouts that they had."""
+        late = self._on_disk
         for partners in self._partners.values():  # a checkpoint may lack some
-            for name, weight in self._quantized([each for each in partners if each in self._arrived]).items():
-                setattr(self._weights[name][0].module, name.rpartition(".")[2], weight)
+            late |= self._quantized([each for each in partners if each in self._arrived])
+        for name, weight in late.items():
+            module, _, key = name.rpartition(".")
+            setattr(self._model.get_submodule(module), key, weight)
         for name, parameter in self._model.named_parameters():  # which transformers 5.17 leaves to a quantizer
             if not isinstance(parameter, PackedTensor) and parameter.shape != self._shapes.get(name, parameter.shape):
                 needed = tuple(self._shapes[name])

@@ -20,6 +20,7 @@ from falchion.checkpoints._schemes import METHOD
 from falchion.torch._fusion import global_scales, partners
 from falchion.torch._hollow import initialized_by_name
 from falchion.torch._modules import Experts, Linear
+from falchion.torch._offloading import parameter_of
 from falchion.torch._placement import Conversions
 from falchion.torch._recognition import QUANTIZED, Module, recognise
 from falchion.torch._source import Source
@@ -157,9 +158,9 @@ def _our_layer(
 ) -> Written:
     """It is saved dense if a part of it is, as after an adapter was merged."""
     matrices = {key: source for key, source in sources.items() if not source.is_bias}
-    weights = [getattr(module, source.name) for source in matrices.values()]
+    weights = [parameter_of(module, source.name) for source in matrices.values()]
     if any(weight.is_meta for weight in weights):
-        raise ValueError(f"save_pretrained: {name} is offloaded, or on the meta device")
+        raise ValueError(f"save_pretrained: {name} is on the meta device")
     kind = kind_of(model, conversions, name, matrices)
     if not all(isinstance(each, PackedTensor) for each in weights) or any(
         conversions.rearranges(f"{name}.{key}") for key in matrices
@@ -194,7 +195,7 @@ def _our_tensors(
     format: str | None,
 ) -> Iterator[tuple[str, Tensor]]:
     """One weight at a time is unpacked, and its codes go to the CPU."""
-    held = {key: each.detach() for key, each in module.named_parameters(recurse=False)}
+    held = {key: parameter_of(module, key).detach() for key, _ in module.named_parameters(recurse=False)}
     for key, source in sources.items():
         weight, parameter = held.pop(source.name), f"{name}.{key}"
         if format is None or source.is_bias:
@@ -220,10 +221,10 @@ def _unfusable(model: Module, layers: Mapping[str, Written]) -> dict[str, str]:
         names = [name for layer in group for name in layer.names if name in layers and layers[name].format]
         if len({layers[layer.name].format for layer in group}) > 1:
             causes |= dict.fromkeys(names, "formats")
-        elif len({scale for layer in group for scale in global_scales(layer.module.weight)}) > 1:
+        elif len({scale for layer in group for scale in global_scales(parameter_of(layer.module, "weight"))}) > 1:
             causes |= dict.fromkeys(names, "global scales")
     for layer in (each for each in found if each.kind == "experts" and each.reason == QUANTIZED):
-        scale = layer.module.gate_up.packed._global_scale
+        scale = parameter_of(layer.module, "gate_up").packed._global_scale
         by_expert = scale.reshape(layer.module.num_experts, -1) if scale is not None and scale.numel() > 1 else None
         if by_expert is not None and (by_expert != by_expert[:, :1]).any():
             causes |= dict.fromkeys(layer.names, "global scales")

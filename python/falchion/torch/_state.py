@@ -13,6 +13,7 @@ from falchion._ops.packed import PackedWeight, pack, unpack_plain
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import Tensor
 from falchion.torch._linked import Linked, unlinked
+from falchion.torch._offloading import serve_hook
 from falchion.torch._source import Source
 from falchion.torch._weight import WIDE, PackedTensor
 
@@ -30,6 +31,17 @@ class PackedModule(torch.nn.Module):  # type: ignore[misc]
 
     def _packed(self) -> dict[str, PackedTensor]:
         return {name: value for name, value in self._parameters.items() if isinstance(value, PackedTensor)}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "_hf_hook":
+            serve_hook(self)
+
+    def _keys_of(self, name: str) -> list[str]:
+        return list(_keys(name, self._parameters[name]).values())
+
+    def _weight_from(self, state: dict[str, Any], name: str) -> QuantizedTensor:
+        return _checked(name, self._parameters[name], _taken(state, name), True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """0.1.0 pickled packed weights as plain attributes."""

@@ -16,10 +16,12 @@ from falchion._ops.linear import grouped_linear
 from falchion._ops.native import native
 from falchion._ops.quantized import QuantizedTensor, empty_quantized, quantize
 from falchion._ops.tensors import DType, Tensor
+from falchion.torch._adapters import SwappedExperts
 from falchion.torch._calibration.batches import batches_for
 from falchion.torch._calibration.run import Job, calibrate
 from falchion.torch._fusion import shared_global_scales
-from falchion.torch._modules import Experts, Linear, RMSNorm, check_precision, for_autocast
+from falchion.torch._modules import Linear, RMSNorm, check_precision, for_autocast
+from falchion.torch._offloading import serve_hook
 from falchion.torch._probes import arguments_of
 from falchion.torch._recognition import (
     ADAPTER,
@@ -46,14 +48,14 @@ class TransformersNorm(RMSNorm):
         return super().forward(hidden_states)
 
 
-class Qwen3Experts(Experts):
+class Qwen3Experts(SwappedExperts):
     """Any experts of transformers' common interface."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
 
 
-class GptOssExperts(Experts):
+class GptOssExperts(SwappedExperts):
     def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
         return super().forward(hidden_states, router_indices, routing_weights).to(hidden_states.dtype)
 
@@ -65,23 +67,24 @@ class OwnGateExperts(Qwen3Experts):
     _halves = False
 
     def _run(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, *biases: Tensor | None) -> Tensor:
-        routes = Routes(expert_ids, self.num_experts)
-        hidden = grouped_linear(routes.tokens(x), self.gate_up, routes.ends, biases[0], precision=self.precision)
+        routes, (gate_up, down) = Routes(expert_ids, self.num_experts), self._weights()
+        hidden = grouped_linear(routes.tokens(x), gate_up, routes.ends, biases[0], precision=self.precision)
         if self._halves:
             hidden = torch.cat((hidden[:, 0::2], hidden[:, 1::2]), 1)
         hidden = (self.act_fn(hidden) if self._gate is None else self._gate(self, hidden)).to(x.dtype)
-        y = grouped_linear(hidden, self.down, routes.ends, biases[1], precision=self.precision)
+        y = grouped_linear(hidden, down, routes.ends, biases[1], precision=self.precision)
         return routes.summed(y * routes.shares(expert_weights)).to(x.dtype)
 
 
-class BatchedExperts(Experts):
+class BatchedExperts(SwappedExperts):
     """Llama 4's, each of which takes an equal run of the rows."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         x = for_autocast(hidden_states.reshape(-1, hidden_states.shape[-1]))
         ends = torch.arange(1, self.num_experts + 1, dtype=torch.int32, device=x.device) * (len(x) // self.num_experts)
-        x = grouped_linear(x, self.gate_up, ends, activation=self.activation, precision=self.precision)
-        return grouped_linear(x, self.down, ends, precision=self.precision)
+        gate_up, down = self._weights()
+        x = grouped_linear(x, gate_up, ends, activation=self.activation, precision=self.precision)
+        return grouped_linear(x, down, ends, precision=self.precision)
 
 
 def quantize_(
@@ -191,6 +194,7 @@ def convert(
             module._parameters.setdefault(name, None)
     if layer.kind != "norm":
         module.precision = precision
+        serve_hook(module)
 
 
 def untie(model: Module, layers: Sequence[Layer]) -> None:

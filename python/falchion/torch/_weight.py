@@ -76,7 +76,7 @@ class PackedTensor(_Dequantizing, Holder):
         elif not isinstance(weight, PackedWeight):
             raise TypeError(
                 f"a quantized weight cannot be made of a {type(weight).__name__}. A state_dict holds codes, which only "
-                "load_state_dict reads; to offload weights, pass state_dict=dict(model.named_parameters())"
+                "load_state_dict reads"
             )
         with torch.inference_mode(False):  # an inference tensor cannot be a view of a normal one
             self = torch.Tensor._make_wrapper_subclass(cls, weight.shape, dtype=dtype, device=weight._buffer.device)

@@ -205,18 +205,21 @@ def test_a_device_map_counts_packed_bytes(llama):
     assert compute_module_sizes(hollow, quantizer)[0][Q] == model.get_submodule(Q).weight.nbytes
 
 
-def test_only_dense_layers_go_to_disk(tmp_path):
-    (dense := build("mixtral")).save_pretrained(tmp_path / "dense")
-    places = dict.fromkeys(("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
-    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "disk"}
-    with pytest.raises(ValueError, match=r"offloads model\.layers\.1\..* to disk"):
-        load(type(dense), tmp_path / "dense", **options)
-    expected = output(ft.from_pretrained(tmp_path / "dense", "mxfp8", ignore=["layers.1"], device="cpu"), "mixtral")
-    for model in (
-        load(type(dense), tmp_path / "dense", "mxfp8", ignore=["layers.1"], **options),
-        ft.from_pretrained(tmp_path / "dense", "mxfp8", ignore=["layers.1"], **options),
-    ):
-        assert error(output(model, "mixtral"), expected) < 1e-3
+@pytest.mark.parametrize("to", ["disk", "cpu"])
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "gpt2"])
+def test_a_device_map_offloads_quantized_layers(name, to, device, tmp_path):
+    (dense := build(name, torch.bfloat16)).save_pretrained(tmp_path / "dense")
+    block = "transformer.h" if name == "gpt2" else "model.layers"
+    parts = [key for key, _ in dense.named_modules() if key.count(".") == 1 and key != block]
+    places = dict.fromkeys((*parts, "lm_head", f"{block}.0"), device) | {f"{block}.1": to}
+    options = {"device_map": places, "offload_folder": tmp_path / "disk"}
+    (whole := load(type(dense), tmp_path / "dense", device_map=device)).save_pretrained(tmp_path / "whole")
+    for model in load(type(dense), tmp_path / "dense", **options), ft.from_pretrained(tmp_path / "whole", **options):
+        offloaded = [each for each in model.get_submodule(f"{block}.1").parameters() if hasattr(each, "format")]
+        assert offloaded and all(each.is_meta == (to != device) for each in offloaded)
+        assert torch.equal(output(model, name), output(whole, name))
+        model.save_pretrained(tmp_path / "saved")
+        assert_same_files(tmp_path / "saved", tmp_path / "whole")
 
 
 def test_a_new_head_stays_dense_and_trains(llama):

@@ -10,6 +10,7 @@ import torch
 import transformers
 from falchion.bench import _model
 from falchion.cli import main
+from safetensors.torch import load_file
 from tiny_models import TOKENS, build, error, output
 from torch import nn
 
@@ -86,6 +87,42 @@ def test_a_quantized_head_and_experts_can_be_trained(tmp_path):
     ft.quantize_(base := build("gpt_oss"), "nvfp4", lambda _, name: not name.endswith(("lm_head", "router")))
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert error(output(loaded, "gpt_oss"), output(model, "gpt_oss")) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "llama4_text", "nemotron_h"])
+@pytest.mark.parametrize("order", ["quantize, then load", "load, then quantize"])
+def test_adapters_of_experts_pass_between_dense_and_quantized_models(name, order, tmp_path):
+    def with_exact_experts():
+        model = build(name)
+        for key, each in model.named_parameters():
+            if "experts." in key and each.ndim == 3:
+                each.data = each.data.sign() / 8
+        return model
+
+    def quantize(model):
+        ft.quantize_(model, "mxfp4", lambda module, _: type(module).__name__.endswith("Experts"))
+        return model
+
+    targets = ["experts.gate_up_proj", "experts.up_proj", "experts.down_proj"]
+    dense = with_exact_experts()
+    before = output(dense, name)
+    dense = peft.get_peft_model(dense, peft.LoraConfig(r=2, target_modules=[], target_parameters=targets))
+    expected = output(nudged(dense, 0.1), name)
+    dense.save_pretrained(tmp_path)
+    if order == "quantize, then load":
+        model = peft.PeftModel.from_pretrained(quantize(with_exact_experts()), tmp_path, is_trainable=True)
+    else:
+        model = quantize(peft.PeftModel.from_pretrained(with_exact_experts(), tmp_path, is_trainable=True))
+    assert error(output(model.eval(), name), expected) < 1e-4 < 1e-2 < error(before, expected)
+    for each in model, dense:
+        each(TOKENS, labels=TOKENS).loss.backward()
+    assert trained(model) == trained(dense)
+    assert peft.get_peft_model_state_dict(model).keys() == {*load_file(tmp_path / "adapter_model.safetensors")}
+    assert all(error(model.get_parameter(key).grad, dense.get_parameter(key).grad) < 1e-3 for key in trained(model))
+    assert all(each.down.format == "mxfp4" for each in model.modules() if isinstance(each, ft.Experts))
+    merged = copy.deepcopy(model).merge_and_unload(safe_merge=name == "gpt_oss")
+    assert error(output(merged, name), expected) < 1e-4
+    assert merged.state_dict().keys() == build(name).state_dict().keys()
 
 
 def test_quantizing_leaves_adapters_dense_and_trainable():

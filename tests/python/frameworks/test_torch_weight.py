@@ -17,7 +17,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import ALL_FORMATS, same_bits
-from tiny_models import build, error, output
+from tiny_models import build, error, inputs, output
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn import functional
@@ -132,8 +132,6 @@ def test_codes_are_never_taken_for_values(format):
         model[0].weight.data = state["0.weight"]
     with pytest.raises((TypeError, ValueError)), torch.autocast("cpu"):
         torch.func.functional_call(model, state, (x,))
-    with pytest.raises((TypeError, ValueError)):
-        accelerate.cpu_offload(model, "cpu")(x)
 
 
 def test_tools_count_and_move_it(device):
@@ -149,6 +147,25 @@ def test_tools_count_and_move_it(device):
     expected = copy.deepcopy(model).to(device)(x)
     accelerate.cpu_offload(model, device, state_dict=dict(model.named_parameters()))
     assert torch.equal(model(x), expected) and model[0].weight.is_meta
+
+
+@pytest.mark.parametrize("to", ["cpu", "disk"])
+@pytest.mark.parametrize(("name", "format"), [("gpt_oss", "nvfp4"), ("gpt2", "fp8_row"), ("mixtral", "mxfp8")])
+def test_accelerate_offloads_it(name, format, to, device, tmp_path):
+    ft.quantize_(model := build(name), format)
+    if name == "mixtral":  # as after an adapter was merged
+        for each in (experts := model.model.layers[0].mlp.experts).gate_up, experts.down:
+            each.data *= 1.01
+    expected, given = output(copy.deepcopy(model).to(device), name), inputs(name, device=device)
+    if to == "cpu":
+        accelerate.cpu_offload(model, device)
+    else:
+        accelerate.disk_offload(model, tmp_path, device)
+    with torch.no_grad():
+        assert all(torch.equal(model(**given).logits.cpu(), expected) for _ in range(2))
+    assert all(parameter.is_meta for parameter in model.parameters())
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    assert torch.equal(output(model.to(device), name), expected)
 
 
 @pytest.mark.parametrize("level", ["block_level", "leaf_level"])
