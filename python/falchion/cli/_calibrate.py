@@ -11,13 +11,17 @@ import transformers
 from falchion.checkpoints._conversion import Conversion
 from falchion.checkpoints._plan import Plan
 from falchion.checkpoints._reader import Checkpoint
+from falchion.checkpoints._source import Source
 from falchion.cli._common import print_table
 from falchion.torch._calibrated_checkpoint import CalibratedCheckpoint
 from falchion.torch._calibration.batches import from_text
 from falchion.torch._calibration.scores import CALIBRATED, NEAREST, VERSIONS, Report
 from falchion.torch._calibration.text import SAMPLE_TOKENS, SAMPLES, Text
+from falchion.torch._hollow import is_known
 from falchion.torch._planning import placement_of
 from falchion.torch._tokenizer import load_tokenizer
+
+_SHORTEST_SAMPLE = 16
 
 
 class Calibration:
@@ -26,6 +30,10 @@ class Calibration:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._format, self._text = arguments.format, Text(arguments.calibrate)
         self._sizes = arguments.samples or SAMPLES, arguments.sample_tokens or SAMPLE_TOKENS
+        if self._sizes[1] < _SHORTEST_SAMPLE:
+            raise ValueError(f"--sample-tokens must be at least {_SHORTEST_SAMPLE}, but is {self._sizes[1]}")
+        if not is_known(Source(arguments.model).config.get("model_type")):
+            raise _unknown(arguments.model)
         self._tokenizer = load_tokenizer(arguments.model)
         self._text.samples(self._tokenizer, *self._sizes)
         self._report = Report()
@@ -36,10 +44,7 @@ class Calibration:
     ) -> Iterator[None]:
         """Within it, the conversion writes calibrated weights. They wait in a nameless file on the output's disk."""
         if (placement := placement_of(checkpoint)) is None:
-            raise ValueError(
-                f"--calibrate runs the model, but transformers does not have that of {checkpoint.source.name}: "
-                "load it with its own code, and call falchion.torch.quantize_"
-            )
+            raise _unknown(checkpoint.source.name)
         batches = from_text(placement.model, self._text, self._tokenizer, device, *self._sizes)
         transformers.logging.disable_progress_bar()
         with tempfile.TemporaryFile(dir=next(each for each in (output, *output.parents) if each.exists())) as scratch:
@@ -62,3 +67,10 @@ class Calibration:
             rows.append([name, *(f"{score[each]:{digits}}" for each in VERSIONS), recovered])
         title = f"Calibrated on {report.tokens:,} tokens, and scored on {report.held_out_tokens:,} that were held out"
         print_table(title, ["", *VERSIONS, "recovered"], rows)
+
+
+def _unknown(model: str) -> ValueError:
+    return ValueError(
+        f"--calibrate runs the model, but transformers has no code for {model}: load it with its own, "
+        "and call falchion.torch.quantize_ with a list of its inputs"
+    )

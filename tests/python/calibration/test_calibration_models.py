@@ -152,7 +152,7 @@ def interrupt(*_):
         ([], ValueError, "calibration is empty"),
         (torch.zeros(4, 32), TypeError, "calibration must be a file's path, or a list"),
         (iter(lambda: (torch.zeros(1, 32),), None), ValueError, "over 1024 batches"),
-        (["some text"], ValueError, "must come from transformers' from_pretrained"),
+        (["some text"], ValueError, "inputs, and not text, as it did not come from"),
         ([torch.zeros(4, 32), (torch.zeros(4, 32), torch.zeros(1))], ValueError, "fails on its .* all is padding"),
         ([torch.zeros(4, 32), torch.zeros(4, 31)], RuntimeError, "shapes cannot be multiplied"),
         ([torch.zeros(4, 32)] * 2, KeyboardInterrupt, None),

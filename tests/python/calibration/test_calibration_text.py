@@ -46,7 +46,7 @@ def test_samples_start_and_documents_end_as_the_tokenizer_says(samples):
 
 def test_samples_come_from_all_over_the_text_and_none_is_both_kinds():
     class Numbers:
-        all_special_ids, unk_token_id, bos_token_id, eos_token_id = (), None, None, None
+        eos_token_id = None
 
         def encode(self, text, **_):
             return [int(word, 16) for word in text.split()]

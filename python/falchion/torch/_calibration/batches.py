@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from falchion._ops.tensors import DType, Tensor
 from falchion.torch._calibration.text import SAMPLE_TOKENS, SAMPLES, Text
 from falchion.torch._recognition import Module, is_transformers_model
 
 _MOST_BATCHES = 1024  # each has a thread
+_WITHOUT_TOKENIZER = "calibration must be a list of this model's inputs, and not text"
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
@@ -35,7 +36,7 @@ class Batch(NamedTuple):
 class Batches:
     """Blocks that are on the CPU visit `device`. 16-bit tensors are widened to `dtype` meanwhile, if there is one."""
 
-    device: torch.device
+    device: torch.device | None
     calibration: list[Batch]
     held_out: list[Batch] = field(default_factory=list)
     dtype: DType | None = None
@@ -44,6 +45,13 @@ class Batches:
 
 def batches_for(model: Module, calibration: Any) -> Batches:
     """From `quantize_`'s argument."""
+    batches = _batches(model, calibration)
+    if any(hasattr(module, "_hf_hook") for module in model.modules()):  # accelerate has placed it, and moves its inputs
+        batches.device = batches.dtype = None
+    return batches
+
+
+def _batches(model: Module, calibration: Any) -> Batches:
     if isinstance(calibration, str | os.PathLike):
         return _from_own_tokenizer(model, Text(calibration))
     if isinstance(calibration, torch.Tensor | Mapping) or not isinstance(calibration, Iterable):
@@ -60,8 +68,8 @@ def batches_for(model: Module, calibration: Any) -> Batches:
     if len(given) > _MOST_BATCHES:
         raise ValueError(f"quantize_: calibration has over {_MOST_BATCHES} batches: put more samples in each")
     batches = [_given(model, each) for each in given]
-    devices = (each.device for each in tree_leaves(batches[0]) if isinstance(each, torch.Tensor) and not each.is_cpu)
-    return Batches(next(devices, torch.device("cpu")), batches)
+    device = _first_gpu(*tree_leaves(batches[0]), *model.parameters())
+    return Batches(device, tree_map_only(torch.Tensor, lambda each: each.to(device) if each.is_cpu else each, batches))
 
 
 def from_text(model: Module, text: Text, tokenizer: Any, device: Any, count: int, length: int) -> Batches:
@@ -73,7 +81,7 @@ def from_text(model: Module, text: Text, tokenizer: Any, device: Any, count: int
         )
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     limits = (each for each in (positions, tokenizer.model_max_length) if isinstance(each, int) and each > 1)
-    samples, device = text.samples(tokenizer, count, min(length, *limits, length)), torch.device(device)
+    samples, device = text.samples(tokenizer, count, min([length, *limits])), torch.device(device)
     known = getattr(model.get_input_embeddings(), "num_embeddings", None)
     if known and (largest := max(int(each.max()) for each in samples)) >= known:
         raise ValueError(f"the tokenizer gives the token {largest}, but the model has only {known}")
@@ -90,15 +98,19 @@ def from_text(model: Module, text: Text, tokenizer: Any, device: Any, count: int
 def _from_own_tokenizer(model: Module, text: Text) -> Batches:
     owner = next(filter(is_transformers_model, model.modules()), None)
     if owner is None or not owner.name_or_path:
-        raise ValueError(
-            "quantize_: to calibrate on text, the model must come from transformers' from_pretrained, which says "
-            "where its tokenizer is. Give a list of the model's inputs in its place"
-        )
+        raise ValueError(f"quantize_: {_WITHOUT_TOKENIZER}, as it did not come from transformers' from_pretrained")
     from falchion.torch._tokenizer import load_tokenizer
 
-    device = owner.device if owner.device.type != "cpu" or not torch.cuda.is_available() else "cuda"
-    device = owner.device if hasattr(owner, "_hf_hook") else device  # accelerate moves its inputs back
-    return from_text(owner, text, load_tokenizer(owner.name_or_path), device, SAMPLES, SAMPLE_TOKENS)
+    try:
+        tokenizer = load_tokenizer(owner.name_or_path)
+    except ValueError as error:
+        raise ValueError(f"quantize_: {_WITHOUT_TOKENIZER}, as its tokenizer cannot be loaded: {error}") from error
+    device = _first_gpu(*model.parameters()) or ("cuda" if torch.cuda.is_available() else "cpu")
+    return from_text(owner, text, tokenizer, device, SAMPLES, SAMPLE_TOKENS)
+
+
+def _first_gpu(*values: object) -> torch.device | None:
+    return next((each.device for each in values if isinstance(each, torch.Tensor) and each.is_cuda), None)
 
 
 def _of_tokens(model: Module, tokens: Tensor) -> Batch:

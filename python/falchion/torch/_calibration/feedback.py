@@ -6,7 +6,7 @@ cancels the errors of those before it. Here a matrix is (G, K, N): G experts are
 contiguous.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,34 +61,29 @@ def rounded(
     """
     stacks = [Stack(dense, _typed(q)) for dense, q in stacks]
     info, like, k = FORMATS[format], stacks[0].nearest, stacks[0].dense.shape[-1]
-    block = min(info.block or k, k + k % 2)
-    has_zero_points = getattr(like, "zero_point", None) is not None
+    block, has_zero_points = min(info.block or k, k), getattr(like, "zero_point", None) is not None
     scale_dtype = scale_dtype if scale_dtype and like.scale.dtype == torch.float32 else like.scale.dtype
     grid = Grid(format, scale_dtype, has_zero_points, like.data.device)
     factors, reasons = _factored(moments, block)
 
-    weights = torch.cat([_without_global_scale(each) for each in stacks], 1)
-    weights = functional.pad(weights, (0, -k % block)).mT.take_along_dim(factors.order[..., None], 1).contiguous()
-    blocks = factors.order[:, ::block, None] // block
-    fixed = None
+    columns, blocks, fixed = factors.order, factors.order[:, ::block] // block, None
+    weights = _rows(functional.pad(torch.cat(list(map(_without_global_scale, stacks)), 1), (0, -k % block)).mT, columns)
     if info.block_rows != 1:
-        fixed = torch.cat([_scales_by_row(each.nearest, block) for each in stacks], 1).mT.take_along_dim(blocks, 1)
+        fixed = _rows(torch.cat([_scales_by_row(each.nearest, block) for each in stacks], 1).mT, blocks)
     elements, scales = _round(weights, factors, grid, block, fixed)
-    del weights
+    del weights, factors
 
-    def in_place(parts: Sequence[Tensor], order: Tensor) -> Tensor:
-        return torch.cat(parts, 1).take_along_dim(order.argsort(1), 1).mT
+    def restored(pieces: Iterable[Tensor], order: Tensor) -> Tensor:
+        return _rows(torch.cat(list(pieces), 1), order.argsort(1)).mT
 
-    elements = in_place([elements], factors.order[..., None])[..., :k].contiguous()
-    values, zero_points = in_place([each.value for each in scales], blocks), None
+    parts, zero_points = {}, None
+    if fixed is None:
+        parts["scale"] = restored((each.value for each in scales), blocks)
     if scales[0].zero_point is not None:
-        zero_points = in_place([each.zero_point for each in scales], blocks)
-    data = grid.encoded(elements, None if zero_points is None else zero_points.repeat_interleave(block, 2)[..., :k])
-    parts = (
-        {"data": data.view(like.data.dtype), "scale": values} if fixed is None else {"data": data.view(like.data.dtype)}
-    )
-    if has_zero_points:
-        parts["zero_point"] = zero_points
+        zero_points = restored((each.zero_point for each in scales), blocks)
+        parts |= {"zero_point": zero_points} if has_zero_points else {}
+        zero_points = zero_points.repeat_interleave(block, 2)[..., :k]
+    parts["data"] = grid.encoded(restored([elements], columns)[..., :k].contiguous(), zero_points).view(like.data.dtype)
 
     results, first = [], 0
     for dense, q in stacks:
@@ -108,16 +103,16 @@ def _factored(moments: Moments, block: int) -> tuple[_Factors, list[str | None]]
     energy = hessians.diagonal(0, 1, 2).clone()
     energy[[reason == NOT_FINITE for reason in reasons]] = 0
     # A few outliers, as at a text's first token, can make the mean a thousand times the median.
-    typical = torch.maximum(energy.median(1, keepdim=True).values, 1e-4 * energy.mean(1, keepdim=True))
-    typical = typical.where(typical > 0, 1)
+    median = energy.where(energy > 0, torch.nan).nanmedian(1, keepdim=True).values.nan_to_num(1)
+    typical = torch.maximum(median, 1e-4 * energy.mean(1, keepdim=True))
     energy = functional.pad(energy / typical, (0, -k % block))
+    # Correlations are noisier with fewer tokens for each column, and are then trusted less.
     noise = energy.new_tensor([min(k / 2 / max(tokens, 1), 2) for tokens in moments.tokens])[:, None]
     order = _by_energy(energy, block)
     energy = energy.gather(1, order)
-    damping = 0.01 + noise + 1e-3 * energy
+    damping = 0.01 + noise + 1e-3 * energy  # the last term outweighs FP32's rounding of the largest
 
-    hessians = functional.pad(hessians, (0, -k % block) * 2).take_along_dim(order[:, :, None], 1)
-    hessians = hessians.take_along_dim(order[:, None, :], 2).div_(typical[..., None])
+    hessians = _rows(_rows(functional.pad(hessians, (0, -k % block) * 2), order).mT, order).div_(typical[..., None])
     while True:
         hessians[[reason is not None for reason in reasons]] = 0
         hessians.diagonal(0, 1, 2).copy_(energy + damping)
@@ -183,6 +178,11 @@ def _sweep(out: Tensor, origin: Tensor, targets: Tensor, couplings: Tensor, grid
         elements.append(grid.nearest(torch.baddbmm(target, coupling[..., :j], moves[:, :j]) if j else target, zero))
         torch.sub(start, elements[-1], out=move)
     out.copy_(torch.cat(elements, 1))
+
+
+def _rows(matrices: Tensor, order: Tensor) -> Tensor:
+    """Each matrix's rows in its own order."""
+    return matrices.gather(1, order[..., None].expand(-1, -1, matrices.shape[2]))
 
 
 def _typed(q: QuantizedTensor) -> QuantizedTensor:

@@ -147,7 +147,7 @@ def resident(modules: Iterable[Module], device: Any, dtype: DType | None, unread
     copies: dict[int, Tensor] = {}
 
     def copy(tensor: Tensor) -> Tensor:
-        moved = tensor.to(device) if tensor.is_cpu else tensor
+        moved = tensor.to(device) if device and tensor.is_cpu else tensor
         return moved.to(dtype) if dtype and tensor.dtype in (torch.float16, torch.bfloat16) else moved
 
     with contextlib.ExitStack() as stack:

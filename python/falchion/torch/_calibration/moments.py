@@ -1,5 +1,6 @@
 """Gathers the Hessians of a block's layers from the inputs that they are called with."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,10 +63,9 @@ class Recorder:
             alike.setdefault(sums or layer.module, []).append(layer)
         for layers in alike.values():
             weight = _stack(layers[0], "weight")
-            hessian, tokens = weight.new_zeros((weight.shape[1],) * 2, dtype=torch.float32), 0
-            for part, count in (sums for readers, sums in self._sums.items() if layers[0].module in readers):
-                hessian, tokens = hessian.add_(part.to(hessian.device)), tokens + count
-            yield layers, Moments(hessian[None], [tokens])
+            parts = [sums for readers, sums in self._sums.items() if layers[0].module in readers]
+            hessians, tokens = zip(*parts or [(_hessian(weight[:0]), 0)], strict=True)
+            yield layers, Moments(functools.reduce(torch.add, hessians).to(weight.device)[None], [sum(tokens)])
 
     def experts(self, layer: Layer, name: str, which: range) -> Moments:
         """For `gate_up` or `down`. A token counts by the weight that its router gave the expert."""
@@ -87,8 +87,9 @@ class Recorder:
 
     def _unpadded(self, x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
-        fits = self.mask is not None and x.shape[:-1] in (self.mask.shape, (self.mask.numel(),))
-        return rows[self.mask.flatten().to(x.device)] if fits and self.mask is not None else rows
+        if self.mask is None or x.shape[:-1] not in (self.mask.shape, (self.mask.numel(),)):
+            return rows
+        return rows[self.mask.flatten().to(x.device)]
 
 
 def _hessian(rows: Tensor) -> Tensor:

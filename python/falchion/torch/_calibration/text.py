@@ -1,6 +1,7 @@
 """Reads a file of calibration text, and cuts it into samples of tokens."""
 
 import io
+import itertools
 import json
 import os
 import random
@@ -67,8 +68,8 @@ class Text:
             raise self._error(self._last, cause)
         if len(tokens) < wanted:
             length = min(length, len(tokens) // 8)
-        start = [each for each in tokenizer.encode("a")[:1] if each in tokenizer.all_special_ids]
-        start = [] if start == [tokenizer.unk_token_id] != [tokenizer.bos_token_id] else start
+        marked, bare = (tokenizer.encode("a", add_special_tokens=special) for special in (True, False))
+        start = list(itertools.takewhile(lambda token: token not in bare, marked))  # what it puts before any text
         rows = torch.tensor(tokens[: len(tokens) // length * length], device="cpu").view(-1, length)
         rows = torch.cat((rows.new_tensor(start).expand(len(rows), -1), rows), 1)[:, :length]
         held_out = _held_out(min(count, len(rows)))
