@@ -11,6 +11,8 @@
 //
 // An 8-bit wgmma wants four neighbouring columns in a register, which two neighbouring lanes hold between them. So a
 // word keeps to one half of the slices, r/2, and a lane finds its 8-bit operand in whole words of two lanes.
+//
+// Integer formats have the same codes, in units of two steps: see IntegerUnit.
 #pragma once
 
 #include "falchion/common/format.hpp"
@@ -20,15 +22,25 @@ namespace falchion::detail {
 /// Changes whenever the meaning of a packed byte does.
 inline constexpr int kPackedLayoutVersion = 2;
 
-/// Formats with scales of one byte have this layout. The others are packed as plain tensors with aligned rows.
+/// Formats with scales of one byte have units of one step, with LaneCodes and LaneScales.
 FALCHION_HOST_DEVICE constexpr bool has_packed_layout(Format format) { return bytes_of(info_of(format).scale) == 1; }
+
+/// These have an IntegerUnit.
+FALCHION_HOST_DEVICE constexpr bool is_integer_format(Format format) { return info_of(format).is_integer(); }
+
+/// The other formats are packed as plain tensors with aligned rows.
+FALCHION_HOST_DEVICE constexpr bool has_units(Format format) {
+  return has_packed_layout(format) || is_integer_format(format);
+}
 
 inline constexpr int kGroupRows = 64;
 inline constexpr int kGroupLanes = 128;
 inline constexpr int kStepColumns = 64;
 inline constexpr int kStepSlices = 4;
 
-/// What the GEMM must know about a row's scales before it decodes any of them.
+/// What the GEMM must know about a row's scales before it decodes any of them. For integer formats a scale here is the
+/// biased FP32 exponent of its magnitude, one that is not finite counts as NaN, and a non-zero block is one whose scale
+/// is.
 struct RowSummary {
   static constexpr uint8_t kNan = 255;
   static constexpr uint8_t kInfinite = 255;  ///< the exponent_range of a row that holds an Inf code
@@ -37,27 +49,98 @@ struct RowSummary {
   uint8_t exponent_range;  ///< how many exponents below `top` the smallest scale of a non-zero block lies, or kInfinite
 };
 
+/// A unit of an integer format: 64 rows by two steps, with all that differs between weights of one format.
+///
+///     codes of step 0 | scale[block][64 rows] | zero_point[block][64 rows], if any | codes of step 1
+///
+/// With the scales in the middle, either step and its scales are one contiguous copy, of the same size. INT4 words are
+/// NibbleFp4's. Padding has the zero point for its code, and a block of nothing but padding has a scale of 0.
+struct IntegerUnit {
+  static constexpr int kColumns = 2 * kStepColumns;
+
+  Format format;
+  DType scale;
+  bool has_zero_points;
+
+  bool operator==(const IntegerUnit&) const = default;
+
+  /// None where a row has one scale, which then lies after the summaries.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int blocks() const {
+    return info_of(format).one_scale_per_row() ? 0 : kColumns / info_of(format).block;
+  }
+  /// Of one row's scale and zero point.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int block_bytes() const {
+    return bytes_of(scale) + int{has_zero_points};
+  }
+  /// Of one step.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int code_bytes() const {
+    return kGroupRows * kStepColumns / info_of(format).elements_per_byte();
+  }
+  /// Of one step's codes with all the scales. That copy starts `step * code_bytes()` into the unit.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int step_bytes() const {
+    return code_bytes() + blocks() * kGroupRows * block_bytes();
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int bytes() const { return step_bytes() + code_bytes(); }
+
+  // From the start of the unit, for step 0 or 1, and a block and row of the unit.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int codes_offset(int step) const { return step * step_bytes(); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int scale_offset(int block, int row) const {
+    return code_bytes() + (block * kGroupRows + row) * bytes_of(scale);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int zero_point_offset(int block, int row) const {
+    return scale_offset(blocks(), 0) + block * kGroupRows + row;
+  }
+};
+
+/// One matrix: its groups, its summaries, and for integers the scales of whole rows, their zero points, and the order
+/// of its columns, each only if it has them.
 struct PackedLayout {
   Format format;
   int64_t rows;
   int64_t columns;
+  // What an integer format leaves open.
+  DType scale = DType::kFloat32;
+  bool has_zero_points = false;
+  bool has_column_order = false;
 
   FALCHION_HOST_DEVICE static constexpr int code_bytes(Format format) {
     return kGroupRows * kStepColumns / info_of(format).elements_per_byte();
   }
+  /// For a format that has_packed_layout().
   FALCHION_HOST_DEVICE static constexpr int unit_bytes(Format format) {
     return code_bytes(format) + kGroupRows * kStepColumns / info_of(format).block;
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr IntegerUnit integer_unit() const {
+    return {format, scale, has_zero_points};
   }
 
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t groups() const { return ceil_div(rows, kGroupRows); }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t steps() const { return 2 * ceil_div(columns, 2 * kStepColumns); }
+  /// Of the unit that holds a step.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t unit_offset(int64_t group, int64_t step) const {
+    if (is_integer_format(format)) return (group * steps() + step) / 2 * integer_unit().bytes();
     return (group * steps() + step) * unit_bytes(format);
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t summary_offset(int64_t row) const {
     return unit_offset(groups(), 0) + row * int{sizeof(RowSummary)};
   }
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t bytes() const { return summary_offset(groups() * kGroupRows); }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t row_scale_offset(int64_t row) const {
+    return summary_offset(groups() * kGroupRows) + row * bytes_of(scale);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t row_zero_point_offset(int64_t row) const {
+    return row_scale_offset(groups() * kGroupRows) + row;
+  }
+  /// An int32 for each column, padding included: the tokens' column that it multiplies. No GEMM reads them. A pass
+  /// before it gathers the tokens.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t column_order_offset() const {
+    const bool row_scales = info_of(format).one_scale_per_row();
+    return row_scale_offset(0) + (row_scales ? groups() * kGroupRows * integer_unit().block_bytes() : 0);
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int64_t bytes() const {
+    return column_order_offset() + (has_column_order ? steps() * kStepColumns * 4 : 0);
+  }
 };
 
 struct alignas(16) Words4 {
@@ -221,6 +304,6 @@ struct ScatteredFp4 {
 };
 
 template <Format F>
-using Fp4Word = Either<FormatTraits<F>::kMx, NibbleFp4, ScatteredFp4>;
+using Fp4Word = Either<FormatTraits<F>::kMx || FormatTraits<F>::kInteger, NibbleFp4, ScatteredFp4>;
 
 }  // namespace falchion::detail

@@ -13,9 +13,14 @@ struct PackParams {
   uint8_t* packed;
   PackedLayout layout;  ///< of one matrix
   int64_t matrices;
+  Rows column_order;  ///< int32, a row for each matrix, if the layout has an order
 
   /// Of the padded matrices.
   [[nodiscard]] FALCHION_HOST_DEVICE int64_t row_pairs() const { return matrices * layout.groups() * kGroupRows / 2; }
+  /// An integer row of no columns may still have a scale, which its step 0 unpacks.
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t steps_to_unpack() const {
+    return greater(layout.steps(), plain.blocks > 0);
+  }
 };
 
 /// Formats with FP32 scales have no layout of their own: packing them is a copy between two tensors of one shape.
@@ -73,122 +78,59 @@ FALCHION_HOST_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t s
 #endif
 }
 
-/// Two rows that share four lanes, in both layouts. A `quarter` is one of those lanes.
+template <class T>
+FALCHION_HOST_DEVICE T read_at(const uint8_t* address) {
+  return *reinterpret_cast<const T*>(address);
+}
+
+/// Two rows that share four lanes, and their plain codes. A `quarter` is one of those lanes.
+///
+/// Until a word of 4-bit codes is scattered, its byte p is place p's. In either width its low half is the first row's.
 template <Format F>
-class RowPair {
-  using Traits = FormatTraits<F>;
+class PairOfRows {
   using Codes = LaneCodes<F>;
-  using Scales = LaneScales<F>;
-  static constexpr bool kNibbles = Traits::kPerByte == 2;
-  static constexpr int kBlocks = Scales::kPerRow;
-  static constexpr int kStepBytes = kStepColumns / Traits::kPerByte;
-  static constexpr int kRegisterBytes = 2 / Traits::kPerByte;
+  static constexpr bool kNibbles = FormatTraits<F>::kPerByte == 2;
+  static constexpr int kStepBytes = kStepColumns / FormatTraits<F>::kPerByte;
+  static constexpr int kRegisterBytes = 2 / FormatTraits<F>::kPerByte;
 
  public:
-  FALCHION_HOST_DEVICE RowPair(const PackParams& params, int64_t pair) : plain_(params.plain) {
+  FALCHION_HOST_DEVICE PairOfRows(const PackParams& params, int64_t pair) : plain(params.plain) {
     const PackedLayout& layout = params.layout;
     const int64_t padded_rows = layout.groups() * kGroupRows;
-    const int64_t matrix = params.matrices == 1 ? 0 : 2 * pair / padded_rows;
-    const int64_t row = 2 * pair - matrix * padded_rows;
-    uint8_t* const packed = params.packed + matrix * layout.bytes();
-    units_ = packed + layout.unit_offset(row / kGroupRows, 0);
-    summaries_ = reinterpret_cast<RowSummary*>(packed + layout.summary_offset(row));
-    first_lane_ = int(row % kGroupRows * 2);
-    rows_ = int(lesser(layout.rows - row, 2));
+    matrix = params.matrices == 1 ? 0 : 2 * pair / padded_rows;
+    first_row = int(2 * pair - matrix * padded_rows);
+    rows = int(lesser(layout.rows - first_row, 2));
+    packed = params.packed + matrix * layout.bytes();
+    units = packed + layout.unit_offset(first_row / kGroupRows, 0);
+    summaries = reinterpret_cast<RowSummary*>(packed + layout.summary_offset(first_row));
 
-    bool aligned = rows_ == 2 && plain_.data.column_stride == 1 && plain_.scale.column_stride == 1;
+    bool aligned = rows == 2 && plain.data.column_stride == 1;
     FALCHION_UNROLL
     for (int i = 0; i < 2; ++i) {
-      data_[i] = i < rows_ ? plain_.data.row(matrix * layout.rows + row + i) : nullptr;
-      scales_[i] = i < rows_ ? plain_.scales<F>(matrix * layout.rows + row + i) : nullptr;
-      aligned = aligned && reinterpret_cast<uint64_t>(data_[i]) % sizeof(Words4) == 0 &&
-                reinterpret_cast<uint64_t>(scales_[i]) % kBlocks == 0;
+      data_[i] = i < rows ? plain.data.row(plain_row(i)) : nullptr;
+      scales[i] = i < rows ? plain.scales<F>(plain_row(i)) : nullptr;
+      aligned = aligned && reinterpret_cast<uint64_t>(data_[i]) % sizeof(Words4) == 0;
     }
-    vector_steps_ = aligned ? int(layout.columns / kStepColumns) : 0;
+    vector_steps = aligned ? int(layout.columns / kStepColumns) : 0;
   }
 
-  /// Also widens each row's range by what the lane holds of it.
-  FALCHION_HOST_DEVICE void pack(int step, int quarter, ScaleRange (&ranges)[2]) const {
-    Codes codes{};
-    uint32_t scales[2] = {};
-    if (step < vector_steps_) {
-      load_vectors(step, quarter, codes, scales);
-    } else {
-      for_each_scale(step, [&](int row, int block, uint8_t scale) { scales[row] |= uint32_t{scale} << 8 * block; });
-      for_each_byte(step, quarter,
-                    [&](int word, int shift, uint8_t byte) { codes.word(word) |= uint32_t{byte} << shift; });
-    }
-    survey(codes, scales, ranges);
-    if constexpr (kNibbles) {
-      FALCHION_UNROLL
-      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::scatter(codes.word(i) ^ sign_flips(scales, i));
-    }
-    codes.store(unit(step), first_lane_ + quarter);
-    if (quarter == 0) Scales::of_rows(scales[0], scales[1]).store(unit(step), first_lane_);
+  [[nodiscard]] FALCHION_HOST_DEVICE int64_t plain_row(int i) const {
+    return matrix * plain.matrix_rows + first_row + i;
   }
+  [[nodiscard]] FALCHION_HOST_DEVICE int lane(int quarter) const { return first_row % kGroupRows * 2 + quarter; }
 
-  FALCHION_HOST_DEVICE void record(int row, ScaleRange range) const { summaries_[row] = range.summary(); }
-
-  FALCHION_HOST_DEVICE void unpack(int step, int quarter) const {
-    auto codes = Codes::load(unit(step), first_lane_ + quarter);
-    const auto stored = Scales::load(unit(step), first_lane_);
-    uint32_t scales[2] = {};
-    for_each_scale(step, [&](int row, int block, uint8_t& scale) {
-      scales[row] |= uint32_t{stored.get(row, block)} << 8 * block;
-      if (quarter == 0) scale = stored.get(row, block);
-    });
-    if constexpr (kNibbles) {
-      FALCHION_UNROLL
-      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::gather(codes.word(i)) ^ sign_flips(scales, i);
-    }
-    for_each_byte(step, quarter,
-                  [&](int word, int shift, uint8_t& byte) { byte = uint8_t(codes.word(word) >> shift); });
-  }
-
- private:
-  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* unit(int step) const {
-    return units_ + int64_t{step} * PackedLayout::unit_bytes(F);
-  }
-
-  /// Visits the step's plain scales that are not padding.
-  template <class Visit>
-  FALCHION_HOST_DEVICE void for_each_scale(int step, Visit visit) const {
-    FALCHION_UNROLL
-    for (int i = 0; i < 2 * kBlocks; ++i) {
-      const int row = i / kBlocks;
-      const int block = step * kBlocks + i % kBlocks;
-      if (row < rows_ && block < plain_.blocks) visit(row, i % kBlocks, scales_[row][plain_.scale_offset(block)]);
-    }
-  }
-
-  /// Visits the lane's plain bytes that are not padding, with the word and the bit at which the lane holds each.
-  template <class Visit>
-  FALCHION_HOST_DEVICE void for_each_byte(int step, int quarter, Visit visit) const {
-    FALCHION_UNROLL
-    for (int i = 0; i < 4 * kStepSlices; ++i) {
-      const int slice = i / 4;
-      const int r = i % 4;
-      FALCHION_UNROLL
-      for (int byte = 0; byte < kRegisterBytes; ++byte) {
-        const int column = step * kStepBytes + (8 * slice + 4 * (r / 2) + quarter) * kRegisterBytes + byte;
-        if (r % 2 >= rows_ || column >= plain_.data.width) continue;
-        visit(Codes::word_of(slice, r), 8 * (Codes::place_of(slice, r) * kRegisterBytes + byte),
-              data_[r % 2][column * plain_.data.column_stride]);
-      }
-    }
-  }
-
-  /// The four lanes load the same vectors, which is one request to the cache, and each picks its own bytes.
-  FALCHION_HOST_DEVICE void load_vectors(int step, int quarter, Codes& codes, uint32_t (&scales)[2]) const {
+  /// For a step below `vector_steps`. The four lanes load the same vectors, which is one request to the cache, and each
+  /// picks its own bytes.
+  [[nodiscard]] FALCHION_HOST_DEVICE Codes read_vectors(int step, int quarter) const {
     constexpr int kVectors = kStepBytes / sizeof(Words4);
     Words4 vectors[2][kVectors];
     FALCHION_UNROLL
     for (int row = 0; row < 2; ++row) {
       FALCHION_UNROLL
-      for (int i = 0; i < kVectors; ++i) vectors[row][i] = read<Words4>(data_[row] + step * kStepBytes + 16 * i);
-      scales[row] = read<Unsigned<kBlocks>>(scales_[row] + plain_.scale_offset(step * kBlocks));
+      for (int i = 0; i < kVectors; ++i) vectors[row][i] = read_at<Words4>(data_[row] + step * kStepBytes + 16 * i);
     }
     // In both widths a word has two bytes from one vector of the first row, then the same two of the second row.
+    Codes codes{};
     FALCHION_UNROLL
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int half = i / kVectors;
@@ -199,11 +141,127 @@ class RowPair {
       };
       codes.word(i) = pick_bytes(from(0), from(1), 0x5410);
     }
+    return codes;
   }
 
-  template <class T>
-  FALCHION_HOST_DEVICE static T read(const uint8_t* address) {
-    return *reinterpret_cast<const T*>(address);
+  /// For any step. Each byte of `padding` is what a word has there where it has no code.
+  [[nodiscard]] FALCHION_HOST_DEVICE Codes read_bytes(int step, int quarter, uint32_t padding) const {
+    Codes codes{};
+    for_each_byte(step, quarter, [&](int word, int shift, uint8_t byte) {
+      codes.word(word) |= uint32_t{uint8_t(byte ^ padding >> shift)} << shift;
+    });
+    FALCHION_UNROLL
+    for (int i = 0; i < 4 * Codes::kPlanes; ++i) codes.word(i) ^= padding;
+    return codes;
+  }
+
+  FALCHION_HOST_DEVICE void write_bytes(int step, int quarter, const Codes& codes) const {
+    for_each_byte(step, quarter,
+                  [&](int word, int shift, uint8_t& byte) { byte = uint8_t(codes.word(word) >> shift); });
+  }
+
+  const QuantizedRows& plain;
+  int64_t matrix;
+  int first_row;
+  int rows;            ///< that are not padding; may be negative
+  int vector_steps;    ///< the first steps, whose plain codes are all there and aligned
+  uint8_t* scales[2];  ///< plain
+  uint8_t* packed;     ///< the matrix
+  uint8_t* units;
+  RowSummary* summaries;
+
+ private:
+  /// Visits the lane's plain bytes that are not padding, with the word and the bit at which the lane holds each.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_byte(int step, int quarter, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 4 * kStepSlices; ++i) {
+      const int slice = i / 4;
+      const int r = i % 4;
+      FALCHION_UNROLL
+      for (int byte = 0; byte < kRegisterBytes; ++byte) {
+        const int column = step * kStepBytes + (8 * slice + 4 * (r / 2) + quarter) * kRegisterBytes + byte;
+        if (r % 2 >= rows || column >= plain.data.width) continue;
+        visit(Codes::word_of(slice, r), 8 * (Codes::place_of(slice, r) * kRegisterBytes + byte),
+              data_[r % 2][column * plain.data.column_stride]);
+      }
+    }
+  }
+
+  uint8_t* data_[2];
+};
+
+/// Packs and unpacks a PairOfRows of a format with scales of one byte.
+template <Format F>
+class RowPair {
+  using Traits = FormatTraits<F>;
+  using Codes = LaneCodes<F>;
+  using Scales = LaneScales<F>;
+  static constexpr bool kNibbles = Traits::kPerByte == 2;
+  static constexpr int kBlocks = Scales::kPerRow;
+
+ public:
+  FALCHION_HOST_DEVICE RowPair(const PackParams& params, int64_t pair) : pair_(params, pair) {
+    const uint64_t addresses =
+        reinterpret_cast<uint64_t>(pair_.scales[0]) | reinterpret_cast<uint64_t>(pair_.scales[1]);
+    if (pair_.plain.scale.column_stride != 1 || addresses % kBlocks != 0) pair_.vector_steps = 0;
+  }
+
+  /// Also widens each row's range by what the lane holds of it.
+  FALCHION_HOST_DEVICE void pack(int step, int quarter, ScaleRange (&ranges)[2]) const {
+    Codes codes;
+    uint32_t scales[2] = {};
+    if (step < pair_.vector_steps) {
+      codes = pair_.read_vectors(step, quarter);
+      FALCHION_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        scales[row] = read_at<Unsigned<kBlocks>>(pair_.scales[row] + pair_.plain.scale_offset(step * kBlocks));
+      }
+    } else {
+      codes = pair_.read_bytes(step, quarter, 0);
+      for_each_scale(step, [&](int row, int block, uint8_t scale) { scales[row] |= uint32_t{scale} << 8 * block; });
+    }
+    survey(codes, scales, ranges);
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::scatter(codes.word(i) ^ sign_flips(scales, i));
+    }
+    codes.store(unit(step), pair_.lane(quarter));
+    if (quarter == 0) Scales::of_rows(scales[0], scales[1]).store(unit(step), pair_.lane(0));
+  }
+
+  FALCHION_HOST_DEVICE void record(int row, ScaleRange range) const { pair_.summaries[row] = range.summary(); }
+
+  FALCHION_HOST_DEVICE void unpack(int step, int quarter) const {
+    auto codes = Codes::load(unit(step), pair_.lane(quarter));
+    const auto stored = Scales::load(unit(step), pair_.lane(0));
+    uint32_t scales[2] = {};
+    for_each_scale(step, [&](int row, int block, uint8_t& scale) {
+      scales[row] |= uint32_t{stored.get(row, block)} << 8 * block;
+      if (quarter == 0) scale = stored.get(row, block);
+    });
+    if constexpr (kNibbles) {
+      FALCHION_UNROLL
+      for (int i = 0; i < 4; ++i) codes.word(i) = Fp4Word<F>::gather(codes.word(i)) ^ sign_flips(scales, i);
+    }
+    pair_.write_bytes(step, quarter, codes);
+  }
+
+ private:
+  [[nodiscard]] FALCHION_HOST_DEVICE uint8_t* unit(int step) const {
+    return pair_.units + int64_t{step} * PackedLayout::unit_bytes(F);
+  }
+
+  /// Visits the step's plain scales that are not padding.
+  template <class Visit>
+  FALCHION_HOST_DEVICE void for_each_scale(int step, Visit visit) const {
+    FALCHION_UNROLL
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      const int row = i / kBlocks;
+      const int block = step * kBlocks + i % kBlocks;
+      if (row >= pair_.rows || block >= pair_.plain.blocks) continue;
+      visit(row, i % kBlocks, pair_.scales[row][pair_.plain.scale_offset(block)]);
+    }
   }
 
   /// The GEMM ignores the sign of an E4M3 scale. This exclusive-or moves it into a word's codes, or out again.
@@ -259,14 +317,7 @@ class RowPair {
     }
   }
 
-  const QuantizedRows& plain_;
-  uint8_t* data_[2];
-  uint8_t* scales_[2];
-  uint8_t* units_;
-  RowSummary* summaries_;
-  int first_lane_;
-  int rows_;          ///< that are not padding; may be negative
-  int vector_steps_;  ///< the first steps, whose plain bytes are all there and aligned
+  PairOfRows<F> pair_;
 };
 
 }  // namespace falchion::detail

@@ -42,6 +42,7 @@ struct QuantizedRows {
   int64_t blocks = 0;
   Format format{};
   bool swizzled = false;
+  Rows zero_point;  ///< a byte for each scale, or absent
 
   [[nodiscard]] FALCHION_HOST_DEVICE layout::ScaleSwizzle swizzle() const {
     return layout::ScaleSwizzle::packed({matrix_rows, blocks});

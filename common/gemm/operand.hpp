@@ -7,12 +7,20 @@
 namespace falchion::detail {
 
 /// A stack of matrices whose rows run along K. A value is its element, times its block's scale, times its row's
-/// global scale.
+/// global scale. Only `b` may be of an integer format, whose values are as `Integers` says.
 struct GemmOperand {
   struct Block {
     int64_t matrices = 1;
     int64_t rows = 1;
     int64_t columns = 1;
+  };
+
+  /// A value is (code - zero point) * scale, as dequantize() would write it in `value_type`.
+  struct Integers {
+    DType value_type = DType::kFloat32;  ///< the tokens' type, or BF16 if they are not dense
+    bool has_zero_points = false;
+    bool has_column_order = false;  ///< only when packed. A GEMM gets tokens that are already in that order
+    Rows zero_point;                ///< when it has them and is not packed
   };
 
   Rows data;             ///< when packed, only its address and type mean anything
@@ -28,12 +36,17 @@ struct GemmOperand {
   bool is_packed = false;
   bool has_format = false;  ///< the same bytes are a QuantizedTensor or PackedWeight of `format`
   Format format{};
+  Integers integers;
 
-  [[nodiscard]] FALCHION_HOST_DEVICE PackedLayout packed_layout() const { return {format, rows, columns}; }
+  [[nodiscard]] FALCHION_HOST_DEVICE bool has_integer_format() const { return has_format && is_integer_format(format); }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE PackedLayout packed_layout() const {
+    return {format, rows, columns, scale.dtype, integers.has_zero_points, integers.has_column_order};
+  }
 
   /// For an operand that has a format and is not packed.
   [[nodiscard]] FALCHION_HOST_DEVICE QuantizedRows quantized_rows() const {
-    return {data, scale, global_scale, rows, ceil_div(columns, block.columns), format, swizzled};
+    return {data, scale, global_scale, rows, ceil_div(columns, block.columns), format, swizzled, integers.zero_point};
   }
 };
 
@@ -45,6 +58,7 @@ class OperandMatrix {
     data_ = operand.is_packed ? operand.data.data + matrix * operand.packed_layout().bytes()
                               : operand.data.row(matrix * operand.rows >> int{operand.pairs_down});
     global_scales_ = operand.global_scale.row(matrix * operand.rows);
+    zero_points_ = operand.integers.zero_point.row(matrix * operand.rows);
     if (!operand.scaled || operand.is_packed) return;
     const MatrixCoord extent(ceil_div(operand.rows, operand.block.rows),
                              ceil_div(operand.columns, operand.block.columns));
@@ -59,6 +73,9 @@ class OperandMatrix {
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* data(int row) const {
     return data_ + (row >> int{operand_.pairs_down}) * operand_.data.level[0].stride;
   }
+
+  /// What the offsets of a packed operand's layout count from.
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* packed() const { return data_; }
 
   /// The first unit of the row's group, in a packed operand.
   [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* units(int row) const {
@@ -75,6 +92,11 @@ class OperandMatrix {
     return operand_.swizzled ? swizzled({0, block}) : block * operand_.scale.column_stride;
   }
 
+  /// Of an integer operand that has them and is not packed.
+  [[nodiscard]] FALCHION_HOST_DEVICE const uint8_t* zero_points(int row) const {
+    return zero_points_ + row * operand_.integers.zero_point.level[0].stride;
+  }
+
   [[nodiscard]] FALCHION_HOST_DEVICE float global_scale(int row) const {
     if (!operand_.global_scale.data) return 1;
     return *reinterpret_cast<const float*>(global_scales_ + row * operand_.global_scale.level[0].stride);
@@ -88,6 +110,7 @@ class OperandMatrix {
   const GemmOperand& operand_;
   const uint8_t* data_;
   const uint8_t* global_scales_;
+  const uint8_t* zero_points_;
   const uint8_t* scales_ = nullptr;
   layout::ScaleSwizzle swizzle_;
 };

@@ -25,7 +25,9 @@ struct OperandConfig {
   DType element;
   bool scaled;
   DType scale;
-  Format format;  ///< if packed
+  Format format;  ///< if packed, or of an integer format
+  bool has_zero_points = false;
+  DType value_type = DType::kFloat32;  ///< of an integer format
 
   bool operator==(const OperandConfig&) const = default;
 };

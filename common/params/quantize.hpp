@@ -26,6 +26,14 @@ struct QuantizeConfig {
   bool operator==(const QuantizeConfig&) const = default;
 };
 
+/// A thread takes so many neighbouring values of an integer tensor at a time.
+inline constexpr int kIntegerRun = 8;
+
+/// The threads that quantize one block of an integer format.
+FALCHION_HOST_DEVICE constexpr int integer_block_lanes(Format format) {
+  return info_of(format).one_scale_per_row() ? 32 : info_of(format).block / kIntegerRun;
+}
+
 struct CopyParams {
   Rows from;
   Rows to;

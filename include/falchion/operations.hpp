@@ -62,6 +62,7 @@ struct QuantizeOptions {
   bool global_scale_given = false;
 };
 
+/// For an integer format, out.zero_point decides: without it the codes are symmetric.
 void quantize(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options = {},
               Stream stream = nullptr);
 
@@ -69,13 +70,18 @@ void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream =
 
 /// Fills `buffer`: packed_bytes() contiguous bytes, 16-byte aligned. The result refers to it and to q.global_scale.
 PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream stream = nullptr);
+PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, const PackOptions& options,
+                  Stream stream = nullptr);
 
 /// Packs one matrix (N, K) as `out[expert]` of a stack (G, N, K), so that loading never holds more than that unpacked.
 /// If q has a global scale, it is copied into out.global_scale, which is then (G,) or, for one to a row, (G, N).
 void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, Stream stream = nullptr);
+void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, const PackOptions& options,
+          Stream stream = nullptr);
 
 /// Writes the codes and scales that `w` was packed from. out.global_scale is not touched. FP32 scales are written
-/// as FP32, and matrices may share one only if they did when they were packed.
+/// as FP32, and matrices may share one only if they did when they were packed. An integer weight's scales are
+/// written in their own type, with its zero points.
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream = nullptr);
 
 /// Either side of linear(). A dense one is FP32, FP16 or BF16.
@@ -100,7 +106,7 @@ struct LinearOptions {
 };
 
 /// Zero on the CPU. For a packed weight with a dense x and out that have ordinary strides and alignment, it only makes
-/// room for partial sums, and linear() is still right without it.
+/// room for partial sums, and linear() is still right without it, unless the weight has an order of columns.
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const TensorSpan& out,
                                const LinearOptions& options = {});
 int64_t linear_workspace_bytes(const Operand& x, const Operand& w, const QuantizedTensor& out,

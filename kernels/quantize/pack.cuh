@@ -1,7 +1,7 @@
 // Between the ecosystem's layout and the packed one.
 #pragma once
 
-#include "common/formats/packing.hpp"
+#include "common/formats/integer_packing.hpp"
 #include "grid.cuh"
 
 namespace falchion::detail::quantize {
@@ -13,7 +13,7 @@ FALCHION_DEVICE void pack(const PackParams& params) {
   __shared__ int bottoms[2 * kPackPairs];
   const int thread = int(threadIdx.x);
   const int pair = thread / 4 % kPackPairs;
-  const RowPair<F> rows(params, int64_t{blockIdx.x} * kPackPairs + pair);
+  const Packer<F> rows(params, int64_t{blockIdx.x} * kPackPairs + pair);
   ScaleRange ranges[2];
   if (thread < 2 * kPackPairs) {
     tops[thread] = ranges[0].top;
@@ -38,8 +38,8 @@ FALCHION_DEVICE void pack(const PackParams& params) {
 
 template <Format F>
 FALCHION_DEVICE void unpack(const PackParams& params) {
-  for_each_cell(params.row_pairs(), 4 * params.layout.steps(),
-                [&](int64_t pair, int64_t i) { RowPair<F>(params, pair).unpack(int(i / 4), int(i % 4)); });
+  for_each_cell(params.row_pairs(), 4 * params.steps_to_unpack(),
+                [&](int64_t pair, int64_t i) { Packer<F>(params, pair).unpack(int(i / 4), int(i % 4)); });
 }
 
 template <Format F>

@@ -1,8 +1,6 @@
 // The public operations: check the arguments, then hand the problem to the best operator on their device.
 #include "falchion/operations.hpp"
 
-#include <cstring>
-
 #include "api/layers.hpp"
 #include "api/registry.hpp"
 #include "core/process.hpp"
@@ -38,9 +36,9 @@ void run(const detail::PackProblem& problem, Device device, Stream stream, void 
   run(std::get<detail::PackParams>(problem), device, stream, on_cpu, on_gpu);
 }
 
-void copy_floats(const detail::CopyParams& params) {
-  for (int64_t row = 0; row < params.to.count; ++row) {
-    std::memcpy(params.to.row(row), params.from.row(row), sizeof(float));
+void check_order_on_cpu(const PackOptions& options) {
+  if (options.columns && options.columns->device.kind == Device::Kind::kCpu) {
+    detail::check_permutations(detail::Check("pack"), *options.columns);
   }
 }
 
@@ -107,17 +105,32 @@ void dequantize(const QuantizedTensor& q, const TensorSpan& out, Stream stream) 
 }
 
 PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, Stream stream) {
+  return pack(q, buffer, PackOptions{}, stream);
+}
+
+PackedWeight pack(const QuantizedTensor& q, const TensorSpan& buffer, const PackOptions& options, Stream stream) {
   const detail::DefaultFloatMode mode;
-  const PackedWeight packed{buffer, q.shape(), q.format, q.global_scale, detail::kPackedLayoutVersion};
-  run(detail::pack_problem(q, packed), buffer.device, stream, detail::cpu::pack, detail::cuda::pack);
+  const detail::Check check("pack");
+  detail::checked_rows(check, q, {"data", q.data});
+  const int version = detail::version_of(detail::packed_layout(check, q, options.columns.has_value()));
+  const PackedWeight packed{buffer, q.shape(), q.format, q.global_scale, version};
+  const detail::PackProblem problem = detail::pack_problem(q, packed, options);
+  check_order_on_cpu(options);
+  run(problem, buffer.device, stream, detail::cpu::pack, detail::cuda::pack);
   return packed;
 }
 
 void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, Stream stream) {
+  pack(q, out, expert, PackOptions{}, stream);
+}
+
+void pack(const QuantizedTensor& q, const PackedWeight& out, int64_t expert, const PackOptions& options,
+          Stream stream) {
   const detail::DefaultFloatMode mode;
-  const auto [matrix, global_scale] = detail::pack_expert_problem(q, out, expert);
+  const auto [matrix, global_scale] = detail::pack_expert_problem(q, out, expert, options);
+  check_order_on_cpu(options);
   run(matrix, out.buffer.device, stream, detail::cpu::pack, detail::cuda::pack);
-  if (global_scale) run(*global_scale, out.buffer.device, stream, copy_floats, detail::cuda::copy);
+  if (global_scale) run(*global_scale, out.buffer.device, stream, detail::cpu::copy, detail::cuda::copy);
 }
 
 void unpack(const PackedWeight& w, const QuantizedTensor& out, Stream stream) {

@@ -21,7 +21,7 @@ Entry<QuantizeProblem> entry_for(const QuantizeProblem*) {
   return {"cpu_quantize", cpu::quantize, {&cuda::quantize_family()}};
 }
 
-Entry<GemmProblem> entry_for(const GemmProblem*) { return {"cpu_gemm", cpu::gemm, cuda::gemm_families()}; }
+Entry<GemmProblem> entry_for(const GemmProblem*) { return {"cpu_gemm", cpu::gemm_in_order, cuda::gemm_families()}; }
 
 template <class Problem>
 const Entry<Problem>& entry() {

@@ -26,8 +26,11 @@ inline constexpr auto kFormatsWhere = [] {
 }();
 
 constexpr bool is_any_format(Format /*format*/) { return true; }
+constexpr bool is_float_format(Format format) { return !is_integer_format(format); }
 
 inline constexpr auto kFormats = kFormatsWhere<is_any_format>;
 inline constexpr auto kPackedFormats = kFormatsWhere<has_packed_layout>;
+inline constexpr auto kIntegerFormats = kFormatsWhere<is_integer_format>;
+inline constexpr auto kFloatFormats = kFormatsWhere<is_float_format>;
 
 }  // namespace falchion::detail

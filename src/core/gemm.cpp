@@ -51,8 +51,8 @@ GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOp
   check.shape(output, !offsets ? with_width(left.shape, n) : out.shape.size() == 3 ? Dims{1, m, n} : Dims{m, n});
   check_accumulator(check, accumulator, left.operand, right.operand);
 
-  GemmProblem problem{
-      .a = left.operand, .b = right.operand, .out = rows_of(out), .accumulator = accumulator, .precision = precision};
+  GemmProblem problem{.b = right.operand, .out = rows_of(out), .accumulator = accumulator, .precision = precision};
+  set_tokens(check, problem, "A", left.operand);
   check_size(check, problem);
   Inputs inputs;
   inputs.add("A", a);
@@ -80,6 +80,19 @@ GemmProblem checked_product(const Check& check, const AnyOperand& a, const AnyOp
 }
 
 }  // namespace
+
+void set_tokens(const Check& check, GemmProblem& problem, std::string_view name, const GemmOperand& tokens) {
+  if (tokens.has_integer_format()) {
+    check.fail(Error::Kind::kType, name, " is ", info_of(tokens.format).name,
+               ", but integer formats are only for weights");
+  }
+  const bool dense = is_floating(tokens.data.dtype) && !tokens.scaled;
+  check.type(dense || !problem.b.integers.has_column_order, "a weight with an order of columns needs ", name,
+             " to be float32, float16 or bfloat16 with no scales, but it is ", tokens.data.dtype,
+             tokens.scaled ? ", scaled" : "");
+  problem.a = tokens;
+  problem.b.integers.value_type = dense ? tokens.data.dtype : DType::kBFloat16;
+}
 
 Precision parse_precision(const Check& check, std::string_view name) {
   if (name == "exact") return Precision::kExact;

@@ -35,6 +35,9 @@ struct GemmProblem {
   [[nodiscard]] Epilogue epilogue() const { return user_epilogue ? *user_epilogue : plain_epilogue(accumulator, out); }
 };
 
+/// Sets `a`, once `b` is there: an integer weight's values depend on the tokens' type.
+void set_tokens(const Check& check, GemmProblem& problem, std::string_view name, const GemmOperand& tokens);
+
 Precision parse_precision(const Check& check, std::string_view name);
 
 struct GemmOptions {

@@ -44,7 +44,7 @@ struct Layer {
     check.value(!grouped || input.shape.size() == 2, "x must have shape (M, K), but has ", input.shape);
     check.value(input.shape.back() == problem.b.columns, "x has K = ", input.shape.back(),
                 " but w has K = ", problem.b.columns);
-    problem.a = input.operand;
+    set_tokens(check, problem, "x", input.operand);
     problem.precision = options.precision;
     problem.batch_invariant = options.batch_invariant;
     shape = with_width(input.shape, problem.out.width);
@@ -122,6 +122,7 @@ QuantizedLinearProblem linear_problem(const AnyOperand& x, const AnyOperand& w, 
   for (int axis = 0; axis < dense.strides.size(); ++axis) dense.strides[axis] = 0;
   const QuantizedRows quantized = checked_result(check, out, {"x", dense}, options.rounding);
   const FormatInfo info = info_of(out.format);
+  check.value(!info.is_integer(), info.name, " is a format for weights, so linear cannot write it");
   check.value(info.block_rows == 1, info.name, " shares a scale between rows, so linear cannot write it; ",
               "quantize the dense result");
   check.value(out.global_scale || !info.has_global_scale, info.name, " needs its global_scale to be given, because ",

@@ -24,7 +24,7 @@ void check_choices(Argument ids, Argument weights, Argument x) {
 
 /// Makes a projection a grouped product between rows of the workspace.
 void complete(GemmProblem& p, int64_t slots, DType dtype) {
-  p.a = {.data = padded_rows(slots, p.b.columns, dtype), .rows = slots, .columns = p.b.columns};
+  set_tokens(kCheck, p, "x", {.data = padded_rows(slots, p.b.columns, dtype), .rows = slots, .columns = p.b.columns});
   // Padded as rows of `dtype` would be, so that a vector of those never spans two rows of a wider type.
   const int64_t width = p.out.width;
   p.out = padded_rows(slots, padded_pitch(width, dtype) / bytes_of(dtype), MoeParams::projected_type(dtype));

@@ -36,6 +36,7 @@ void check_quantized_result(const Check& check, const NormTensors& tensors, cons
                             NormParams& params) {
   const QuantizedTensor& out = *tensors.quantized;
   const FormatInfo info = info_of(out.format);
+  check.value(!info.is_integer(), info.name, " is a format for weights, so a norm cannot write it");
   params.quantized = checked_result(check, out, {"x", tensors.x}, options.rounding);
   check.value(info.block_rows == 1, info.name, " shares a scale between rows, so a norm cannot write it in one pass; ",
               "quantize the norm's result");

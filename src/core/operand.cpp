@@ -87,8 +87,8 @@ class OperandChecker {
     check_.readable({name_, given}, first_);
     check_.value(rank >= fewest, name_, " needs at least ", fewest, " dimension", k_last_ ? "" : "s", ", but has ",
                  rank);
-    check_.type(given.dtype != kInt32 && given.dtype != kFloat8E8M0FNU, "the elements of ", name_, " cannot be ",
-                given.dtype);
+    check_.type(given.dtype != kInt32 && given.dtype != kUint4x2 && given.dtype != kFloat8E8M0FNU, "the elements of ",
+                name_, " cannot be ", given.dtype);
     const TensorSpan tensor = k_last_ ? given : transposed(given);
 
     CheckedOperand checked{{.data = rows_of(tensor)}, tensor.shape};
@@ -121,8 +121,9 @@ class OperandChecker {
     operand.swizzled = given.swizzled;
     operand.scale = rows_of(given.swizzled ? as_contiguous(scale, {count})
                                            : as_grid(scale, scale_grid(checked.shape, operand.block)));
-    const auto* const format = std::ranges::find_if(kFormats, [&](Format each) { return is_of_format(operand, each); });
-    if (format != std::end(kFormats)) set_format(operand, *format);
+    const auto* const format =
+        std::ranges::find_if(kFloatFormats, [&](Format each) { return is_of_format(operand, each); });
+    if (format != std::end(kFloatFormats)) set_format(operand, *format);
     return checked;
   }
 
@@ -131,6 +132,7 @@ class OperandChecker {
     const QuantizedRows rows = checked_rows(check_, q, first_);
     CheckedOperand checked{{.data = rows.data, .scale = rows.scale, .global_scale = rows.global_scale}, {}};
     checked.operand.swizzled = q.swizzled;
+    checked.operand.integers = {.has_zero_points = q.zero_point.has_value(), .zero_point = rows.zero_point};
     set_shape(checked, q.shape());
     set_format(checked.operand, q.format);
     return checked;
@@ -138,7 +140,10 @@ class OperandChecker {
 
   CheckedOperand operator()(const PackedWeight& w) const {
     CheckedOperand checked{{.global_scale = check_packed(check_, w, first_)}, {}};
-    if (!has_packed_layout(w.format)) return (*this)(stored_tensor(w));
+    if (!has_units(w.format)) return (*this)(stored_tensor(w));
+    const PackedLayout layout = packed_layout(check_, w);
+    checked.operand.scale.dtype = layout.scale;
+    checked.operand.integers = {.has_zero_points = layout.has_zero_points, .has_column_order = layout.has_column_order};
     checked.operand.data.data = static_cast<uint8_t*>(w.buffer.data);
     checked.operand.is_packed = true;
     set_shape(checked, w.shape);

@@ -26,6 +26,7 @@ QuantizedTensor Placeholders::operator()(QuantizedTensor q) {
   q.data = (*this)(q.data);
   q.scale = (*this)(q.scale);
   q.global_scale = (*this)(q.global_scale);
+  q.zero_point = (*this)(q.zero_point);
   return q;
 }
 

@@ -1,5 +1,7 @@
 #include "core/problems.hpp"
 
+#include <vector>
+
 #include "core/quantized.hpp"
 #include "core/strides.hpp"
 
@@ -7,7 +9,34 @@ namespace falchion::detail {
 namespace {
 
 PackParams both_layouts(const Check& check, const QuantizedRows& plain, const PackedWeight& w) {
-  return {plain, static_cast<uint8_t*>(w.buffer.data), packed_layout(check, w.shape, w.format), matrices_in(w.shape)};
+  return {plain, static_cast<uint8_t*>(w.buffer.data), packed_layout(check, w), matrices_in(w.shape)};
+}
+
+std::string parts_of(const PackedLayout& layout) {
+  return concat(layout.scale, " scales, ", layout.has_zero_points ? "" : "no ", "zero points and ",
+                layout.has_column_order ? "an" : "no", " order of columns");
+}
+
+/// Checks that a packed integer weight has room for just what `q` and its columns are made of.
+void check_same_parts(const Check& check, std::string_view q_name, const PackedLayout& q, std::string_view w_name,
+                      const PackedLayout& w) {
+  if (version_of(q) == version_of(w)) return;
+  check.fail(Error::Kind::kValue, w_name, " has ", parts_of(w), ", but ", q_name, " has ", parts_of(q));
+}
+
+/// A row of int32 for each matrix of `q`. Of int64 those are the low halves.
+Rows column_order_rows(const Check& check, const QuantizedTensor& q, const PackedWeight& out,
+                       const PackOptions& options) {
+  check_same_parts(check, "q", packed_layout(check, q, options.columns.has_value()), "out", packed_layout(check, out));
+  if (!options.columns) return {};
+  const Argument columns{"columns", *options.columns};
+  check.readable(columns, {"data", q.data});
+  check_columns(check, q.shape(), q.format, columns.tensor);
+  check.disjoint({"the buffer", out.buffer}, columns);
+  Rows rows = rows_of(columns.tensor);
+  if (rows.count == 1) rows.level[0].stride = 0;
+  rows.dtype = DType::kInt32;
+  return rows;
 }
 
 /// For a QuantizedCopy. A matrix with no rows may still have its one scale, which goes as that of an empty row.
@@ -103,19 +132,48 @@ QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& ou
   return {rows_of(out), quantized, Rounding::kUp};
 }
 
-PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out) {
+void check_columns(const Check& check, const Dims& shape, Format format, const TensorSpan& columns) {
+  check.value(is_integer_format(format), "columns can be given only for integer formats, but the format is ",
+              info_of(format).name);
+  check.value(shape.size() >= 2, "columns need a tensor of at least 2 dimensions, but the shape is ", shape);
+  check.value(matrix_rows_in(shape) > 0, "columns need matrices of at least one row, but the shape is ", shape);
+  check.type(columns.dtype == DType::kInt32 || columns.dtype == DType::kInt64,
+             "columns must be int32 or int64, but is ", columns.dtype);
+  const Dims each = with_width(Dims(std::span(shape.begin(), shape.end() - 1)), shape.back());
+  check.shape({"columns", columns}, columns.shape.size() == 1 ? Dims{shape.back()} : each);
+}
+
+void check_permutations(const Check& check, const TensorSpan& columns) {
+  const Rows rows = rows_of(columns);
+  for (int64_t row = 0; row < rows.count; ++row) {
+    std::vector<bool> seen(rows.width);
+    for (int64_t i = 0; i < rows.width; ++i) {
+      const uint8_t* const address = rows.row(row) + i * rows.column_stride;
+      const int64_t column = rows.dtype == DType::kInt64 ? read_at<int64_t>(address) : read_at<int32_t>(address);
+      const bool inside = column >= 0 && column < rows.width;
+      check.value(inside && !seen[column], "columns must name each of 0 to ", rows.width - 1, " once, but has ", column,
+                  inside ? " again" : "", " at index ", i);
+      seen[column] = true;
+    }
+  }
+}
+
+PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out, const PackOptions& options) {
   const Check check("pack");
   const QuantizedRows plain = checked_rows(check, q, {"data", q.data});
   check_packed(check, out, {"data", q.data});
   check_disjoint(check, {"the buffer", out.buffer}, q);
-  if (has_packed_layout(out.format)) return both_layouts(check, plain, out);
+  PackParams params = both_layouts(check, plain, out);
+  params.column_order = column_order_rows(check, q, out, options);
+  if (has_units(out.format)) return params;
   // Copying leaves out the ends of ragged rows.
   const bool has_gaps = plain.data.width % alignof(Words4) != 0;
   return QuantizedCopy{rows_to_copy(check, q), rows_to_copy(check, stored_tensor(out)),
                        has_gaps ? out.buffer.shape[0] : 0};
 }
 
-PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert) {
+PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert,
+                                      const PackOptions& options) {
   const Check check("pack");
   const QuantizedRows plain = checked_rows(check, q, {"data", q.data});
   check_packed(check, out, {"data", q.data});
@@ -128,8 +186,9 @@ PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeig
   check_disjoint(check, {"the buffer", out.buffer}, q);
   const std::optional<CopyParams> global_scale = global_scale_copy(check, q, out, expert);
 
-  if (has_packed_layout(out.format)) {
-    PackParams params = both_layouts(check, plain, out);
+  PackParams params = both_layouts(check, plain, out);
+  params.column_order = column_order_rows(check, q, out, options);
+  if (has_units(out.format)) {
     params.packed += expert * params.layout.bytes();
     params.matrices = 1;
     return {params, global_scale};
@@ -150,7 +209,9 @@ PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out) {
   check.value(out.format == w.format, "out is ", info_of(out.format).name, " but w is ", info_of(w.format).name);
   check.value(out.shape() == w.shape, "out has logical shape ", out.shape(), " but w has ", w.shape);
   check_writable(check, out, input);
-  if (has_packed_layout(w.format)) return both_layouts(check, plain, w);
+  const PackedLayout layout = packed_layout(check, w);
+  check_same_parts(check, "out", packed_layout(check, out, layout.has_column_order), "w", layout);
+  if (has_units(w.format)) return both_layouts(check, plain, w);
   check.type(out.scale.dtype == DType::kFloat32, "scale is written as float32, but is ", out.scale.dtype);
   return QuantizedCopy{rows_to_copy(check, stored_tensor(w)), rows_to_copy(check, out), 0};
 }

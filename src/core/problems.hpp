@@ -36,8 +36,14 @@ Rows per_column(const Check& check, std::string_view name, const std::optional<T
 
 QuantizeProblem quantize_problem(const TensorSpan& x, const QuantizedTensor& out, const QuantizeOptions& options);
 QuantizeParams dequantize_problem(const QuantizedTensor& q, const TensorSpan& out);
-PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out);
-PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert);
+PackProblem pack_problem(const QuantizedTensor& q, const PackedWeight& out, const PackOptions& options = {});
+PackExpertProblem pack_expert_problem(const QuantizedTensor& q, const PackedWeight& out, int64_t expert,
+                                      const PackOptions& options = {});
 PackProblem unpack_problem(const PackedWeight& w, const QuantizedTensor& out);
+
+/// Checks the type and shape of PackOptions::columns, for a tensor of this shape.
+void check_columns(const Check& check, const Dims& shape, Format format, const TensorSpan& columns);
+/// Checks their values, on the CPU. As with offsets, that waits until the problem runs.
+void check_permutations(const Check& check, const TensorSpan& columns);
 
 }  // namespace falchion::detail

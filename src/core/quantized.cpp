@@ -9,6 +9,8 @@ namespace {
 void check_storage_type(const Check& check, Argument argument, DType own, Format format) {
   const DType dtype = argument.tensor.dtype;
   if (own == DType::kFloat32) return check.floating(argument);
+  check.type(own != DType::kUint8 || dtype == own, argument.name, " must be uint8 for ", info_of(format).name,
+             ", whose codes are unsigned, but is ", dtype);
   check.type(dtype == own || dtype == DType::kUint8, argument.name, " must be ", own, " or uint8 for ",
              info_of(format).name, ", but is ", dtype);
 }
@@ -37,9 +39,9 @@ Rows global_scale_rows(const Check& check, const std::optional<TensorSpan>& give
              shape, ", but has shape ", given->shape);
 }
 
-Rows scale_rows(const Check& check, const QuantizedTensor& q, const Dims& shape) {
+/// Of q's scales, or of zero points that have their shape.
+Rows scale_rows(const Check& check, const QuantizedTensor& q, const TensorSpan& scale, const Dims& shape) {
   const FormatInfo info = info_of(q.format);
-  const TensorSpan& scale = q.scale;
   const Dims expected = quantized_shapes(check, shape, q.format, q.swizzled).scale;
   if (q.swizzled) {
     check.value(scale.shape.product() == expected.product(), "a swizzled ", info.name, " tensor of shape ", shape,
@@ -56,6 +58,17 @@ Rows scale_rows(const Check& check, const QuantizedTensor& q, const Dims& shape)
   check.value(scale.shape == expected, "an ", info.name, " tensor of shape ", shape, " has scales of shape ", expected,
               ", but scale has shape ", scale.shape);
   return rows_of(scale);
+}
+
+Rows zero_point_rows(const Check& check, const QuantizedTensor& q, const Dims& shape, Argument first) {
+  if (!q.zero_point) return {};
+  const TensorSpan& given = *q.zero_point;
+  check.value(is_integer_format(q.format), info_of(q.format).name, " has no zero points, but they were given");
+  check.readable({"zero_point", given}, first);
+  check.type(given.dtype == DType::kUint8, "zero_point must be uint8, but is ", given.dtype);
+  check.value(given.shape == q.scale.shape, "zero_point must have the shape of scale, ", q.scale.shape, ", but has ",
+              given.shape);
+  return scale_rows(check, q, given, shape);
 }
 
 void check_shape(const Check& check, const Dims& shape, Format format) {
@@ -99,6 +112,7 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
   const FormatInfo info = info_of(format);
   check.value(!swizzled || info.block_rows == 1, info.name,
               " shares a scale between rows, so it has no swizzled layout");
+  check.value(!swizzled || !info.is_integer(), info.name, " is an integer format, which has no swizzled layout");
   const int64_t blocks = blocks_along(shape.back(), info.block);
   QuantizedShapes shapes{with_width(shape, shape.back() / info.elements_per_byte()), with_width(shape, blocks)};
   if (info.one_scale_per_tensor()) {
@@ -124,12 +138,46 @@ PackedLayout packed_layout(const Check& check, const Dims& shape, Format format)
   return {format, matrix_rows_in(shape), shape.back()};
 }
 
-int64_t packed_bytes(const Check& check, const Dims& shape, Format format) {
-  const PackedLayout layout = packed_layout(check, shape, format);
-  if (has_packed_layout(format)) return Dims{layout.bytes(), matrices_in(shape)}.product();
+int version_of(const PackedLayout& layout) {
+  if (!is_integer_format(layout.format)) return kPackedLayoutVersion;
+  return kFirstIntegerLayout + 4 * int(layout.scale) + 2 * int{layout.has_zero_points} + int{layout.has_column_order};
+}
+
+PackedLayout packed_layout(const Check& check, const QuantizedTensor& q, bool has_column_order) {
+  PackedLayout layout = packed_layout(check, q.shape(), q.format);
+  check.value(is_integer_format(q.format) || !has_column_order,
+              "columns can be given only for integer formats, but q is ", info_of(q.format).name);
+  if (!is_integer_format(q.format)) return layout;
+  check.floating({"scale", q.scale});
+  return {q.format, layout.rows, layout.columns, q.scale.dtype, q.zero_point.has_value(), has_column_order};
+}
+
+PackedLayout packed_layout(const Check& check, const PackedWeight& w) {
+  const bool integers = is_integer_format(w.format);
+  const int first = integers ? kFirstIntegerLayout : kPackedLayoutVersion;
+  const int last = integers ? kFirstIntegerLayout + kIntegerLayouts - 1 : first;
+  if (w.layout_version < first || w.layout_version > last) {
+    check.fail(Error::Kind::kValue, "w is in packed layout ", w.layout_version, " but this release reads layout ",
+               first, integers ? concat(" to ", last) : "", "; pack the quantized tensor again");
+  }
+  const PackedLayout layout = packed_layout(check, w.shape, w.format);
+  const int variant = w.layout_version - first;
+  return {w.format, layout.rows, layout.columns, DType(variant / 4), (variant & 2) != 0, (variant & 1) != 0};
+}
+
+int64_t packed_bytes(const PackedLayout& layout, const Dims& shape) {
+  const Format format = layout.format;
+  if (has_units(format)) return Dims{layout.bytes(), matrices_in(shape)}.product();
   const FormatInfo info = info_of(format);
   const int64_t scales = blocks_along(layout.rows, info.block_rows) * blocks_along(layout.columns, info.block);
   return Dims{layout.rows * pitch_of(shape) + scales * int{sizeof(float)}, matrices_in(shape)}.product();
+}
+
+int64_t packed_bytes(const Check& check, const Dims& shape, Format format) {
+  const PackedLayout layout = packed_layout(check, shape, format);
+  check.value(!is_integer_format(format), "the size of a packed ", info_of(format).name,
+              " weight depends on its scales and zero points, so give the QuantizedTensor and not its shape");
+  return packed_bytes(layout, shape);
 }
 
 QuantizedTensor stored_tensor(const PackedWeight& w) {
@@ -148,18 +196,20 @@ QuantizedRows checked_rows(const Check& check, const QuantizedTensor& q, Argumen
   const FormatInfo info = info_of(q.format);
   check.readable({"data", q.data}, first);
   check.readable({"scale", q.scale}, first);
-  check_storage_type(check, {"data", q.data}, info.element, q.format);
+  check_storage_type(check, {"data", q.data},
+                     info.is_integer() && q.data.dtype != info.element ? DType::kUint8 : info.element, q.format);
   check_storage_type(check, {"scale", q.scale}, info.scale, q.format);
 
   const Dims shape = q.shape();
   check_shape(check, shape, q.format);
   return {.data = rows_of(q.data),
-          .scale = scale_rows(check, q, shape),
+          .scale = scale_rows(check, q, q.scale, shape),
           .global_scale = global_scale_rows(check, q.global_scale, shape, q.format, first),
           .matrix_rows = matrix_rows_in(shape),
           .blocks = blocks_along(shape.back(), info.block),
           .format = q.format,
-          .swizzled = q.swizzled};
+          .swizzled = q.swizzled,
+          .zero_point = zero_point_rows(check, q, shape, first)};
 }
 
 QuantizedRows checked_result(const Check& check, const QuantizedTensor& out, Argument x, Rounding rounding) {
@@ -167,8 +217,8 @@ QuantizedRows checked_result(const Check& check, const QuantizedTensor& out, Arg
   const QuantizedRows rows = checked_rows(check, out, x);
   check.value(out.shape() == x.tensor.shape, "out has logical shape ", out.shape(), " but x has shape ",
               x.tensor.shape);
-  check.type(bytes_of(out.scale.dtype) == bytes_of(info.scale), "scale is written as ", info.scale, ", but is ",
-             out.scale.dtype);
+  check.type(info.is_integer() || bytes_of(out.scale.dtype) == bytes_of(info.scale), "scale is written as ", info.scale,
+             ", but is ", out.scale.dtype);
   check_writable(check, out, x);
   check.value(rounding == Rounding::kUp || info.is_mx(),
               "rounding can be chosen only for MX formats, but the format is ", info.name);
@@ -182,12 +232,18 @@ void check_writable(const Check& check, const QuantizedTensor& q, Argument sourc
     if (q.global_scale) check.disjoint(part, {"global_scale", *q.global_scale});
   }
   check.disjoint({"data", q.data}, {"scale", q.scale});
+  if (!q.zero_point) return;
+  const Argument zero_point{"zero_point", *q.zero_point};
+  check.writable(zero_point, source);
+  for (const Argument other : {source, Argument{"data", q.data}, Argument{"scale", q.scale}})
+    check.disjoint(zero_point, other);
 }
 
 void check_disjoint(const Check& check, Argument written, const QuantizedTensor& q) {
   check.disjoint(written, {"data", q.data});
   check.disjoint(written, {"scale", q.scale});
   if (q.global_scale) check.disjoint(written, {"global_scale", *q.global_scale});
+  if (q.zero_point) check.disjoint(written, {"zero_point", *q.zero_point});
 }
 
 void check_disjoint(const Check& check, Argument written, const PackedWeight& w) {
@@ -196,11 +252,10 @@ void check_disjoint(const Check& check, Argument written, const PackedWeight& w)
 }
 
 Rows check_packed(const Check& check, const PackedWeight& w, Argument first) {
-  check.value(w.layout_version == kPackedLayoutVersion, "w is in packed layout ", w.layout_version,
-              " but this release reads layout ", kPackedLayoutVersion, "; pack the quantized tensor again");
+  const PackedLayout layout = packed_layout(check, w);
   check.readable({"w", w.buffer}, first);
   check.type(w.buffer.dtype == DType::kUint8, "a packed buffer must be uint8, but is ", w.buffer.dtype);
-  const Dims expected{packed_bytes(check, w.shape, w.format)};
+  const Dims expected{packed_bytes(layout, w.shape)};
   check.value(w.buffer.shape == expected, "the packed layout of an ", info_of(w.format).name, " weight of shape ",
               w.shape, " is a buffer of shape ", expected, ", but this one has shape ", w.buffer.shape);
   check.contiguous({"a packed buffer", w.buffer});
@@ -234,6 +289,35 @@ PackedWeight packed_weight(void* buffer, const Dims& shape, Format format, Devic
           .format = format,
           .global_scale = global_scale,
           .layout_version = detail::kPackedLayoutVersion};
+}
+
+int64_t packed_bytes(const QuantizedTensor& q, const PackOptions& options) {
+  return detail::packed_bytes(detail::packed_layout(detail::Check("packed_bytes"), q, options.columns.has_value()),
+                              q.shape());
+}
+
+PackedWeight packed_weight(void* buffer, const QuantizedTensor& q, const PackOptions& options) {
+  const detail::PackedLayout layout =
+      detail::packed_layout(detail::Check("packed_weight"), q, options.columns.has_value());
+  return {
+      .buffer = TensorSpan::contiguous(buffer, DType::kUint8, {detail::packed_bytes(layout, q.shape())}, q.data.device),
+      .shape = q.shape(),
+      .format = q.format,
+      .global_scale = q.global_scale,
+      .layout_version = detail::version_of(layout)};
+}
+
+std::optional<TensorSpan> column_order(const PackedWeight& w) {
+  const detail::Check check("column_order");
+  detail::check_packed(check, w, {"w", w.buffer});
+  const detail::PackedLayout layout = detail::packed_layout(check, w);
+  if (!layout.has_column_order) return std::nullopt;
+  const Dims stack(std::span(w.shape.begin(), w.shape.end() - 1));
+  TensorSpan order =
+      TensorSpan::contiguous(static_cast<uint8_t*>(w.buffer.data) + layout.column_order_offset(), DType::kInt32,
+                             detail::with_width(stack, layout.bytes() / 4), w.buffer.device);
+  order.shape = detail::with_width(stack, layout.columns);
+  return order;
 }
 
 }  // namespace falchion

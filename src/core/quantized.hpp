@@ -15,9 +15,20 @@ QuantizedShapes quantized_shapes(const Check& check, const Dims& shape, Format f
 
 /// The layout of each matrix of a packed tensor of this logical shape.
 PackedLayout packed_layout(const Check& check, const Dims& shape, Format format);
+PackedLayout packed_layout(const Check& check, const QuantizedTensor& q, bool has_column_order);
+PackedLayout packed_layout(const Check& check, const PackedWeight& w);
+
+/// Integer weights have a layout for each type of scale, with and without zero points and an order of columns.
+inline constexpr int kFirstIntegerLayout = 16;
+inline constexpr int kIntegerLayouts = 3 * 2 * 2;
+/// As PackedWeight::layout_version.
+int version_of(const PackedLayout& layout);
+
+int64_t packed_bytes(const PackedLayout& layout, const Dims& shape);
+/// For a format that is not an integer one.
 int64_t packed_bytes(const Check& check, const Dims& shape, Format format);
 
-/// The buffer of a checked weight whose format has no packed layout: all its codes, with rows on a 16-byte pitch, then
+/// The buffer of a checked weight whose format has no units: all its codes, with rows on a 16-byte pitch, then
 /// all its scales in FP32.
 QuantizedTensor stored_tensor(const PackedWeight& w);
 

@@ -44,6 +44,7 @@ std::string_view name_of(DType dtype) {
     case DType::kInt8: return "int8";
     case DType::kInt32: return "int32";
     case DType::kInt64: return "int64";
+    case DType::kUint4x2: return "uint4_x2";
   }
   return "an unknown type";
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/gemm/operand.hpp"
+#include "cpu/integers.hpp"
 #include "cpu/row_io.hpp"
 
 namespace falchion::detail::cpu {
@@ -87,6 +88,7 @@ template <class Value>
 void decode_rows(const OperandMatrix& matrix, int first, int count, Value* values, int64_t pitch) {
   const GemmOperand& operand = matrix.operand();
   if constexpr (kSame<Value, float>) {
+    if (operand.has_integer_format()) return decode_integer_rows(matrix, first, count, values, pitch);
     if (operand.is_packed) {
       return with_packed_format(operand.format, [&]<Format F>() {
         for (int i = 0; i < count; i += 2) {

@@ -15,7 +15,13 @@ void dequantize(const QuantizeParams& params);
 void pack(const PackParams& params);
 void unpack(const PackParams& params);
 void copy_quantized(const QuantizedCopy& params);
+/// Between rows of the same count, width and type.
+void copy(const CopyParams& params);
+void quantize_integers(const QuantizeParams& params);
+void dequantize_integers(const QuantizeParams& params);
 void gemm(const GemmProblem& problem);
+/// gemm(), after gathering the tokens if the weight has an order of columns.
+void gemm_in_order(const GemmProblem& problem);
 void route_tokens(const MoeParams& params);
 void rescale_rows(const RescaleParams& params);
 void combine_experts(const MoeParams& params);

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "common/formats/integer_packing.hpp"
 #include "cpu/operators.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/row_io.hpp"
@@ -9,9 +10,9 @@ namespace {
 
 template <class Visit>
 void for_each_pair(const PackParams& params, const Visit& visit) {
-  with_packed_format(params.layout.format, [&]<Format F>() {
+  with_constant<kFormatsWhere<has_units>>(params.layout.format, [&]<Format F>() {
     parallel_for(params.row_pairs(), 2 * params.layout.columns, [&](int64_t begin, int64_t end) {
-      for (int64_t pair = begin; pair < end; ++pair) visit(RowPair<F>(params, pair));
+      for (int64_t pair = begin; pair < end; ++pair) visit(Packer<F>(params, pair));
     });
   });
 }
@@ -29,10 +30,19 @@ void pack(const PackParams& params) {
 
 void unpack(const PackParams& params) {
   std::fill_n(params.plain.scale.data, params.plain.bytes_to_clear(), 0);
-  const int steps = int(params.layout.steps());
+  const int steps = int(params.steps_to_unpack());
   for_each_pair(params, [steps](const auto& pair) {
     for (int i = 0; i < 4 * steps; ++i) pair.unpack(i / 4, i % 4);
   });
+}
+
+void copy(const CopyParams& params) {
+  const auto& [from, to] = params;
+  for (int64_t row = 0; row < to.count; ++row) {
+    for (int64_t i = 0; i < to.width; ++i) {
+      std::memcpy(to.row(row) + i * to.column_stride, from.row(row) + i * from.column_stride, bytes_of(to.dtype));
+    }
+  }
 }
 
 void copy_quantized(const QuantizedCopy& params) {

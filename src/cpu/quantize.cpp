@@ -91,12 +91,14 @@ void dequantize_from(const QuantizeParams& params) {
 
 void quantize(const QuantizeProblem& problem) {
   const QuantizedRows& q = problem.params.quantized;
+  if (is_integer_format(q.format)) return quantize_integers(problem.params);
   std::fill_n(q.scale.data, q.bytes_to_clear(), 0);
   with_format(q.format, [&]<Format F>() { quantize_to<F>(problem); });
 }
 
 void dequantize(const QuantizeParams& params) {
   if (params.dense.width == 0) return;
+  if (is_integer_format(params.quantized.format)) return dequantize_integers(params);
   with_format(params.quantized.format, [&]<Format F>() { dequantize_from<F>(params); });
 }
 

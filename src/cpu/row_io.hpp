@@ -16,7 +16,9 @@ void with_constant(T value, const Visit& visit) {
   if constexpr (Index + 1 < std::size(Values)) with_constant<Values, Index + 1>(value, visit);
 }
 
-void with_format(Format format, const auto& visit) { with_constant<kFormats>(format, visit); }
+/// For a format that is not an integer one.
+void with_format(Format format, const auto& visit) { with_constant<kFloatFormats>(format, visit); }
+void with_integer_format(Format format, const auto& visit) { with_constant<kIntegerFormats>(format, visit); }
 void with_packed_format(Format format, const auto& visit) { with_constant<kPackedFormats>(format, visit); }
 void with_dtype(DType dtype, const auto& visit) { with_constant<kDTypes>(dtype, visit); }
 

@@ -122,6 +122,10 @@ TensorSpan Call::indices(std::string_view name) {
   return from_parts(check_, name, argument.cast<Array<Any>>());
 }
 
+std::optional<TensorSpan> Call::optional_indices(std::string_view name) {
+  return skip_none() ? std::nullopt : std::optional(indices(name));
+}
+
 TensorSpan Call::tensor(std::string_view name) {
   TensorSpan tensor = indices(name);
   if (tensor.dtype == DType::kInt64) refuse_type(check_, name, name_of(tensor.dtype));
@@ -144,6 +148,7 @@ AnyOperand Call::operand(std::string_view name) {
   const TensorSpan data = tensor(format.empty() ? name : "data");
   const std::optional<TensorSpan> scale = optional_tensor("scale");
   const std::optional<TensorSpan> global_scale = optional_tensor("global_scale");
+  const std::optional<TensorSpan> zero_point = optional_tensor("zero_point");
   const bool swizzled = flag("swizzled");
   const std::optional<Shape> sizes = optional<Shape>("the shape", "a tuple of ints");
   if (sizes && !format.empty()) {
@@ -153,7 +158,7 @@ AnyOperand Call::operand(std::string_view name) {
   }
   if (!scale) check_.fail(Error::Kind::kType, "scale must be a tensor, but is None");
   if (sizes) return ScaledSpan{data, *scale, dims_of(check_, "a block", sizes->data(), sizes->size()), swizzled};
-  return QuantizedTensor{data, *scale, parse_format(check_, format), global_scale, swizzled};
+  return QuantizedTensor{data, *scale, parse_format(check_, format), global_scale, swizzled, zero_point};
 }
 
 QuantizedTensor Call::quantized() { return as_quantized(check_, "q", operand("q")); }

@@ -62,6 +62,7 @@ class Call {
   TensorSpan tensor(std::string_view name);
   /// As tensor(), and it may be int64.
   TensorSpan indices(std::string_view name);
+  std::optional<TensorSpan> optional_indices(std::string_view name);
   std::variant<TensorSpan, double, int64_t> tensor_or_number(std::string_view name);
 
   /// A tensor, or what Python's `flatten` makes of any other operand. This is the one place that reads those parts.

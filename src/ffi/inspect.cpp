@@ -84,23 +84,11 @@ FALCHION_FFI(float32_bits, "global_scale") { return int32_t(bits_of(call.number(
 
 FALCHION_FFI(cache_folder, "cache_folder") { return cuda::DiskCache::default_folder().string(); }
 
-FALCHION_FFI(formats, "formats") {
-  Array<String> names;
-  for (const Format format : kFormats) names.push_back(info_of(format).name);
-  return names;
-}
-
 // Those that have a packed layout, with their blocks.
 FALCHION_FFI(packed_formats, "packed_formats") {
   tvm::ffi::Map<String, int> blocks;
   for (const Format format : kPackedFormats) blocks.Set(info_of(format).name, info_of(format).block);
   return blocks;
-}
-
-// The types of a format's elements and scales, and the rows and columns of its block. 0 is a whole axis.
-FALCHION_FFI(format_info, "format_info") {
-  const FormatInfo info = info_of(call.format());
-  return Array<Any>{std::string(name_of(info.element)), std::string(name_of(info.scale)), info.block_rows, info.block};
 }
 
 FALCHION_FFI(kernel_names, "kernel_names") {

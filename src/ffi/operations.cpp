@@ -1,5 +1,7 @@
 // The norms and the changes of representation. Python allocates every result, and asks here for its shape.
 #include "api/registry.hpp"
+#include "core/strides.hpp"
+#include "cpu/operators.hpp"
 #include "ffi/arguments.hpp"
 
 namespace falchion::detail::ffi {
@@ -70,14 +72,44 @@ FALCHION_FFI(dequantize, "dequantize") {
   return {};
 }
 
+// The shape, the format and the layout's version, which may be left out if the format is not an integer one.
 FALCHION_FFI(packed_bytes, "pack") {
   const Dims shape = call.shape();
-  return packed_bytes(call.check(), shape, call.format());
+  const Format format = call.format();
+  if (!call.has_more()) return packed_bytes(call.check(), shape, format);
+  const int version = call.value<int>("the layout", "an int");
+  return packed_bytes(packed_layout(call.check(), PackedWeight{{}, shape, format, {}, version}), shape);
 }
 
 FALCHION_FFI(pack, "pack") {
   const QuantizedTensor q = call.quantized();
-  falchion::pack(q, call.tensor("buffer"), current_stream(q.data.device));
+  const TensorSpan buffer = call.tensor("buffer");
+  falchion::pack(q, buffer, {call.optional_indices("columns")}, current_stream(q.data.device));
+  return {};
+}
+
+// The operation, the tensor's shape and format, and its columns on the host.
+FALCHION_FFI(check_columns, "pack") {
+  const std::string operation = call.text("the operation");
+  call.rename(operation);
+  const Dims shape = call.shape();
+  const Format format = call.format();
+  const TensorSpan columns = call.indices("columns");
+  call.check().value(columns.device == Device::cpu(), "columns can be checked only on the CPU");
+  check_columns(call.check(), shape, format, columns);
+  check_permutations(call.check(), columns);
+  return {};
+}
+
+FALCHION_FFI(column_order, "unpack") {
+  const std::optional<TensorSpan> order = column_order(call.packed());
+  const TensorSpan out = call.tensor("the result");
+  if (!order) call.check().fail(Error::Kind::kValue, "w has no order of columns");
+  call.check().writable({"the result", out}, {"w", *order});
+  call.check().shape({"the result", out}, order->shape);
+  call.check().type(out.dtype == DType::kInt32, "the result must be int32, but is ", out.dtype);
+  Launcher(call.check(), out.device, current_stream(out.device))
+      .run(CopyParams{rows_of(*order), rows_of(out)}, cpu::copy, cuda::copy);
   return {};
 }
 

@@ -50,7 +50,8 @@ FALCHION_FFI(dequantize_kernel_set, "dequantize") {
 FALCHION_FFI(pack_kernel_set, "pack") {
   read_target(call);
   const QuantizedTensor q = call.quantized();
-  const PackProblem problem = pack_problem(q, call.packed());
+  const PackedWeight w = call.packed();
+  const PackProblem problem = pack_problem(q, w, {call.optional_indices("columns")});
   const auto* const copy = std::get_if<QuantizedCopy>(&problem);
   return to_python(copy ? cuda::copy_quantized_kernels(*copy) : Sources{cuda::pack_kernel(q.format)});
 }

@@ -50,7 +50,7 @@ struct PackExpert : testing::Test {
 };
 
 TEST_F(PackExpert, InAnyOrderGivesEachExpertItsOwnProduct) {
-  for (const Format format : detail::kFormats) {
+  for (const Format format : detail::kFloatFormats) {
     for (int trial = 0; trial < 4; ++trial) {
       const auto n = int64_t(1 + random() % 140);
       const auto k = int64_t(2 + random() % 100 * 2);

@@ -16,7 +16,8 @@ enum class DType : uint8_t {
   kUint8,
   kInt8,
   kInt32,
-  kInt64,  ///< for indices alone: nothing computes in it
+  kInt64,    ///< for indices alone: nothing computes in it
+  kUint4x2,  ///< for the codes of INT4 formats alone: two in a byte, as kFloat4E2M1FNx2
 };
 
 FALCHION_HOST_DEVICE constexpr int bytes_of(DType dtype) {
@@ -57,7 +58,7 @@ FALCHION_HOST_DEVICE constexpr auto zero_of() {
   if constexpr (D == DType::kFloat8E5M2) return Float8E5M2{};
   if constexpr (D == DType::kFloat8E8M0FNU) return Float8E8M0FNU{};
   if constexpr (D == DType::kFloat4E2M1FNx2) return Float4E2M1FN{};
-  if constexpr (D == DType::kUint8) return uint8_t{};
+  if constexpr (D == DType::kUint8 || D == DType::kUint4x2) return uint8_t{};
   if constexpr (D == DType::kInt8) return int8_t{};
   if constexpr (D == DType::kInt32) return int32_t{};
 }

@@ -4,7 +4,7 @@
 // way there. advance<true>() has no branch, and serves steps from 1 up to inner_steps().
 #pragma once
 
-#include "gemm/portable/run.cuh"
+#include "gemm/portable/integer_run.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/warp_mma.cuh"
 
@@ -72,6 +72,10 @@ class AsyncLoader {
   const uint8_t* from_;
 };
 
+template <OperandConfig F>
+using Run = Either<is_integer_format(F.format), IntegerRun<F>,
+                   Either<F.access == Access::kPacked, PackedRun<F.format>, PlainRun<F>>>;
+
 /// Takes runs of elements through registers, where they are widened and scaled. The tile always runs along K.
 template <PortableConfig C, OperandConfig F, int TileRows>
 class WideningLoader {
@@ -132,7 +136,7 @@ class WideningLoader {
   }
 
   const OperandMatrix& matrix_;
-  Either<F.access == Access::kPacked, PackedRun<F.format>, PlainRun<F>> runs_[kRuns];
+  Run<F> runs_[kRuns];
 };
 
 template <PortableConfig C, OperandConfig F, int TileRows>

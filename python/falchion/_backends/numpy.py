@@ -28,6 +28,13 @@ class NumPy(Framework):
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
 
+    def on_host(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def unsorted(self, values: Tensor, columns: Tensor) -> Tensor:
+        sources = columns.argsort(-1)
+        return values[..., sources] if columns.ndim == 1 else np.take_along_axis(values, sources[..., None, :], -1)
+
 
 NUMPY = NumPy()
 

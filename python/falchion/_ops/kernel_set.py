@@ -10,12 +10,12 @@ import numpy as np
 
 from falchion._ops.backends import is_torch
 from falchion._ops.building import Kernel
-from falchion._ops.formats import FORMATS, PACKED_LAYOUT
+from falchion._ops.formats import FORMATS
 from falchion._ops.linear import result_shape
 from falchion._ops.native import native
 from falchion._ops.numeric import spelling_of
 from falchion._ops.operand import Encoded, Operand, Parts, flatten
-from falchion._ops.packed import PackedWeight
+from falchion._ops.packed import PackedWeight, packed_as, packed_bytes
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
 
@@ -41,21 +41,19 @@ class KernelSet:
         self.target = target
         self.kernels: set[Kernel] = set()
 
-    def quantize(self, x: Tensor, format: str) -> QuantizedTensor:
+    def quantize(self, x: Tensor, format: str, symmetric: bool = True) -> QuantizedTensor:
         """With a global scale that it finds, or that is given."""
-        q = quantized_sketch(x.shape, format)
+        q = quantized_sketch(x.shape, format, spelling_of(x.dtype), has_zero_points=not symmetric)
         for given in (False, True) if q.global_scale else (False,):
             self._add(native.quantize_kernel_set, x, q, "up", given)
         return q
 
     def dequantize(self, q: QuantizedTensor, dtype: str) -> None:
-        self._add(native.dequantize_kernel_set, q, Sketch(q._unchecked_shape(), dtype))
+        self._add(native.dequantize_kernel_set, q._as_stored(), Sketch(q._unchecked_shape(), dtype))
 
     def pack(self, q: QuantizedTensor) -> PackedWeight:
-        shape = q._unchecked_shape()
-        buffer = Sketch((native.packed_bytes(shape, q.format),), "uint8")
-        w = PackedWeight._of(Parts(buffer, None, q.global_scale, q.format, False, (PACKED_LAYOUT, *shape)))
-        self._add(native.pack_kernel_set, q, w)
+        w = packed_as(q, Sketch((packed_bytes(q),), "uint8"), q.global_scale)
+        self._add(native.pack_kernel_set, q._as_stored(), w, q.columns)
         return w
 
     def norms(self, width: int, dtype: str, weight: Tensor | None, format: str | None = None) -> None:
@@ -164,8 +162,22 @@ def _placed(sketch: Sketch, free: int, gpu: int) -> tuple[tuple[object, ...], in
     return (first, sketch.dtype, shape, strides, gpu), (last // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-def quantized_sketch(shape: tuple[int, ...], format: str) -> QuantizedTensor:
+def quantized_sketch(
+    shape: tuple[int, ...],
+    format: str,
+    scale_type: str = "bfloat16",
+    *,
+    has_zero_points: bool = False,
+    has_columns: bool = False,
+) -> QuantizedTensor:
+    """The last three are for integer formats."""
     data, scale = native.quantized_shapes("quantize", tuple(shape), format, False)
     info = FORMATS[format]
-    parts = Sketch(tuple(data), info.data_type), Sketch(tuple(scale), info.scale_type)
-    return QuantizedTensor._of(Parts(*parts, Sketch((), "float32") if info.has_global_scale else None, format))
+    parts = (
+        Sketch(tuple(data), info.data_type),
+        Sketch(tuple(scale), scale_type if info.is_integer else info.scale_type),
+    )
+    q = QuantizedTensor._of(Parts(*parts, Sketch((), "float32") if info.has_global_scale else None, format))
+    q.zero_point = Sketch(tuple(scale), "uint8") if has_zero_points else None
+    q.columns = Sketch((shape[-1],), "int32") if has_columns else None
+    return q

@@ -21,6 +21,7 @@ class Parts(NamedTuple):
     swizzled: bool = False
     packed: Sequence[int] | None = None
     """A packed weight's layout version, and then its logical shape."""
+    zero_point: Tensor | None = None
 
 
 class Encoded:
@@ -64,7 +65,8 @@ def storage_of(operand: Operand) -> Tensor:
 
 def flatten(parts: Parts, export: Callable[[str, Tensor], object] | None = None) -> tuple[object, ...]:
     """The arguments from which C++'s `Call::operand` reads an operand that has scales. A dense one is its tensor."""
-    data, scale, global_scale, format, swizzled, packed = parts
+    data, scale, global_scale, format, swizzled, packed, zero_point = parts
     if export:
         data, scale, global_scale = export("data", data), export("scale", scale), export("global_scale", global_scale)
-    return format, data, scale, global_scale, swizzled, packed
+        zero_point = export("zero_point", zero_point)
+    return format, data, scale, global_scale, zero_point, swizzled, packed

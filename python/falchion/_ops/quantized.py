@@ -22,10 +22,17 @@ class QuantizedTensor(Encoded):
     `data` is (..., K), or (..., K/2) for 4-bit codes, and `scale` has one for each block unless `swizzled`. Both may
     be uint8 where their elements are bytes, and neither is copied. `global_scale` is a number, or an FP32 tensor
     with one for each row or group.
+
+    The codes of an integer format are unsigned, and a value is `(code - zero_point) * scale`. `zero_point` has a uint8
+    for each scale, and without it is 8 or 128. With `columns`, a permutation (K,) or one for each matrix, stored column
+    i stands for column `columns[i]`, as in act-order checkpoints.
     """
 
     __module__ = "falchion"  # for pickles, which then name a place that will not move
-    _TENSORS = "data", "scale", "global_scale"
+    _TENSORS = "data", "scale", "global_scale", "zero_point", "columns"
+
+    zero_point: Tensor | None = None  # older pickles have neither
+    columns: Tensor | None = None
 
     def __init__(
         self,
@@ -35,15 +42,19 @@ class QuantizedTensor(Encoded):
         *,
         global_scale: Tensor | float | None = None,
         swizzled: bool = False,
+        zero_point: Tensor | None = None,
+        columns: Tensor | None = None,
     ) -> None:
         self.data = data
         self.scale = scale
         self.format = format
         self.global_scale: Tensor | None = global_scale
         self.swizzled = swizzled
+        self.zero_point, self.columns = zero_point, columns
         if is_number(global_scale):
             self.global_scale = framework_of("QuantizedTensor", "data", data).scalar(data, global_scale)
         self.shape  # noqa: B018  (checks the parts)
+        self._check_columns("QuantizedTensor")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,7 +62,7 @@ class QuantizedTensor(Encoded):
         if is_traced(self):  # the operation that reads it will check it
             return self._unchecked_shape()
         call = Call("QuantizedTensor", framework_of("QuantizedTensor", "data", self.data), self.data)
-        return tuple(native.quantized_shape(*call.operand("q", self)))
+        return tuple(native.quantized_shape(*call.operand("q", self._as_stored())))
 
     @property
     def nbytes(self) -> int:
@@ -78,15 +89,37 @@ class QuantizedTensor(Encoded):
         codes_per_byte = FORMATS[self.format].codes_per_byte if self.format in FORMATS else 1
         return *self.data.shape[:-1], self.data.shape[-1] * codes_per_byte
 
+    def _check_columns(self, operation: str) -> None:
+        """It waits for a GPU, whose kernels could not refuse them."""
+        if self.columns is None or is_traced(self):
+            return
+        if (values := framework_of(operation, "columns", self.columns).on_host(self.columns)) is not None:
+            exported = framework_of(operation, "columns", values).export(operation, "columns", values, False)
+            native.check_columns(operation, self._unchecked_shape(), self.format, exported)
+
+    def _as_stored(self) -> "QuantizedTensor":
+        """With its columns in the order in which they lie."""
+        return self if self.columns is None else self._with_columns(None)
+
+    def _with_columns(self, columns: Tensor | None) -> "QuantizedTensor":
+        """`_with`, in words that torch.compile can follow."""
+        q = QuantizedTensor._of(Parts(self.data, self.scale, self.global_scale, self.format, self.swizzled))
+        q.zero_point, q.columns, q._source = self.zero_point, columns, self._source
+        return q
+
     def _parts(self) -> Parts:
-        return Parts(self.data, self.scale, self.global_scale, self.format, self.swizzled)
+        if self.columns is not None:
+            raise TypeError(
+                f"{self} has an order of columns, which a product takes only from pack(), and no result has"
+            )
+        return Parts(self.data, self.scale, self.global_scale, self.format, self.swizzled, None, self.zero_point)
 
     @staticmethod
     def _of(parts: Parts) -> "QuantizedTensor":
         """Unchecked."""
         q = object.__new__(QuantizedTensor)
         q.data, q.scale, q.global_scale = parts.data, parts.scale, parts.global_scale
-        q.format, q.swizzled = cast(str, parts.format), parts.swizzled
+        q.format, q.swizzled, q.zero_point = cast(str, parts.format), parts.swizzled, parts.zero_point
         return q
 
 
@@ -97,12 +130,19 @@ def empty_quantized(
     swizzled: bool,
     global_scale: Tensor | None,
     scale_shape: Sequence[int] | None = None,
+    scale_type: str | None = None,
+    has_zero_points: bool = False,
 ) -> QuantizedTensor:
-    """Unwritten codes and scales. The native function that fills them checks them."""
+    """Unwritten codes and scales. The native function that fills them checks them.
+
+    An integer format's scales are of `scale_type`, or else of the type of the call's tensor.
+    """
     data_shape, usual_shape = native.quantized_shapes(call.operation, tuple(shape), format, swizzled)
     data = call.empty(tuple(data_shape), FORMATS[format].data_type)
-    scale = call.empty(tuple(usual_shape if scale_shape is None else scale_shape), FORMATS[format].scale_type)
-    return QuantizedTensor._of(Parts(data, scale, global_scale, format, swizzled))
+    scale_shape = tuple(usual_shape if scale_shape is None else scale_shape)
+    scale = call.empty(scale_shape, scale_type if FORMATS[format].is_integer else FORMATS[format].scale_type)
+    zero_point = call.empty(scale_shape, "uint8") if has_zero_points else None
+    return QuantizedTensor._of(Parts(data, scale, global_scale, format, swizzled, None, zero_point))
 
 
 @dataclass(frozen=True)
@@ -158,27 +198,39 @@ def require_quantized(operation: str, q: object) -> None:
 
 
 def quantize(
-    x: Tensor, format: str, *, rounding: str = "up", global_scale: Tensor | float | None = None, swizzled: bool = False
+    x: Tensor,
+    format: str,
+    *,
+    rounding: str = "up",
+    global_scale: Tensor | float | None = None,
+    swizzled: bool = False,
+    symmetric: bool = True,
 ) -> QuantizedTensor:
     """Quantizes FP32, FP16 or BF16 in blocks along the last axis, the last of which need not be full.
 
-    The formats are nvfp4, mxfp4, mxfp8, mxfp8_e5m2, fp8_1x128, fp8_128x128, fp8_row and fp8_tensor.
+    The formats are nvfp4, mxfp4, mxfp8, mxfp8_e5m2, fp8_1x128, fp8_128x128, fp8_row and fp8_tensor; and for
+    weights int4_1x32, int4_1x64, int4_1x128, int4_row, int8_1x128 and int8_row. Their scales are of `x`'s type, and
+    unless `symmetric` they have zero points.
 
     `rounding` picks an MX block's scale: "up" (nothing clips), "floor" (the OCP rule) or "even". NVFP4's
     `global_scale` defaults to amax / 2688, found on the device. `swizzled` writes scales in tiles of 128 by 4.
     """
     recipe = Recipe(format, rounding=rounding, global_scale=global_scale, swizzled=swizzled)
+    if not symmetric and format in FORMATS and not FORMATS[format].is_integer:
+        raise ValueError(f"quantize: symmetric=False is only for integer formats, but the format is {format}")
     if is_intercepted(x, global_scale):
-        return cast(QuantizedTensor, on_torch().quantize(x, recipe))
-    return run_quantize(x, recipe)
+        return cast(QuantizedTensor, on_torch().quantize(x, recipe, symmetric))
+    return run_quantize(x, recipe, symmetric)
 
 
-def run_quantize(x: Tensor, recipe: Recipe) -> QuantizedTensor:
+def run_quantize(x: Tensor, recipe: Recipe, symmetric: bool = True) -> QuantizedTensor:
     call = call_on("quantize", "x", x)
     source = call.required("x", x)
     q, given = recipe._destination(call, x.shape), recipe.global_scale is not None
     if not given and FORMATS[recipe.format].has_global_scale:
         q.global_scale = call.empty((), "float32")
+    if not symmetric:
+        q.zero_point = call.empty(q.scale.shape, "uint8")
     call.run("quantize", source, *call.operand("out", q), recipe.rounding, given)
     return finished(call, q, None)
 
@@ -186,13 +238,17 @@ def run_quantize(x: Tensor, recipe: Recipe) -> QuantizedTensor:
 def dequantize(q: QuantizedTensor, dtype: DType | None = None) -> Tensor:
     """The values that `q` stands for, in FP32 unless told otherwise."""
     require_quantized("dequantize", q)
-    if is_intercepted(q):
-        return on_torch().dequantize(q, dtype)
-    return run_dequantize(q, dtype)
+    if not is_intercepted(q):
+        return run_dequantize(q, dtype)
+    return _unsorted(on_torch().dequantize(q._as_stored(), dtype), q)
 
 
 def run_dequantize(q: QuantizedTensor, dtype: DType | None) -> Tensor:
     call = call_on("dequantize", "data", q)
     out = call.empty(q.shape, "float32" if dtype is None else float_type_name("dequantize", "dtype", dtype))
-    call.run("dequantize", *call.operand("q", q), call.tensor("the result", out))
-    return call.result(out)
+    call.run("dequantize", *call.operand("q", q._as_stored()), call.tensor("the result", out))
+    return _unsorted(call.result(out), q)
+
+
+def _unsorted(values: Tensor, q: QuantizedTensor) -> Tensor:
+    return values if q.columns is None else framework_of("dequantize", "data", values).unsorted(values, q.columns)

@@ -36,6 +36,12 @@ class Framework(Protocol):
     def clone(self, tensor: Tensor) -> Tensor:
         """A copy that will outlive many calls."""
 
+    def on_host(self, tensor: Tensor) -> Tensor | None:
+        """Its values where C++ can read them at once, or None if it has none yet."""
+
+    def unsorted(self, values: Tensor, columns: Tensor) -> Tensor:
+        """Moves column i of each matrix to column `columns[..., i]`."""
+
     def overwrite(self, tensor: Tensor, value: Tensor | float) -> None:
         tensor[...] = value
 

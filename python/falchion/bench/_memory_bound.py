@@ -109,7 +109,11 @@ def fused(device: str, formats: Sequence[str], shapes: Shapes | None) -> Iterato
 
     for shape in shapes or _QUANTIZE_SHAPES[device]:
         inputs = _Inputs(device, shape)
-        yield from (measure(inputs, format) for format in formats if FORMATS[format].block_rows == 1)
+        yield from (
+            measure(inputs, format)
+            for format in formats
+            if FORMATS[format].block_rows == 1 and not FORMATS[format].is_integer
+        )
 
 
 def quantize(device: str, formats: Sequence[str], shapes: Shapes | None) -> Iterator[Measurement]:

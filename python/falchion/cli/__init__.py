@@ -86,13 +86,15 @@ def _shape_or_model(text: str) -> tuple[int, int] | str:
     return _shape(text) if re.fullmatch(r"\d*x\d*", text) else text
 
 
-def _format(*dense: str, listed_by: str = "formats", but: str | None = None) -> Callable[[str], str]:
+def _format(*dense: str, packed: bool = False, but: str | None = None) -> Callable[[str], str]:
     """In place of `choices`, which the help would need."""
 
     def checked(text: str) -> str:
+        from falchion._ops.formats import FORMATS
         from falchion._ops.native import native
 
-        if text not in (names := [*dense, *(name for name in getattr(native, listed_by)() if name != but)]):
+        formats = native.packed_formats() if packed else FORMATS
+        if text not in (names := [*dense, *(name for name in formats if name != but)]):
             raise argparse.ArgumentTypeError(f"must be one of {', '.join(names)}, but is {text!r}")
         return text
 
@@ -109,9 +111,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="run RMSNorm and a quantized linear layer")
     demo.add_argument("--weights", help="a safetensors file, a folder or a Hugging Face model (default: seeded data)")
     demo.add_argument("--layer", help="the name of a matrix in --weights (default: the largest that follows a norm)")
-    demo.add_argument(
-        "--format", type=_format(listed_by="packed_formats"), help="nvfp4 or an MX format (default: each in turn)"
-    )
+    demo.add_argument("--format", type=_format(packed=True), help="nvfp4 or an MX format (default: each in turn)")
     demo.add_argument("--tokens", type=partial(_count, most=16384), default=16, help="rows of the input (default: 16)")
 
     bench = commands.add_parser("bench", help="time operations beside PyTorch")

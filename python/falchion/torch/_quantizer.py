@@ -8,7 +8,8 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from falchion._ops.native import native
+from falchion._ops.kernel_set import quantized_sketch
+from falchion._ops.packed import packed_bytes
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._files import entries_of
 from falchion.checkpoints._rounding import Rounder, check_rounding
@@ -120,7 +121,7 @@ class _Loading(ConversionOps):  # type: ignore[misc]
             for key, shape in shapes_of(layer).items():
                 name, source = f"{layer.name}.{key}", layer.sources[key]
                 if format := packed.get(name) or (config.format if layer.reason is None else None):
-                    self.bytes[name] = native.packed_bytes(shape, format)
+                    self.bytes[name] = packed_bytes(quantized_sketch(tuple(shape), format))
                 if name in packed or not format:
                     continue
                 if layer.kind == "experts":

@@ -9,6 +9,10 @@ from falchion._ops.tensors import Tensor
 
 def check_cut(operation: str, w: PackedWeight, axis: int, ranks: int, pairs: bool = False) -> None:
     """Refuses to cut `axis` of a matrix into unequal shares, or inside a block or a pair of gate and up rows."""
+    if ranks > 1 and axis == len(w.shape) - 1 and w._integers and w._integers.has_columns:
+        raise ValueError(
+            f"{operation}: K cannot be cut, since the blocks of an act-order weight span all of the tokens"
+        )
     size, block = w.shape[axis], _block(w, axis) or 1
     unit = math.lcm(block, 2 if pairs else 1)
     if ranks == 1 or size % (ranks * unit) == 0:
@@ -32,6 +36,10 @@ def cut(w: PackedWeight, axis: int, start: int, stop: int) -> PackedWeight:
     data = _narrowed(q.data, axis, start, stop, codes_per_byte)
     scale = _narrowed(q.scale, axis, start, stop, _block(w, axis))
     global_scale = q.global_scale if q.global_scale is None else _narrowed(q.global_scale, axis, start, stop, 1)
+    if q.zero_point is not None:
+        q.zero_point = _narrowed(q.zero_point, axis, start, stop, _block(w, axis))
+    if q.columns is not None and axis < len(w.shape) - 2:
+        q.columns = _narrowed(q.columns, axis, start, stop, 1)
     return pack(q._with(data=data, scale=scale, global_scale=global_scale))
 
 

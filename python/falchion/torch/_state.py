@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from falchion._ops.packed import PackedWeight, pack, unpack_plain
+from falchion._ops.packed import PackedWeight, check_same_layout, pack, unpack_plain
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import Tensor
 from falchion.torch._linked import Linked, unlinked
@@ -17,8 +17,14 @@ from falchion.torch._offloading import serve_hook
 from falchion.torch._source import Source
 from falchion.torch._weight import WIDE, PackedTensor
 
-# What follows a weight's name in the key of each part. They are ModelOpt's.
-_SUFFIXES = {"data": "", "scale": "_scale", "global_scale": "_scale_2"}
+# What follows a weight's name in the key of each part. The first three are ModelOpt's.
+_SUFFIXES = {
+    "data": "",
+    "scale": "_scale",
+    "global_scale": "_scale_2",
+    "zero_point": "_zero_point",
+    "columns": "_columns",
+}
 
 
 class PackedModule(torch.nn.Module):  # type: ignore[misc]
@@ -226,6 +232,7 @@ def _write_part(owner: Callable[[], Any], name: str, part: str, value: Tensor) -
     if module is not None and (w := module._packed().get(name)) is not None and not (w.is_meta or value.is_meta):
         q = unpack_plain(w.packed)
         _stored(getattr(q, part)).copy_(value)
+        q._check_columns("state_dict")
         pack(q, out=w.packed)
 
 
@@ -235,7 +242,9 @@ def _write_dense(ours: Tensor, source: Source, value: Tensor) -> None:
 
 def _keys(key: str, w: PackedTensor) -> dict[str, str]:
     """The key of each part that `w` has."""
-    return {part: key + end for part, end in _SUFFIXES.items() if getattr(w.packed, f"_{part}", True) is not None}
+    _, has_zero_points, has_columns = w.packed._integers or (None, False, False)
+    has = {"global_scale": w.packed._global_scale is not None, "zero_point": has_zero_points, "columns": has_columns}
+    return {part: key + end for part, end in _SUFFIXES.items() if has.get(part, True)}
 
 
 def _taken(state: dict[str, Any], key: str) -> dict[str, Any]:
@@ -259,7 +268,9 @@ def _quantized(key: str, format: str, parts: Mapping[str, Any]) -> QuantizedTens
 def _checked(key: str, w: PackedTensor, parts: Mapping[str, Any], assign: bool) -> QuantizedTensor:
     """The stored `parts`, if they can take the place of `w`."""
     keys = _keys(key, w)
-    if parts.keys() != keys.keys():
+    # Assigned integers bring their own zero points and columns, or none.
+    open_parts = {"zero_point", "columns"} if assign and w.packed._integers else set()
+    if parts.keys() - open_parts != keys.keys() - open_parts:
         given = ", ".join(key + _SUFFIXES[part] for part in parts)
         raise ValueError(f"{w.packed} is loaded from {', '.join(keys.values())}, but the state dict has {given}")
     q = _quantized(key, w.format, parts)
@@ -269,6 +280,7 @@ def _checked(key: str, w: PackedTensor, parts: Mapping[str, Any], assign: bool) 
         return q
     if w.is_meta:
         raise ValueError(f"{key} is on the meta device, where it loads only with assign=True")
+    check_same_layout(key, w.packed, "the state dict", q, "; pass assign=True")
     held, stored = w.packed._global_scale, parts.get("global_scale")
     if held is not None and stored is not None and stored.numel() != 1 and stored.shape != held.shape:
         raise ValueError(

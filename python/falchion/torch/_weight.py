@@ -11,11 +11,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from falchion._ops.formats import PACKED_LAYOUT
 from falchion._ops.linear import linear
-from falchion._ops.native import Shape, native
 from falchion._ops.operand import Holder
-from falchion._ops.packed import PackedWeight, pack, unpack, unpack_plain
+from falchion._ops.packed import PackedWeight, pack, packed_as, packed_bytes, unpack, unpack_plain
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import DType, Tensor
 
@@ -293,9 +291,4 @@ def _on_values(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 def _hollow(q: QuantizedTensor) -> PackedWeight:
     """`pack` on the meta device."""
-    shape = q._unchecked_shape()
-    buffer = torch.empty(native.packed_bytes(shape, q.format), dtype=torch.uint8, device="meta")
-    w = PackedWeight._of(q._parts()._replace(data=buffer, scale=None, packed=Shape((PACKED_LAYOUT, *shape))))
-    w._label = " ".join(map(str, (w._format, *w._packed)))
-    w._scale_shape, w._swizzled = tuple(q.scale.shape), q.swizzled
-    return w
+    return packed_as(q, torch.empty(packed_bytes(q), dtype=torch.uint8, device="meta"), q.global_scale)

@@ -3,7 +3,9 @@
 
 namespace falchion::detail::cuda {
 
-std::vector<const Family<GemmProblem>*> gemm_families() { return {&hopper_gemm_family(), &portable_gemm_family()}; }
+std::vector<const Family<GemmProblem>*> gemm_families() {
+  return with_column_order({&hopper_gemm_family(), &portable_gemm_family()});
+}
 
 std::vector<KernelSource> catalog(int sm) {
   std::vector<KernelSource> sources = quantize_catalog(sm);
@@ -12,6 +14,7 @@ std::vector<KernelSource> catalog(int sm) {
   append(moe_catalog());
   append(pack_catalog());
   append(prepare_catalog(sm));
+  append(column_order_catalog());
   append(portable_gemm_catalog());
   if (hopper_gemm_family().info().runs_on(sm)) append(hopper_gemm_catalog());
   return sources;

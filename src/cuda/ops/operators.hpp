@@ -17,6 +17,8 @@ const Family<QuantizeProblem>& quantize_family();
 std::vector<const Family<GemmProblem>*> gemm_families();
 const Family<GemmProblem>& hopper_gemm_family();
 const Family<GemmProblem>& portable_gemm_family();
+/// The same families, which first gather the tokens if a weight has an order of columns. They are never freed.
+std::vector<const Family<GemmProblem>*> with_column_order(std::vector<const Family<GemmProblem>*> families);
 
 /// For the weight's gradient. Without that no workspace is needed.
 int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu);
@@ -65,6 +67,7 @@ std::vector<KernelSource> quantize_catalog(int sm);
 std::vector<KernelSource> moe_catalog();
 std::vector<KernelSource> pack_catalog();
 std::vector<KernelSource> prepare_catalog(int sm);
+std::vector<KernelSource> column_order_catalog();
 std::vector<KernelSource> hopper_gemm_catalog();
 std::vector<KernelSource> portable_gemm_catalog();
 

@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import falchion as fc
 import pytest
 import torch
-from falchion._ops.native import native
+from falchion._ops import formats
 from falchion.bench._humming import Humming, with_best_humming
 from falchion.checkpoints import _layer
 from falchion.cli import main
@@ -200,7 +200,7 @@ def test_bench(run, device):
         ("rms_norm", ""),
         ("backward", ""),
         *(("fused", format) for format in ROW_FORMATS),
-        *(("quantize", format) for format in native.formats()),
+        *(("quantize", format) for format in formats.FORMATS),
         ("host", "rms_norm"),
         ("host", "linear"),
         ("host", "Linear module"),

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from falchion._ops import formats
 from falchion._ops.native import native
 
 pytest.importorskip("jax_tvm_ffi")
@@ -54,12 +55,21 @@ def test_norms(same):
     same(norms, (2, 5, 192), (2, 5, 192), (192,))
 
 
-@pytest.mark.parametrize("format", list(native.formats()))
+@pytest.mark.parametrize("format", [name for name, info in formats.FORMATS.items() if not info.is_integer])
 def test_every_format(same, format):
     def round_trip(x, weight):
         q = fc.quantize(weight, format)
         w = fc.pack(q)
         return q, fc.dequantize(q), fc.dequantize(q, "bfloat16"), fc.unpack(w), fc.linear(x, w)
+
+    same(round_trip, (3, 256), (192, 256))
+
+
+def test_integers(same):
+    def round_trip(x, weight):
+        q = fc.quantize(weight, "int4_1x32", symmetric=False)
+        w = fc.pack(q, columns=(abs(x[0]) >= 0).cumsum(0) * 3 % 256)
+        return q, fc.unpack(w), fc.dequantize(fc.unpack(w)), fc.linear(x, w), fc.linear(x, q)
 
     same(round_trip, (3, 256), (192, 256))
 

@@ -1,7 +1,7 @@
 import falchion as fc
 import pytest
 import torch
-from falchion._ops.native import native
+from falchion._ops import formats
 from guards import GuardedAllocations
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +11,7 @@ from reference import (
     E8M0,
     FLOAT_TYPES,
     FORMATS,
+    INTEGER_FORMATS,
     MX_FORMATS,
     SPECS,
     byte_tensor,
@@ -43,7 +44,7 @@ def swizzle(scale):
 
 
 def test_the_reference_knows_every_format():
-    assert set(ALL_FORMATS) == set(native.formats())
+    assert {*ALL_FORMATS, *INTEGER_FORMATS} == set(formats.FORMATS)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])

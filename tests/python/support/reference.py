@@ -39,7 +39,18 @@ SPECS = {
     "fp8_tensor": Spec(E4M3, None, None, None),
 }
 
+# The bits of each integer format's codes, and its block.
+INTEGER_FORMATS = {
+    "int4_1x32": (4, 32),
+    "int4_1x64": (4, 64),
+    "int4_1x128": (4, 128),
+    "int4_row": (4, None),
+    "int8_1x128": (8, 128),
+    "int8_row": (8, None),
+}
+
 ALL_FORMATS = list(SPECS)
+"""All but the integer ones, which are only for weights."""
 ROW_FORMATS = [format for format, spec in SPECS.items() if spec.block_rows == 1]
 FP8_FORMATS = [format for format, spec in SPECS.items() if spec.scale is None]
 MX_FORMATS = [format for format, spec in SPECS.items() if spec.scale is E8M0]
@@ -79,8 +90,36 @@ def data_width(format, k):
     return k // 2 if is_four_bit(format) else k
 
 
+def integer_codes(q):
+    codes = q.data.long()
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2) if INTEGER_FORMATS[q.format][0] == 4 else codes
+
+
+def integer_values(q):
+    (bits, block), codes = INTEGER_FORMATS[q.format], integer_codes(q)
+
+    def spread(part):
+        return (
+            part.repeat_interleave(block, -1)[..., : codes.shape[-1]] if block else part.reshape(*codes.shape[:-1], 1)
+        )
+
+    zero_points = 2 ** (bits - 1) if q.zero_point is None else spread(q.zero_point.long())
+    values = (codes - zero_points) * spread(q.scale.double())
+    if q.columns is None:
+        return values
+    return torch.empty_like(values).scatter_(-1, q.columns.long().unsqueeze(-2).expand_as(values), values)
+
+
+def weight_values(q, dtype):
+    """What an integer weight multiplies tokens of a type by, in FP64."""
+    largest = torch.finfo(dtype).max
+    return integer_values(q).clamp(-largest, largest).float().to(dtype).double()
+
+
 def values_of(q):
     """What an unswizzled quantized tensor stands for, in FP64."""
+    if q.format in INTEGER_FORMATS:
+        return integer_values(q)
     spec, codes = SPECS[q.format], q.data.view(torch.uint8).long()
     if is_four_bit(q.format):
         codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
@@ -101,6 +140,21 @@ def random_bytes(format, *shape, device):
     data = torch.randint(256, (*shape[:-1], data_width(format, shape[-1])), dtype=torch.uint8)
     scale = torch.randint(256, (*shape[:-1], -(-shape[-1] // BLOCK[format])), dtype=torch.uint8)
     return fc.QuantizedTensor(data.to(device), scale.to(device), format)
+
+
+def random_integers(format, *shape, device, scale_type=torch.float16, zero_points=True, ordered=False):
+    """Any codes and zero points, under scales of either sign and of several sizes, so that a misplaced one shows."""
+    bits, block = INTEGER_FORMATS[format]
+    grid = (*shape[:-1], -(-shape[-1] // block) if block else 1)
+    parts = {
+        "data": torch.randint(256, (*shape[:-1], shape[-1] * bits // 8), dtype=torch.uint8),
+        "scale": (torch.randn(grid) * torch.randint(-3, 2, grid).exp2() / 2**bits).to(scale_type),
+        "zero_point": torch.randint(2**bits + (bits == 4), grid, dtype=torch.uint8) if zero_points else None,
+        "columns": torch.rand(*shape[:-2], shape[-1]).argsort(-1) if ordered else None,
+    }
+    return fc.QuantizedTensor(
+        format=format, **{name: part.to(device) for name, part in parts.items() if part is not None}
+    )
 
 
 def finite_codes(format, n, k, scale, device, special=0x7F):

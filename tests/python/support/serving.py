@@ -13,6 +13,7 @@ import sys
 import falchion as fc
 import numpy as np
 from falchion._backends.numpy import NumPy
+from falchion._ops import formats
 from falchion._ops import linear as _linear
 from falchion._ops import norm as _norm
 from falchion._ops import plans as _plans
@@ -51,10 +52,10 @@ def layer(n, k, options):
 
 
 def run_layer(n, k, format="nvfp4", input="bfloat16", activation=None, precision="exact", experts=None):
-    dtype, groups = "bfloat16" if input in native.formats() else input, [experts] if experts else []
+    dtype, groups = "bfloat16" if input in formats.FORMATS else input, [experts] if experts else []
 
     def weight(*shape):
-        if format not in native.formats():
+        if format not in formats.FORMATS:
             return np.empty((*groups, *shape), format)
         return [fc.pack(fc.quantize(np.empty((*groups, *shape), each), format)) for each in ("float32", dtype)][-1]
 

@@ -81,6 +81,13 @@ class Jax(Framework):
     def clone(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def on_host(self, tensor: Tensor) -> Tensor | None:
+        return None if isinstance(tensor, jax.core.Tracer) else np.asarray(tensor)
+
+    def unsorted(self, values: Tensor, columns: Tensor) -> Tensor:
+        sources = jnp.argsort(columns, -1)
+        return values[..., sources] if columns.ndim == 1 else jnp.take_along_axis(values, sources[..., None, :], -1)
+
 
 JAX = Jax()
 

@@ -208,5 +208,5 @@ _without_gradient(_rms_norm_backward, "the second derivative of rms_norm")
 _without_gradient(_activation_backward, "the second derivative of linear")
 _without_gradient(_linear_backward, "the second derivative of linear")
 # `calls` ties these results to their sources with `depend`.
-for _name in "rms_norm_quantized", "linear_quantized", "quantize", "dequantize", "pack", "unpack":
+for _name in "rms_norm_quantized", "linear_quantized", "quantize", "dequantize", "pack", "unpack", "unpack_integers":
     getattr(operators, _name).differentiate(_not_followed, lambda ctx, *_: {})

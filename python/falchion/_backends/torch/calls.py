@@ -12,10 +12,9 @@ from falchion._backends.torch import operators
 from falchion._backends.torch.autograd import Overwritten, depend
 from falchion._backends.torch.library import compiles_for_inference, is_exporting
 from falchion._backends.torch.tensors import TORCH, check, tensors_in
-from falchion._ops.formats import PACKED_LAYOUT
 from falchion._ops.linear import Options
 from falchion._ops.operand import Encoded, Operand, Parts, storage_of
-from falchion._ops.packed import PackedWeight
+from falchion._ops.packed import PackedWeight, layout_of
 from falchion._ops.quantized import QuantizedTensor, Recipe
 from falchion._ops.tensors import DType, Tensor, float_type_name, is_number
 
@@ -39,11 +38,13 @@ def add_rms_norm(
     return _quantized("add_rms_norm", codes, recipe, None, total, weight), total
 
 
-def quantize(x: Tensor, recipe: Recipe) -> QuantizedTensor:
+def quantize(x: Tensor, recipe: Recipe, symmetric: bool) -> QuantizedTensor:
     recipe = _settled("quantize", recipe, x, None)
-    data, scale, *found = operators.quantize(x, recipe)
+    data, scale, *found = operators.quantize(x, recipe, symmetric)
     q = _quantized("quantize", (data, scale), recipe, None, x)
-    if found:
+    if not symmetric:
+        q.zero_point = found[0]
+    elif found:
         q.global_scale = found[0]
     if isinstance(x, torch.nn.Parameter):  # to quantize one is to freeze it
         q._source = None
@@ -56,11 +57,18 @@ def dequantize(q: QuantizedTensor, dtype: DType | None) -> Tensor:
 
 
 def pack(q: QuantizedTensor) -> PackedWeight:
-    packed = PACKED_LAYOUT, *q._unchecked_shape()
-    return PackedWeight._of(Parts(operators.pack(q), None, _copy(q.global_scale), q.format, False, packed))
+    buffer, packed = operators.pack(q._as_stored(), q.columns), (layout_of(q), *q._unchecked_shape())
+    return PackedWeight._of(Parts(buffer, None, _copy(q.global_scale), q.format, False, packed))
 
 
 def unpack(w: PackedWeight) -> QuantizedTensor:
+    if (layout := w._integers) is not None:
+        data, scale, *rest = operators.unpack_integers(w, w._scale_shape)
+        q = QuantizedTensor._of(
+            Parts(data, scale, format=w.format, zero_point=rest[0] if layout.has_zero_points else None)
+        )
+        q.columns = rest[-1] if layout.has_columns else None
+        return q
     data, scale = operators.unpack(w, w._scale_shape, w._swizzled)
     return QuantizedTensor._of(Parts(data, scale, _copy(w._global_scale), w.format, w._swizzled))
 

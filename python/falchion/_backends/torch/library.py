@@ -14,13 +14,15 @@ from typing import Any
 import torch
 
 from falchion._backends.torch.tensors import check, is_traced, is_watched, tensors_in
+from falchion._ops.formats import FORMATS
 from falchion._ops.operand import Encoded, Parts, parts_of
 from falchion._ops.packed import operand_of
 from falchion._ops.quantized import Recipe
 
 _library = torch.library.Library("falchion", "DEF")
 
-# What a compound type's parameter becomes. An operand's arguments are the fields of `Parts`.
+# What a compound type's parameter becomes. An operand's arguments are the fields of `Parts`, but zero points go in
+# the place of the global scale, which integer formats lack.
 _COMPOUNDS = {
     "Operand": "Tensor {0}, Tensor? {0}_scale, Tensor? {0}_global_scale, str? {0}_format, bool {0}_swizzled, "
     "SymInt[]? {0}_packed",
@@ -124,7 +126,10 @@ class Operator:
         values, start = [], 0
         for kind, width in zip(self._kinds, self._widths, strict=True):
             if kind == "Operand":
-                values.append(operand_of(Parts(*flat[start : start + width])))
+                parts = Parts(*flat[start : start + width])
+                if parts.format in FORMATS and FORMATS[parts.format].is_integer:
+                    parts = parts._replace(global_scale=None, zero_point=parts.global_scale)
+                values.append(operand_of(parts))
             elif kind == "Recipe":
                 format, rounding, global_scale, swizzled = flat[start : start + width]
                 values.append(Recipe(format, rounding=rounding, global_scale=global_scale, swizzled=swizzled))
@@ -137,8 +142,12 @@ class Operator:
         flat: list[Any] = []
         for kind, value in zip(self._kinds, values, strict=True):
             if kind == "Operand":
-                *fields, packed = parts_of(value)
-                flat += [*fields, None if packed is None else list(packed)]
+                data, scale, global_scale, format, swizzled, packed, zero_point = parts_of(value)
+                is_integer = format in FORMATS and FORMATS[format].is_integer
+                if (global_scale if is_integer else zero_point) is not None:
+                    raise ValueError(f"{self.name}: {format} has no {'global scale' if is_integer else 'zero points'}")
+                third = zero_point if is_integer else global_scale
+                flat += [data, scale, third, format, swizzled, None if packed is None else list(packed)]
             elif kind == "Recipe":
                 flat += [value.format, value.rounding, value.global_scale, value.swizzled]
             else:

@@ -9,7 +9,7 @@ import torch
 from falchion._backends.torch.library import Operator, define
 from falchion._backends.torch.tensors import plain_result
 from falchion._ops.call import call_on
-from falchion._ops.formats import FORMATS, GATED, SCALE_TILE
+from falchion._ops.formats import FORMATS, GATED, INTEGER_LAYOUTS, SCALE_TILE
 from falchion._ops.linear import (
     Options,
     new_workspace,
@@ -22,7 +22,7 @@ from falchion._ops.moe import run_moe
 from falchion._ops.native import native
 from falchion._ops.norm import run_add_rms_norm, run_rms_norm
 from falchion._ops.operand import Encoded, Operand, storage_of
-from falchion._ops.packed import PackedWeight, parts_of_label, run_pack, run_unpack
+from falchion._ops.packed import PackedWeight, packed_bytes, parts_of_label, run_pack, run_unpack
 from falchion._ops.quantized import QuantizedTensor, Recipe, run_dequantize, run_quantize
 from falchion._ops.tensors import Tensor
 
@@ -51,7 +51,7 @@ def _fake_codes(like: Tensor, shape: Sequence[int], format: str, swizzled: bool)
     else:
         scale = [*stack, _ceil_div(rows, info.block_rows), blocks][-len(shape) :] if info.block_rows else []
     data = like.new_empty((*shape[:-1], k // info.codes_per_byte), dtype=getattr(torch, info.data_type))
-    return data, like.new_empty(scale, dtype=getattr(torch, info.scale_type))
+    return data, like.new_empty(scale, dtype=None if info.is_integer else getattr(torch, info.scale_type))
 
 
 def _ceil_div(size: int, unit: int) -> int:
@@ -93,16 +93,18 @@ add_rms_norm_quantized = Operator(
 )
 
 
-def _quantize(x: Tensor, recipe: Recipe) -> list[Tensor]:
-    """Codes and scales, and the global scale if it had to be found."""
-    q = run_quantize(x, recipe)
+def _quantize(x: Tensor, recipe: Recipe, symmetric: bool) -> list[Tensor]:
+    """Codes and scales, and then the zero points, or the global scale if it had to be found."""
+    q = run_quantize(x, recipe, symmetric)
     return q._tensors() if recipe.global_scale is None else list(_codes(q))
 
 
-def _fake_quantize(x: Tensor, recipe: Recipe) -> list[Tensor]:
-    parts = list(_fake_quantized(x, recipe))
+def _fake_quantize(x: Tensor, recipe: Recipe, symmetric: bool) -> list[Tensor]:
+    data, scale = _fake_quantized(x, recipe)
+    if not symmetric:
+        return [data, scale, data.new_empty(scale.shape)]
     found = recipe.global_scale is None and FORMATS[recipe.format].has_global_scale
-    return [*parts, x.new_empty((), dtype=torch.float32)] if found else parts
+    return [data, scale, x.new_empty((), dtype=torch.float32)] if found else [data, scale]
 
 
 def _fake_unpack(w: PackedWeight, scale_shape: Sequence[int] | None, swizzled: bool) -> tuple[Tensor, Tensor]:
@@ -110,21 +112,34 @@ def _fake_unpack(w: PackedWeight, scale_shape: Sequence[int] | None, swizzled: b
     return data, scale if scale_shape is None else scale.new_empty(scale_shape)
 
 
-quantize = Operator("quantize(Tensor x, Recipe recipe) -> Tensor[]", _quantize, _fake_quantize)
+def _fake_unpack_integers(w: PackedWeight, scale_shape: Sequence[int] | None) -> list[Tensor]:
+    scale_type, has_zero_points, has_columns = INTEGER_LAYOUTS[int(w._packed[0])]
+    data, zero_point = _fake_unpack(w, scale_shape, False)
+    scale = data.new_empty(zero_point.shape, dtype=getattr(torch, scale_type))
+    columns = data.new_empty((*w.shape[:-2], w.shape[-1]), dtype=torch.int32)
+    return [data, scale] + [zero_point] * has_zero_points + [columns] * has_columns
+
+
+quantize = Operator("quantize(Tensor x, Recipe recipe, bool symmetric=True) -> Tensor[]", _quantize, _fake_quantize)
 dequantize = Operator(
     "dequantize(Operand q, ScalarType dtype) -> Tensor",
     run_dequantize,
     lambda q, dtype: q.data.new_empty(q._unchecked_shape(), dtype=dtype),
 )
 pack = Operator(
-    "pack(Operand q) -> Tensor",
-    lambda q: run_pack(q)._buffer,
-    lambda q: q.data.new_empty(native.packed_bytes(tuple(map(int, q._unchecked_shape())), q.format), dtype=torch.uint8),
+    "pack(Operand q, Tensor? columns=None) -> Tensor",
+    lambda q, columns: run_pack(q._with_columns(columns))._buffer,
+    lambda q, columns: q.data.new_empty(packed_bytes(q._with_columns(columns)), dtype=torch.uint8),
 )
 unpack = Operator(
     "unpack(Operand w, SymInt[]? scale_shape, bool swizzled) -> (Tensor, Tensor)",
     lambda *arguments: _codes(run_unpack(*arguments)),
     _fake_unpack,
+)
+unpack_integers = Operator(
+    "unpack_integers(Operand w, SymInt[]? scale_shape) -> Tensor[]",
+    lambda w, scale_shape: run_unpack(w, scale_shape, False)._tensors(),
+    _fake_unpack_integers,
 )
 
 

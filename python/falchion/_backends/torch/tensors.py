@@ -62,6 +62,13 @@ class Torch(Framework):
         with torch.inference_mode(False):
             return _static(tensor.detach().clone())
 
+    def on_host(self, tensor: Tensor) -> Tensor | None:
+        return None if tensor.is_meta or is_traced(tensor) else tensor.cpu()
+
+    def unsorted(self, values: Tensor, columns: Tensor) -> Tensor:
+        sources = columns.argsort(-1)
+        return values.gather(-1, (sources if columns.ndim == 1 else sources.unsqueeze(-2)).expand_as(values))
+
     def overwrite(self, tensor: Tensor, value: Tensor | float) -> None:
         # Through .data, which may be written even if it was made in inference mode.
         tensor.data.copy_(torch.as_tensor(value).detach())

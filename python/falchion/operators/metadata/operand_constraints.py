@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
-from falchion._ops.native import native
+from falchion._ops.formats import FORMATS
 from falchion._ops.numeric import Numeric, numeric_of
 from falchion._ops.packed import PackedWeight
 from falchion._ops.quantized import QuantizedTensor
@@ -90,6 +90,9 @@ class ScaledOperandConstraints(OperandConstraints):
     swizzle: ScaleSwizzleMode | None = None
     """None takes either."""
 
+    has_zero_point: bool = False
+    """True of integer formats, whose elements are codes less a zero point, with scales of any floating-point type."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "mode", full_mode(self.mode))
 
@@ -102,7 +105,8 @@ class ScaledOperandConstraints(OperandConstraints):
         if not isinstance(operand, (ScaledOperand, ScaledOperandConstraints)):
             return _mismatch(self, operand)
         types = operand.quantized.dtype, operand.scale.dtype, full_mode(operand.mode)
-        if types != (self.quantized.dtype, self.scale.dtype, self.mode):
+        has_zero_point = isinstance(operand, ScaledOperandConstraints) and operand.has_zero_point
+        if types != (self.quantized.dtype, self.scale.dtype, self.mode) or has_zero_point != self.has_zero_point:
             return _mismatch(self, operand)
         if self.swizzle not in (None, operand.swizzle):
             return Status.fail(f"must have scales in {self.swizzle}, but has them in {operand.swizzle}")
@@ -111,7 +115,9 @@ class ScaledOperandConstraints(OperandConstraints):
         return self.quantized.supports(operand.quantized)
 
     def __str__(self) -> str:
-        return f"{self.quantized}_{self.scale}_{tuple_to_string(self.mode)}"
+        return f"{self.quantized}_{self.scale}_{tuple_to_string(self.mode)}" + (
+            "_zero_point" if self.has_zero_point else ""
+        )
 
 
 def constraints_of(operand: AnyOperand) -> OperandConstraints:
@@ -120,11 +126,13 @@ def constraints_of(operand: AnyOperand) -> OperandConstraints:
         return DenseTensorConstraints(operand.dtype, ptr_alignment_bytes=1)
     if isinstance(operand, ScaledOperand):
         element, scale, mode = operand.dtype, operand.scale.dtype, tuple(operand.mode)
+        has_zero_point = False
     else:
-        element, scale, *block = native.format_info(operand.format)
-        mode = tuple(block)
+        info = FORMATS[operand.format]
+        element, scale, mode = info.element_type, info.scale_type, (info.block_rows, info.block)
+        has_zero_point = info.is_integer
     parts = (DenseTensorConstraints(dtype, ptr_alignment_bytes=1) for dtype in (element, scale))
-    return ScaledOperandConstraints(next(parts), next(parts), mode)
+    return ScaledOperandConstraints(next(parts), next(parts), mode, has_zero_point=has_zero_point)
 
 
 def _mismatch(wanted: OperandConstraints, operand: Any) -> Status:

@@ -225,7 +225,8 @@ class _Gemm(_NativeOperator):
     @classmethod
     def _samples(cls) -> Iterator[NativeArguments]:
         pairs = [(_dense(dtype), _dense(dtype)) for dtype in (*_FLOATS, "float8_e4m3fn", "float8_e5m2")]
-        pairs += [(a, q) for q in _quantized() for a in (_dense("bfloat16"), _dense("float16"), q)]
+        pairs += [(a, q) for q in _quantized() for a in (_dense("bfloat16"), _dense("float16"))]
+        pairs += [(q, q) for q in _quantized() if not FORMATS[q.format].is_integer]
         for (a, b), out in itertools.product(pairs, _FLOATS):
             yield GemmArguments(a, b, _dense(out), "float32")
         for dtype in ("int8", "uint8"):

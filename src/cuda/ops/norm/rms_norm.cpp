@@ -150,7 +150,7 @@ std::vector<KernelSource> rms_norm_catalog(int sm) {
       add_backward(types, false, width, access);
     }
   }
-  for (const Format format : kFormats) {
+  for (const Format format : kFloatFormats) {
     if (info_of(format).block_rows == 1) add(kUsual, true, format, 4096, kAligned);
   }
   add({kBFloat16, kFloat32, kFloat32, true, kRagged}, true, Format::kMxfp4, 4098, kShifted);

@@ -12,7 +12,7 @@ KernelSource mover_source(std::string_view function, Format format, int threads)
           .function = concat("quantize::", function, '<', literal(format), '>'),
           .params = "PackParams",
           .threads = threads,
-          .resident = 2};
+          .resident = is_integer_format(format) ? 1 : 2};
 }
 
 KernelSource unpack_kernel(const Format& format) { return mover_source("unpack", format, kPlainThreads); }
@@ -34,7 +34,7 @@ void pack(const Queue& queue, const PackParams& params) {
 
 void unpack(const Queue& queue, const PackParams& params) {
   queue.clear(params.plain.scale.data, params.plain.bytes_to_clear());
-  launch_items(queue, unpack_kernel, params.layout.format, params.row_pairs() * 4 * params.layout.steps(), params);
+  launch_items(queue, unpack_kernel, params.layout.format, params.row_pairs() * 4 * params.steps_to_unpack(), params);
 }
 
 void copy_quantized(const Queue& queue, const QuantizedCopy& params) {
@@ -50,8 +50,9 @@ std::vector<KernelSource> copy_quantized_kernels(const QuantizedCopy& params) {
 }
 
 std::vector<KernelSource> pack_catalog() {
-  std::vector<KernelSource> sources;
-  for (const Format format : kFormats) {
+  // Integer formats differ only in their constants.
+  std::vector sources = {pack_kernel(Format::kInt4Block1x32), unpack_kernel(Format::kInt8Row)};
+  for (const Format format : kFloatFormats) {
     sources.push_back(has_packed_layout(format) ? pack_kernel(format) : pack_scales_kernel(format));
     if (has_packed_layout(format)) sources.push_back(unpack_kernel(format));
   }

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/strides.hpp"
 #include "cuda/ops/literal.hpp"
 #include "cuda/ops/operators.hpp"
 #include "cuda/ops/plain.hpp"
@@ -27,6 +28,26 @@ struct RowKernel {
 
   bool operator==(const RowKernel&) const = default;
 };
+
+/// A device function of integers.cuh.
+struct IntegerKernel {
+  std::string_view function;
+  Format format;
+  DType dense;
+  bool aligned;
+
+  bool operator==(const IntegerKernel&) const = default;
+};
+
+KernelSource source_of(const IntegerKernel& kernel) {
+  return {.name = concat("falchion_", kernel.function, '_', info_of(kernel.format).name, '_', kernel.dense,
+                         kernel.aligned ? "" : "_strided"),
+          .header = "quantize/integers.cuh",
+          .function = concat("quantize::", kernel.function, "_integers<", literal(kernel.format), ", ",
+                             literal(kernel.dense), ", ", literal(kernel.aligned), ">"),
+          .params = "QuantizeParams",
+          .threads = kPlainThreads};
+}
 
 KernelSource source_of(const StripKernel& kernel) {
   const QuantizeConfig& c = kernel.config;
@@ -86,6 +107,13 @@ StripKernel dequantizing_kernel(const QuantizeParams& params) {
   return {"dequantize", strips_of(params, chunk_length(params.dense.dtype), 4)};
 }
 
+IntegerKernel integer_kernel(std::string_view function, const QuantizeParams& params) {
+  const QuantizedRows& q = params.quantized;
+  const bool aligned = params.dense.width % kIntegerRun == 0 && has_aligned_rows(params.dense, 16) &&
+                       has_aligned_rows(q.data, kIntegerRun / info_of(q.format).elements_per_byte());
+  return {function, q.format, params.dense.dtype, aligned};
+}
+
 bool has_byte_scales(const GemmOperand& operand) { return operand.has_format && has_packed_layout(operand.format); }
 
 /// The rows of an operand as widen() reads them. Without byte scales the format names only the element.
@@ -109,6 +137,10 @@ template <class Visit>
 void for_each_launch(const QuantizeProblem& problem, const Machine& machine, const Visit& visit) {
   const QuantizeParams& params = problem.params;
   const QuantizedRows& q = params.quantized;
+  if (is_integer_format(q.format)) {
+    const int64_t threads = params.dense.count * q.blocks * integer_block_lanes(q.format);
+    return visit(integer_kernel("quantize", params), Grid{ceil_div(threads, kPlainThreads)});
+  }
   if (info_of(q.format).one_scale_per_row()) {
     const RowKernel kernel = row_kernel(params, machine);
     return visit(kernel, grid_of(kernel.spread, params.dense.count));
@@ -165,11 +197,18 @@ const Family<QuantizeProblem>& quantize_family() {
 }
 
 void dequantize(const Queue& queue, const QuantizeParams& params) {
+  if (is_integer_format(params.quantized.format)) {
+    const int64_t runs = params.dense.count * ceil_div(params.dense.width, kIntegerRun);
+    return launch_items<IntegerKernel>(queue, source_of, integer_kernel("dequantize", params), runs, params);
+  }
   const StripKernel kernel = dequantizing_kernel(params);
   launch(queue, kernel, {strip_ctas(kernel.config.walk, params.dense)}, params);
 }
 
-KernelSource dequantize_kernel(const QuantizeParams& params) { return source_of(dequantizing_kernel(params)); }
+KernelSource dequantize_kernel(const QuantizeParams& params) {
+  if (is_integer_format(params.quantized.format)) return source_of(integer_kernel("dequantize", params));
+  return source_of(dequantizing_kernel(params));
+}
 
 KernelSource widen_kernel(const GemmOperand& from, DType to) { return source_of(widening_kernel(from, to)); }
 
@@ -184,13 +223,17 @@ std::vector<KernelSource> quantize_catalog(int sm) {
                         {.data = &somewhere, .width = 4098, .column_stride = 2, .dtype = DType::kFloat16},
                         {.data = &somewhere, .width = 64, .column_stride = 8, .dtype = DType::kFloat32}};
   std::vector<KernelSource> sources;
-  for (const Format format : kFormats) {
+  for (const Format format : kFloatFormats) {
     for (const Rows& dense : kinds) {
       const QuantizeParams params{dense, {.format = format}};
       const bool finds = info_of(format).has_global_scale || info_of(format).one_scale_per_tensor();
       for (const KernelSource& source : sources_of({params, finds}, Machine(sm))) sources.push_back(source);
       sources.push_back(dequantize_kernel(params));
     }
+  }
+  for (const std::string_view function : {"quantize", "dequantize"}) {
+    sources.push_back(source_of(IntegerKernel{function, Format::kInt4Block1x128, DType::kFloat16, true}));
+    sources.push_back(source_of(IntegerKernel{function, Format::kInt8Row, DType::kFloat32, false}));
   }
   return sources;
 }

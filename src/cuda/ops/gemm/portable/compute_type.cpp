@@ -36,6 +36,7 @@ NumberSet numbers_of(DType dtype) {
 }
 
 NumberSet numbers_of(const GemmOperand& operand) {
+  if (operand.has_integer_format()) return numbers_of(operand.integers.value_type);
   const NumberSet elements = numbers_of(operand.data.dtype);
   return operand.scaled ? elements * numbers_of(operand.scale.dtype) : elements;
 }

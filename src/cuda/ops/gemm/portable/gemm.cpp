@@ -16,6 +16,11 @@ OperandConfig operand_config(const GemmOperand& operand, const PortableConfig& c
                              bool starts_anywhere) {
   const Rows& data = operand.data;
   OperandConfig result{Access::kScalar, true, data.dtype, operand.scaled, operand.scale.dtype, {}};
+  if (operand.has_integer_format()) {
+    result.format = operand.format;
+    result.has_zero_points = operand.integers.has_zero_points;
+    result.value_type = operand.integers.value_type;
+  }
   if (operand.is_packed) {
     result.access = Access::kPacked;
     result.format = operand.format;
@@ -26,8 +31,8 @@ OperandConfig operand_config(const GemmOperand& operand, const PortableConfig& c
 
   const bool as_it_is = !operand.scaled && is_stored_type(config.compute_type, data.dtype);
   if (result.along_k) {
-    const int run_bytes =
-        bytes_of(data.dtype) * PortableConfig::kRunElements / (data.dtype == DType::kFloat4E2M1FNx2 ? 2 : 1);
+    const bool nibbles = data.dtype == DType::kFloat4E2M1FNx2 || data.dtype == DType::kUint4x2;
+    const int run_bytes = bytes_of(data.dtype) * PortableConfig::kRunElements / (nibbles ? 2 : 1);
     const bool whole_runs = operand.columns % PortableConfig::kRunElements == 0 && !operand.pairs_down;
     if (whole_runs && has_aligned_rows(data, lesser(run_bytes, 16))) result.access = Access::kVector;
     if (as_it_is && has_aligned_rows(data, 16)) result.access = Access::kAsync;

@@ -11,7 +11,9 @@ namespace {
 std::string literal(const OperandConfig& f) {
   return concat("{.access = Access(", int(f.access), "), .along_k = ", cuda::literal(f.along_k),
                 ", .element = ", cuda::literal(f.element), ", .scaled = ", cuda::literal(f.scaled),
-                ", .scale = ", cuda::literal(f.scale), ", .format = ", cuda::literal(f.format), "}");
+                ", .scale = ", cuda::literal(f.scale), ", .format = ", cuda::literal(f.format),
+                ", .has_zero_points = ", cuda::literal(f.has_zero_points),
+                ", .value_type = ", cuda::literal(f.value_type), "}");
 }
 
 std::string literal(const PortableConfig& c) {
@@ -24,7 +26,10 @@ std::string literal(const PortableConfig& c) {
 
 std::string label(const OperandConfig& f) {
   constexpr const char* kAccesses[] = {"async", "vector", "scalar", "packed"};
-  return concat(f.element, '_', kAccesses[int(f.access)], f.along_k ? "" : "_down");
+  const std::string element = !is_integer_format(f.format) ? concat(f.element)
+                                                           : concat(info_of(f.format).name, '_', f.scale,
+                                                                    f.has_zero_points ? "_zero_points" : "");
+  return concat(element, '_', kAccesses[int(f.access)], f.along_k ? "" : "_down");
 }
 
 /// Every operation, on operands of every kind of type.
@@ -94,6 +99,12 @@ std::vector<KernelSource> portable_gemm_catalog() {
     const OperandConfig plain = dense(kBFloat16, kAsync);
     sources.push_back(
         portable_source({with_fewest_warps({ComputeType::kBFloat16, plain, plain, tile}), busy_program()}));
+  }
+  const OperandConfig integers[] = {{kPacked, true, kUint4x2, true, kBFloat16, Format::kInt4Block1x32, true, kBFloat16},
+                                    {kScalar, true, kUint8, true, kFloat32, Format::kInt8Row, false, kBFloat16}};
+  for (const OperandConfig& b : integers) {
+    sources.push_back(portable_source({{ComputeType::kBFloat16, dense(kBFloat16, kAsync), b, kPortableTiles[2]},
+                                       plain_epilogue(kFloat32, {.dtype = kBFloat16}).program}));
   }
   return sources;
 }
