@@ -5,6 +5,13 @@
 
 namespace falchion::detail::ptx {
 
+// Sets p in one lane.
+#if FALCHION_SM >= 90
+#define FALCHION_ELECT ".reg .pred p; elect.sync _|p, 0xFFFFFFFF; "
+#else
+#define FALCHION_ELECT ".reg .pred p; .reg .b32 lane; mov.b32 lane, %%laneid; setp.eq.b32 p, lane, 0; "
+#endif
+
 /// A whole warp makes each call.
 struct Flag {
   uint64_t* word;
@@ -12,17 +19,11 @@ struct Flag {
   /// Whoever sees `value` also sees what the warp wrote before.
   FALCHION_DEVICE void raise(uint64_t value) const {
     __syncwarp();
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p st.release.gpu.global.b64 [%0], %1;}"
-                 :
-                 : "l"(word), "l"(value)
-                 : "memory");
+    asm volatile("{" FALCHION_ELECT "@p st.release.gpu.global.b64 [%0], %1;}" : : "l"(word), "l"(value) : "memory");
   }
 
   FALCHION_DEVICE void lower() const {
-    asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p st.relaxed.gpu.global.b64 [%0], 0;}"
-                 :
-                 : "l"(word)
-                 : "memory");
+    asm volatile("{" FALCHION_ELECT "@p st.relaxed.gpu.global.b64 [%0], 0;}" : : "l"(word) : "memory");
   }
 
   FALCHION_DEVICE void wait_for(uint64_t value) const {

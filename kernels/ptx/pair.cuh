@@ -62,12 +62,26 @@ FALCHION_DEVICE uint32_t larger_magnitude(uint32_t a, uint32_t b) {
 template <class T>
 FALCHION_DEVICE uint32_t multiply(uint32_t a, uint32_t b) {
   uint32_t product;
-  if constexpr (kSame<T, BFloat16>) {
+  if constexpr (kSame<T, BFloat16> && FALCHION_SM < 90) {
+    // Adding -0 changes nothing, not even the sign of a zero.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  } else if constexpr (kSame<T, BFloat16>) {
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   } else {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   }
   return product;
+}
+
+/// a * b + c, rounded once.
+template <class T>
+FALCHION_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (kSame<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
 }
 
 /// One half of `pair` in both halves. In this form it costs nothing: multiply() selects halves as it reads them.
@@ -81,10 +95,18 @@ FALCHION_DEVICE uint32_t broadcast(uint32_t pair, int half) {
   return both;
 }
 
-/// max(a + b, 0) in each signed half.
+/// max(a + b, 0) in each signed half, for `a` from 0 and `b` from -1024, both up to 1024.
 FALCHION_DEVICE uint32_t add_or_zero(uint32_t a, uint32_t b) {
   uint32_t sum;
+#if FALCHION_SM >= 90
   asm("{.reg .b32 t; add.s16x2 t, %1, %2; max.s16x2 %0, t, %3;}" : "=r"(sum) : "r"(a), "r"(b), "r"(0));
+#else
+  // The least FP16 numbers add as their bits do, but they have a sign and a magnitude.
+  const uint32_t negative = b >> 15 & 0x00010001;
+  asm("fma.rn.relu.f16x2 %0, %1, %2, %3;"
+      : "=r"(sum)
+      : "r"(a), "r"(0x3C003C00), "r"((b ^ negative * 0x7FFF) + negative));
+#endif
   return sum;
 }
 

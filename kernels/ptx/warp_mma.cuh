@@ -14,6 +14,20 @@ FALCHION_DEVICE void copy_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+/// Copies 4 or 16 bytes if they are `wanted`, or writes `zeros` in their place. It is one instruction, with no branch.
+template <int Bytes>
+FALCHION_DEVICE void copy_async_if(bool wanted, uint32_t to, const void* from, bool zeros) {
+#define FALCHION_COPY_IF(form)                                            \
+  asm volatile(                                                           \
+      "{.reg .pred p, z; setp.ne.b32 p, %2, 0; setp.ne.b32 z, %3, 0;"     \
+      "@p cp.async" form " [%0], [%1], %4, z;}"                           \
+      :                                                                   \
+      : "r"(to), "l"(from), "r"(int{wanted}), "r"(int{zeros}), "n"(Bytes) \
+      : "memory")
+  if constexpr (Bytes == 16) FALCHION_COPY_IF(".cg.shared.global.L2::128B");
+  if constexpr (Bytes == 4) FALCHION_COPY_IF(".ca.shared.global");
+}
+
 FALCHION_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Returns once at most `Pending` of this thread's committed groups are still on their way.
