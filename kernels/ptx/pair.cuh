@@ -110,6 +110,22 @@ FALCHION_DEVICE uint32_t add_or_zero(uint32_t a, uint32_t b) {
   return sum;
 }
 
+/// Each FP16 half, with an infinity brought back to the largest number of its sign.
+FALCHION_DEVICE uint32_t saturate_halves(uint32_t pair) {
+#if FALCHION_SM >= 86
+  asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x7BFF7BFF));
+#else
+  asm("{min.f16x2 %0, %0, %1; max.f16x2 %0, %0, %2;}" : "+r"(pair) : "r"(0x7BFF7BFF), "r"(0xFBFFFBFF));
+#endif
+  return pair;
+}
+
+/// (word & mask) | base, in one instruction. The compiler would take two, one for each constant.
+FALCHION_DEVICE uint32_t mask_under(uint32_t word, uint32_t mask, uint32_t base) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(base));
+  return word;
+}
+
 /// The bits of `under` where `mask` has ones, and those of `elsewhere`. In this form it stays one instruction: the
 /// compiler would pull later masks into it.
 FALCHION_DEVICE uint32_t merge_bits(uint32_t mask, uint32_t under, uint32_t elsewhere) {
@@ -123,6 +139,12 @@ FALCHION_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t select
   uint32_t bytes;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
   return bytes;
+}
+
+/// `sum` plus a byte of `word`, by one instruction of the multiplier. Decoders keep the logic unit busy.
+FALCHION_DEVICE int add_byte(int sum, uint32_t word, int index) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(word), "r"(1U << 8 * index));
+  return sum;
 }
 
 /// Bytes 2 * `index` and the next, each extended to 16 bits with zeros or with its sign.

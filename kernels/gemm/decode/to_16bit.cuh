@@ -137,6 +137,9 @@ struct Decoder {
 
   FALCHION_DEVICE explicit Decoder(SummaryPair summary) : scaling{Scaling(summary.row[0]), Scaling(summary.row[1])} {}
 
+  /// What a row's accumulators must be multiplied by.
+  [[nodiscard]] FALCHION_DEVICE float correction(int row) const { return scaling[row].correction(); }
+
   FALCHION_DEVICE void operator()(const PackedStep<F>& step, int slice, ptx::Fragment& fragment) const {
     FALCHION_UNROLL
     for (int r = 0; r < 4; ++r) {
