@@ -45,17 +45,32 @@ if not HAS_GPU:
 
 from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.model_executor.layers.quantization import get_quantization_config  # noqa: E402
-from vllm.model_executor.models import ModelRegistry, gemma2, glm4_moe, gpt_oss, llama, qwen3_moe  # noqa: E402
+from vllm.model_executor.models import (  # noqa: E402
+    ModelRegistry,
+    deepseek_mtp,
+    deepseek_v2,
+    gemma2,
+    glm4_moe,
+    gpt_oss,
+    llama,
+    llama4,
+    llama_eagle,
+    qwen3_moe,
+)
 
 # Of a class that is not registered, vLLM learns by importing itself in a new process.
 for _model in (
     llama.LlamaForCausalLM,
+    llama4.Llama4ForCausalLM,
+    llama_eagle.EagleLlamaForCausalLM,
+    deepseek_v2.DeepseekV3ForCausalLM,
     gemma2.Gemma2ForCausalLM,
     glm4_moe.Glm4MoeForCausalLM,
     qwen3_moe.Qwen3MoeForCausalLM,
     gpt_oss.GptOssForCausalLM,
 ):
     ModelRegistry.register_model(_model.__name__, _model)
+ModelRegistry.register_model("DeepSeekMTPModel", deepseek_mtp.DeepSeekMTP)
 get_quantization_config("fp8")  # which imports them all
 for _module in (
     "vllm.entrypoints.common.cli_args",

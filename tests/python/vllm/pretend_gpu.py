@@ -5,6 +5,7 @@ CPU, Triton's kernels are interpreted, and PyTorch stands in for the CUDA kernel
 """
 
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
@@ -184,6 +185,8 @@ def _replace_kernels():
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.attention.backends.mla import flashattn_mla
+    from vllm.v1.attention.backends.mla.prefill.flash_attn import FlashAttnPrefillBackend
     from vllm.v1.sample.ops import topk_topp_triton
     from vllm.v1.worker import gpu_worker
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -192,6 +195,8 @@ def _replace_kernels():
     type(current_platform).device_count = classmethod(lambda _: GPUS)
     VocabParallelEmbedding.use_fused_embedding = property(lambda _: False, lambda *_: None)
     flash_attn.reshape_and_cache_flash, flash_attn.flash_attn_varlen_func = _cache, _attend
+    ops.concat_and_cache_mla, flashattn_mla.flash_attn_varlen_func = _cache_latents, _attend_to_latents
+    FlashAttnPrefillBackend._flash_attn_varlen_diff_headdims = _attend_to_prompts
     ops.topk_softmax = _route_by_softmax
     os.environ["VLLM_USE_FUSED_MOE_GROUPED_TOPK"] = "0"
     sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
@@ -222,6 +227,27 @@ def _attend(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, s
         if s_aux is not None:
             scores[..., -1] = s_aux[:, None]
         out[first:end] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], values)
+
+
+def _cache_latents(latents, rotated, cache, slots, *_, **__):
+    both = torch.cat((latents, rotated), -1)
+    _cache(both, both, cache, cache, slots)
+
+
+def _attend_to_latents(q, k, v, q_v, **arguments):
+    """MLA's decoding, in which the latent is both the value and a part of the key."""
+    out = torch.empty_like(q_v)
+    _attend(torch.cat((q_v, q), -1), torch.cat((v, k), -1), v, out, **arguments)
+    return out
+
+
+def _attend_to_prompts(_, q, k, v, cu_seqlens_q, softmax_scale, out=None, **__):
+    """MLA's pass over prompts that have nothing in the cache."""
+    out = q.new_empty(*q.shape[:2], v.shape[2]) if out is None else out
+    for first, end in itertools.pairwise(cu_seqlens_q.tolist()):
+        heads = (each[first:end].float().transpose(0, 1) for each in (q, k, v))
+        out[first:end] = F.scaled_dot_product_attention(*heads, is_causal=True, scale=softmax_scale).transpose(0, 1)
+    return out
 
 
 def _route_by_softmax(weights, ids, _, logits, renormalize=False, *more, **options):
