@@ -22,6 +22,8 @@ _VARIED = {"model": "weights", "lora": "weights", "perplexity": "weights", "firs
 def run(arguments: argparse.Namespace) -> None:
     if arguments.suite == "fused" and arguments.format and FORMATS[arguments.format].block_rows != 1:
         raise ValueError(f"bench: fused needs a format whose scales are local to a row, unlike {arguments.format}")
+    if arguments.suite == "fused" and arguments.format and FORMATS[arguments.format].is_integer:
+        raise ValueError(f"bench: fused needs a format for tokens, but {arguments.format} is only for weights")
     device, description = choose_device(arguments.device)
     torch.manual_seed(0)
     if not arguments.json:

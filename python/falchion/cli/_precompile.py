@@ -64,8 +64,12 @@ def _kernels_of(arguments: argparse.Namespace) -> KernelSet:
     return wanted
 
 
-def _add_layer(wanted: KernelSet, n: int, k: int, arguments: argparse.Namespace) -> None:
+def _add_layer(wanted: KernelSet, n: int, k: int, arguments: argparse.Namespace, symmetric: bool = True) -> None:
     format, kind, activation = arguments.format or "nvfp4", arguments.input or "bfloat16", arguments.activation
+    if kind in FORMATS and FORMATS[kind].is_integer:
+        raise ValueError(f"precompile: --input cannot be {kind}, which is only for weights")
+    if symmetric and format in FORMATS and FORMATS[format].is_integer:
+        _add_layer(wanted, n, k, arguments, symmetric=False)
     dtype = "bfloat16" if kind in FORMATS else kind
     groups = (arguments.experts,) if arguments.experts else ()
     x = Sketch((1, k), dtype)
@@ -73,8 +77,8 @@ def _add_layer(wanted: KernelSet, n: int, k: int, arguments: argparse.Namespace)
     def weight(*shape: int) -> Operand:
         if format not in FORMATS:
             return Sketch((*groups, *shape), format)
-        wanted.quantize(Sketch((*groups, *shape), "float32"), format)
-        return wanted.pack(wanted.quantize(Sketch((*groups, *shape), dtype), format))
+        wanted.quantize(Sketch((*groups, *shape), "float32"), format, symmetric)
+        return wanted.pack(wanted.quantize(Sketch((*groups, *shape), dtype), format, symmetric))
 
     if kind != dtype:
         wanted.quantize(x, kind)

@@ -101,7 +101,8 @@ class _Loading(TorchDispatchMode):  # type: ignore[misc]
                 q, dtype = operators.dequantize.join(arguments)
                 self._kernels.dequantize(q, spelling_of(dtype))
             case "falchion::pack":
-                self._kernels.pack(*operators.pack.join(arguments))
+                q, columns = operators.pack.join(arguments)
+                self._kernels.pack(q._with_columns(columns))
             case "aten::_local_scalar_dense":  # every check of the values passes
                 return True if arguments[0].dtype == torch.bool else 1.0
         return function(*arguments, **(options or {}))

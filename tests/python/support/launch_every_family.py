@@ -17,7 +17,7 @@ from falchion._ops.plans import plans
 from guards import map_tensors, moved
 from layers import LOOPS, offsets_of, operand, spread_one_row
 from operands import BF16, FP16, FP32, INT8, INT32, matrix
-from reference import ALL_FORMATS, HALF_TYPES, by_columns, normal, offset_copy, varied
+from reference import ALL_FORMATS, HALF_TYPES, by_columns, normal, offset_copy, random_integers, varied
 
 FAMILIES = {}
 
@@ -154,6 +154,19 @@ def moe():
     for tokens, dtype in ((3, BF16), (260, BF16), (5, FP16)):
         ids, weights = torch.randint(-1, 5, (tokens, 4)), torch.rand(tokens, 4)
         yield fc.moe, (make(dtype, tokens, 72), gate_up, down, ids, weights), {}
+
+
+@family
+def integers():
+    for format, k in (("int4_1x32", 256), ("int8_row", 202)):
+        q = random_integers(format, 2, 70, k, device="cpu")
+        w, x = fc.pack(q, columns=torch.randperm(k)), make(BF16, 21, k)
+        yield fc.quantize, (x, format), {"symmetric": False}
+        yield fc.dequantize, (q, BF16), {}
+        yield fc.pack, (fc.unpack(w),), {}
+        yield fc.unpack, (w,), {}
+        yield fc.grouped_linear, (x, w, offsets_of([4, 15], "cpu")), {}
+        yield fc.grouped_linear, (x.float(), q, offsets_of([4, 15], "cpu")), {}
 
 
 SUMS = "def f(accum):\n D = accum\n T = sum(accum)\n R = max(accum)\n return D, T, R"
