@@ -44,7 +44,8 @@ target_link_libraries(falchion PRIVATE "$<BUILD_INTERFACE:OpenMP::OpenMP_CXX>" "
 # Quantizers must round after every operation to give the GPU's bytes; only dot products may fuse. Nothing reads the
 # floating-point flags, and selects between computed values vectorise only if the compiler knows that.
 target_compile_options(falchion PRIVATE -ffp-contract=off -fno-trapping-math)
-set_source_files_properties(src/cpu/gemm.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+set_source_files_properties(src/cpu/plain_product.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
+include(cmake/highway.cmake)
 
 if(FALCHION_SANITIZE)
   # Public, since whatever links the library needs the runtimes, and compiles its headers.
@@ -63,6 +64,7 @@ if(FALCHION_PYTHON)
   # `import tvm_ffi` makes its library's symbols global, as Python does its own, so the wheel names no outside library.
   target_link_libraries(falchion_ffi PRIVATE falchion tvm_ffi::header)
   install(TARGETS falchion_ffi LIBRARY DESTINATION falchion)
+  install(FILES "${highway}/LICENSE-BSD3" DESTINATION falchion/licenses RENAME highway.txt)
   if(OpenMP_gomp_LIBRARY)
     # The copy keeps its name, where auditwheel would give it a new one. So a process has one libgomp, PyTorch's if that
     # is installed, and torch.set_num_threads applies to Falchion too.

@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BUILD := build/cmake
 SANITIZED := build/sanitize
-BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src -not -name '__pycache__' -not -name '*.pyc')
+BUILT_FROM := CMakeLists.txt pyproject.toml $(shell find cmake common include kernels python src third_party -not -name '__pycache__' -not -name '*.pyc')
 CXX_FILES := $(shell find common examples include kernels src tests tools -name '*.[ch]pp' -o -name '*.c' -o -name '*.cu' -o -name '*.cuh')
 INSTALL := $(VENV)/bin/pip install --quiet --disable-pip-version-check
 # For the large installs. It unpacks in parallel, and links files from its cache.

@@ -10,6 +10,7 @@ set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/falchion")
 
 install(TARGETS falchion EXPORT falchion-targets ARCHIVE ${component} INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/falchion TYPE INCLUDE ${component})
+install(FILES "${highway}/LICENSE-BSD3" DESTINATION "${CMAKE_INSTALL_DOCDIR}/licenses" RENAME highway.txt ${component})
 install(EXPORT falchion-targets NAMESPACE falchion:: DESTINATION "${package_dir}" ${component})
 
 write_basic_package_version_file(falchion-config-version.cmake COMPATIBILITY SameMajorVersion)

@@ -9,6 +9,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(falchion_tests ${test_sources})
 target_include_directories(falchion_tests PRIVATE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(falchion_tests PRIVATE falchion GTest::gtest_main OpenMP::OpenMP_CXX)
+set_source_files_properties(vector_kernels_test.cpp PROPERTIES COMPILE_OPTIONS "${highway_options}")
 
 # Each C++ block of the manual becomes a file, which manual_test.cpp includes.
 include("${PROJECT_SOURCE_DIR}/cmake/code_blocks.cmake")
