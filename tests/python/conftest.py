@@ -34,6 +34,7 @@ MARKED = {
         runtime/test_precompile.py runtime/test_machines.py runtime/test_process.py
         frameworks/test_torch_compile.py frameworks/test_torch_parallel.py::test_ranks frameworks/test_jax.py
         frameworks/test_generate.py checkpoints/test_pretrained.py checkpoints/test_checkpoint_producers.py
+        checkpoints/test_checkpoint_integers.py
         commands/test_cli.py::test_bench commands/test_cli.py::test_info_and_demo commands/test_cli.py::test_demo_on
         commands/test_cli.py::test_a_missing_extra project/test_docs.py::test_python_examples""",
 }

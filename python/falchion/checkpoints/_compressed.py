@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._schemes import COMPRESSED, GPT_OSS, LARGEST_DIVISOR, OWN_KEY
+from falchion.checkpoints._integers import encode
+from falchion.checkpoints._schemes import COMPRESSED, GPT_OSS, LARGEST_DIVISOR, OWN_KEY, PACK_QUANTIZED
 
 # transformers checks that this is a number, and shows it if it is not. Servers do not read it.
 _REFUSAL_KEY = "global_compression_ratio"
@@ -27,6 +28,14 @@ class Kind(Enum):
     LISTED_EXPERTS = "makes an nn.Linear of each"
 
 
+class Scheme(NamedTuple):
+    """What a config's group says of its layers."""
+
+    format: str
+    zero_points: bool = False
+    reordered: bool = False
+
+
 @dataclass(frozen=True)
 class Written:
     """A layer of a checkpoint. Runtimes know a module by different names, so `names` has them all."""
@@ -36,6 +45,12 @@ class Written:
     kind: Kind = Kind.LINEAR
     whole_blocks: bool = True
     initialized_by_name: bool = False
+    zero_points: bool = False
+    reordered: bool = False
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return Scheme(self.format, self.zero_points, self.reordered) if self.format else None
 
     @property
     def is_experts(self) -> bool:
@@ -59,7 +74,8 @@ class Encoder:
     def __init__(self, layers: Sequence[Written], model_type: object, dtype: str) -> None:
         self._layers, self._dtype, self._global_scales = layers, dtype, set[float]()
         self._quantized = [layer for layer in layers if layer.format]
-        self._formats = [format for format, _ in Counter(str(each.format) for each in self._quantized).most_common()]
+        self._schemes = [scheme for scheme, _ in Counter(each.scheme for each in layers).most_common() if scheme]
+        self._formats = [scheme.format for scheme in self._schemes]
         for format in self._formats:
             block_of(format)
         self.has_gpt_oss_layout = model_type == "gpt_oss" and all(
@@ -72,6 +88,8 @@ class Encoder:
         scale = q.scale.view(torch.uint8) if q.scale.dtype == torch.float8_e8m0fnu else q.scale
         if self.has_gpt_oss_layout:
             parts = {GPT_OSS.data: q.data.unflatten(2, (-1, 16)), GPT_OSS.scale: scale}
+        elif q.format in PACK_QUANTIZED:
+            parts = {f".{part}": tensor for part, tensor in encode(PACK_QUANTIZED[q.format], q).items()}
         else:
             layout = COMPRESSED[q.format].layout
             if q.format == "fp8_row":
@@ -88,17 +106,17 @@ class Encoder:
         ignore = _unique(pattern for layer in self._layers if not layer.format for pattern in layer.patterns)
         if self.has_gpt_oss_layout:
             return {"quant_method": "mxfp4", "modules_to_not_convert": ignore}
-        main, *others = self._formats
+        main, *others = self._schemes
         groups = [_group(main, ["Linear"])]
-        for format in others:
-            patterns = (pattern for layer in self._quantized if layer.format == format for pattern in layer.patterns)
-            groups.append(_group(format, _unique(patterns)))
-        if self._experts(Kind.JOINED_EXPERTS) == {None} and has_4_bits(main):
+        for scheme in others:
+            patterns = (pattern for layer in self._quantized if layer.scheme == scheme for pattern in layer.patterns)
+            groups.append(_group(scheme, _unique(patterns)))
+        if self._experts(Kind.JOINED_EXPERTS) == {None} and is_packed(main.format):
             # Under a 4-bit scheme transformers passes over dense experts, ignored or not. Under FP8 it loads them.
-            groups.append(_group("fp8_row", [r"re:.*\.experts\.\d+\."]))
+            groups.append(_group(Scheme("fp8_row"), [r"re:.*\.experts\.\d+\."]))
         config: dict[str, Any] = {
             "quant_method": "compressed-tensors",
-            "format": "mixed-precision" if others else COMPRESSED[main].name,
+            "format": "mixed-precision" if others else COMPRESSED[main.format].name,
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
             "ignore": ignore,
@@ -124,6 +142,10 @@ class Encoder:
         if self._experts(Kind.STACKED_EXPERTS) - {None}:
             return "this model's experts"
         formats = self._experts(Kind.JOINED_EXPERTS)
+        if any(layer.kind is Kind.JOINED_EXPERTS and layer.zero_points for layer in self._quantized):
+            return "experts with zero points"
+        if len(formats) == 1 and formats <= PACK_QUANTIZED.keys():
+            return None
         if formats <= {None, "fp8_row", "fp8_tensor"} or formats == {"mxfp4"}:
             return None
         return f"{formats.pop()} experts" if len(formats) == 1 else "experts in mixed formats"
@@ -135,9 +157,13 @@ class Encoder:
         if reason := self.unread_by_transformers:
             notes.append(f"transformers will refuse this checkpoint, because it misreads {reason}. Falchion reads it.")
             if self._experts(Kind.JOINED_EXPERTS) - {None}:
-                notes[0] += " It reads experts in fp8_row or fp8_tensor, and in mxfp4 if all of them are."
+                notes[0] += " It reads experts in fp8_row or fp8_tensor, or all in mxfp4 or in symmetric integers."
         elif self._lacks_weights:
             notes.append("transformers 5.17 will fail on this model in 4 bits. It reads 8 bits, and 5.27 reads both.")
+        if any(scheme.reordered for scheme in self._schemes):
+            notes.append(
+                "Only Falchion reads act-order: compressed-tensors 0.21 and vLLM's own kernels will refuse it."
+            )
         if "fp8_1x128" in self._formats:
             notes.append("vLLM's own kernels will refuse fp8_1x128 weights.")
         if any(layer.is_experts and str(layer.format).startswith("fp8") for layer in self._quantized):
@@ -151,7 +177,7 @@ class Encoder:
 
     @property
     def _lacks_weights(self) -> bool:
-        return any(layer.initialized_by_name and has_4_bits(str(layer.format)) for layer in self._quantized)
+        return any(layer.initialized_by_name and is_packed(str(layer.format)) for layer in self._quantized)
 
     def _experts(self, kind: Kind) -> set[str | None]:
         return {layer.format for layer in self._layers if layer.kind is kind}
@@ -166,16 +192,19 @@ class Encoder:
         return divisor
 
 
-def _group(format: str, targets: list[str]) -> dict[str, Any]:
-    stored = COMPRESSED[format]
-    weights = {**stored.weights, "type": "float", "symmetric": True, "dynamic": False}
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    stored = COMPRESSED[scheme.format]
+    weights = {"type": "float", **stored.weights, "symmetric": not scheme.zero_points, "dynamic": False}
+    if scheme.reordered:
+        weights["actorder"] = "group"
     if stored.scale_dtype:
         weights["scale_dtype"] = stored.scale_dtype
     return {"targets": targets, "weights": weights, "input_activations": None, "format": stored.name}
 
 
-def has_4_bits(format: str) -> bool:
-    return bool(COMPRESSED[format].weights["num_bits"] == 4)
+def is_packed(format: str) -> bool:
+    """Whether a layer has a `weight_packed` in place of its `weight`, as in 4 bits and in integers."""
+    return COMPRESSED[format].layout.data != "weight"
 
 
 def _unique(names: Iterable[str]) -> list[str]:

@@ -40,7 +40,7 @@ def open_to_convert(name_or_folder: str | Path) -> Checkpoint:
     """What its small files show to be unfit is refused before any weight is downloaded."""
     source = Source(name_or_folder)
     for layout in read_config(source)[1].layouts or ():
-        if FORMATS[layout.format].codes_per_byte > 1:
+        if FORMATS[layout.format].codes_per_byte > 1 or FORMATS[layout.format].is_integer:
             raise ValueError(
                 f"{source.folder / CONFIG}: the model is already {layout.format}; start from a dense or FP8 one"
             )

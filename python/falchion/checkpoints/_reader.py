@@ -14,6 +14,7 @@ from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor, float_type_name
 from falchion.checkpoints._files import CONFIG, Entry, reading
+from falchion.checkpoints._integers import IntegerLayout, column_order, decode, zero_points_of
 from falchion.checkpoints._schemes import LARGEST_DIVISOR, read_config
 from falchion.checkpoints._source import Source
 from falchion.checkpoints._weights import Weight, logical_tensors
@@ -31,14 +32,14 @@ class Checkpoint:
         self.folder = self.source.folder
         self.config, self.declared = read_config(self.source)
         self.entries = self.source.entries(download=download)
-        self._tensors = logical_tensors(self.entries, self.declared.layouts)
+        # A header may list 100,000 tensors, too many to parse again for each.
+        self._open = functools.lru_cache(maxsize=16)(_open)
+        self._tensors = logical_tensors(self.entries, self.declared.layouts, self._read_shape)
         # Not every FP32 number is the reciprocal of another, so the writer lists those that are not.
         listed = torch.tensor(self.declared.global_scales, dtype=torch.float32, device="cpu")
         self._multipliers = dict(
             zip(listed.reciprocal().clamp(max=LARGEST_DIVISOR).tolist(), listed.tolist(), strict=True)
         )
-        # A header may list 100,000 tensors, too many to parse again for each.
-        self._open = functools.lru_cache(maxsize=16)(_open)
 
     @property
     def dtype(self) -> str:
@@ -73,10 +74,25 @@ class Checkpoint:
         header = self.header(name)
         return None if isinstance(header, Entry) else header.layout.format
 
+    def integer_kind(self, name: str) -> tuple[str, bool] | None:
+        """What a format leaves open for integers: the type of the scales, and whether they are symmetric."""
+        header = self.header(name)
+        if isinstance(header, Entry) or not isinstance(header.layout, IntegerLayout):
+            return None
+        return header.scale.dtype, header.layout.symmetric
+
+    def is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ stores zeros for a layer that has no bias."""
+        weight = self._tensors.get(f"{name.removesuffix('bias')}weight")
+        is_of_gptq = name.endswith(".bias") and isinstance(weight, Weight) and weight.data.name.endswith("qweight")
+        return is_of_gptq and not self._read(self.entry(name)).any()
+
     def load(self, name: str, device: Any = "cpu") -> Tensor | QuantizedTensor:
         stored = self.header(name)
         if isinstance(stored, Entry):
             return self._read(stored).to(device)
+        if isinstance(stored.layout, IntegerLayout):
+            return self._integers(stored, stored.layout, device)
         data = self._read(stored.data).reshape(*stored.shape[:-1], -1).to(device)
         if data.dtype != torch.uint8 and not _has_no_nan(data):
             raise stored.data.error("holds NaN")
@@ -84,6 +100,20 @@ class Checkpoint:
         if stored.global_scale:
             global_scale = self._multiplier(stored.global_scale, stored.layout.divides).to(device)
         return QuantizedTensor(data, self._scale(stored, device), stored.layout.format, global_scale=global_scale)
+
+    def _integers(self, stored: Weight, layout: IntegerLayout, device: Any) -> QuantizedTensor:
+        names, entries = layout.names, (stored.data, stored.scale, stored.zero_point, stored.g_idx)
+        tensors = {part: self._read(entry).to(device) for part, entry in zip(names, entries, strict=True) if entry}
+        if not _has_no_nan(tensors[names.scale]):
+            raise stored.scale.error("holds NaN or Inf")
+        if layout.symmetric and stored.zero_point:  # and the kernels are faster without them
+            middle, found = 2 ** (layout.bits - 1), zero_points_of(layout, tensors.pop(names.zero_point))
+            if not bool((found[: stored.shape[0]] == middle).all()):
+                raise stored.zero_point.error(
+                    f"must all be {middle} as {layout.packing.value}, since the config says symmetric"
+                )
+        order = stored.g_idx and column_order(layout, tensors[names.g_idx], stored.g_idx.error)
+        return decode(layout, tensors, stored.shape, order)._with_columns(order)
 
     def _scale(self, stored: Weight, device: Any) -> Tensor:
         scale = self._read(stored.scale).reshape(stored.scale_shape).to(device)
@@ -105,6 +135,9 @@ class Checkpoint:
         if divides and stored.item() in self._multipliers:
             return multiplier.fill_(self._multipliers[stored.item()])
         return multiplier
+
+    def _read_shape(self, entry: Entry) -> list[int] | None:
+        return Checkpoint._read(self, entry).tolist() if entry.file.exists() else None
 
     def _read(self, entry: Entry) -> Tensor:
         with reading(entry.file):

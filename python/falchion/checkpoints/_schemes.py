@@ -6,12 +6,13 @@ They are never evaluated: each layer's stored tensors tell which of the declared
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from falchion.checkpoints._files import CONFIG, MODELOPT_CONFIG, brief, read_json
+from falchion.checkpoints._integers import BLOCKS, IntegerLayout, Packing, why_unsupported
 from falchion.checkpoints._source import Source
 
 METHOD = "falchion"
@@ -49,7 +50,7 @@ class CompressedFormat:
     scale_dtype: str | None = None
 
 
-COMPRESSED = {
+_FLOATS = {
     each.layout.format: each
     for each in (
         CompressedFormat(
@@ -80,12 +81,41 @@ COMPRESSED = {
     )
 }
 
-_PRESETS = {
+PACK_QUANTIZED = {
+    layout.format: layout
+    for bits, blocks in BLOCKS.items()
+    for layout in (IntegerLayout(Packing.COMPRESSED, bits, block) for block in (*blocks, 0))
+}
+
+COMPRESSED = _FLOATS | {
+    format: CompressedFormat(
+        Layout(format, layout.names.data),
+        layout.packing.value,
+        {"num_bits": layout.bits, "type": "int"}
+        | ({"strategy": "group", "group_size": layout.group} if layout.group else {"strategy": "channel"}),
+    )
+    for format, layout in PACK_QUANTIZED.items()
+}
+
+
+def _compressed_integers(bits: int, group: int, symmetric: bool = True, reordered: bool = False) -> list[IntegerLayout]:
+    packings = (Packing.COMPRESSED, Packing.SIGNED) if bits == 8 else (Packing.COMPRESSED,)
+    return [IntegerLayout(packing, bits, group, symmetric, reordered) for packing in packings]
+
+
+_FLOAT_PRESETS = {
     **{f"{format.upper()}{suffix}": format for format in ("nvfp4", "mxfp4", "mxfp8") for suffix in ("", "A16")},
     "MXFP4XFP8": "mxfp4",
     "FP8": "fp8_tensor",
     "FP8_DYNAMIC": "fp8_row",
     "FP8_BLOCK": "fp8_128x128",
+}
+_PRESETS: dict[str, Sequence[Layout | IntegerLayout]] = {
+    **{name: [COMPRESSED[format].layout] for name, format in _FLOAT_PRESETS.items()},
+    "W4A16": _compressed_integers(4, 128),
+    "W4A16_ASYM": _compressed_integers(4, 128, symmetric=False),
+    "W8A16": _compressed_integers(8, 128),
+    "W8A8": _compressed_integers(8, 0),
 }
 
 
@@ -110,12 +140,12 @@ _REARRANGED = re.compile(r"swap|swizzl|shuffl|transpos|interleav|permut|hadamard
 class Declared:
     """`layouts` is None for a model that declares no quantization. The last two are from our own key, `OWN_KEY`."""
 
-    layouts: list[Layout] | None = None
+    layouts: list[Layout | IntegerLayout] | None = None
     quantizes_activations: bool = False
     dtype: str | None = None
     global_scales: Sequence[float] = ()
 
-    def add(self, layouts: Iterable[Layout], quantizes_activations: bool) -> None:
+    def add(self, layouts: Iterable[Layout | IntegerLayout], quantizes_activations: bool) -> None:
         self.layouts = list(dict.fromkeys([*(self.layouts or ()), *layouts]))
         self.quantizes_activations |= quantizes_activations
 
@@ -196,9 +226,9 @@ def _compressed_tensors(config: _Section, declared: Declared) -> None:
         if not isinstance(group, list):
             scheme = groups.section(name)
             if (weights := scheme.section("weights")).values:
-                declared.add([_compressed_layout(weights)], bool(scheme.values.get("input_activations")))
+                declared.add(_compressed_layouts(weights), bool(scheme.values.get("input_activations")))
         elif name.upper() in _PRESETS:
-            declared.add([COMPRESSED[_PRESETS[name.upper()]].layout], not name.upper().endswith("A16"))
+            declared.add(_PRESETS[name.upper()], "A16" not in name.upper())
         elif name.upper() != "UNQUANTIZED":
             raise groups.error(name, f"of the presets only {', '.join(_PRESETS)} are supported")
 
@@ -208,13 +238,43 @@ def _compressed_tensors(config: _Section, declared: Declared) -> None:
         raise own.error("global_scales", "it must be a list of numbers")
 
 
-def _compressed_layout(weights: _Section) -> Layout:
-    if weights.get("type", str, "int").lower() != "float":
-        raise weights.error("type", "integer and codebook formats are not supported")
+def reorders_groups(weights: Mapping[str, Any]) -> bool:
+    """compressed-tensors' other kinds of act-order leave no trace in a checkpoint."""
+    return str(weights.get("actorder")).lower() in ("true", "group", "dynamic")
+
+
+def _compressed_layouts(weights: _Section) -> Sequence[Layout | IntegerLayout]:
+    if (kind := weights.get("type", str, "int").lower()) == "float":
+        return [_compressed_floats(weights)]
+    if kind != "int":
+        raise weights.error("type", "only float and int are supported")
+    group = weights.get("group_size", int)
+    implied = "tensor" if group is None else "channel" if group == -1 else "group"
+    if (strategy := weights.get("strategy", str, implied).lower()) not in ("group", "channel"):
+        raise weights.error("strategy", "integers must have a scale for each group or channel")
+    bits, group = _integer_sizes(weights, "num_bits", 8, "group_size", -1 if strategy == "channel" else group)
+    reordered = reorders_groups(weights.values) and group > 0
+    return _compressed_integers(bits, group, weights.get("symmetric", bool, True), reordered)
+
+
+def _integer_sizes(
+    config: _Section, bits_key: str, usual_bits: int | None, group_key: str, group: int | None
+) -> tuple[int, int]:
+    """The bits, and the group as an IntegerLayout has it. A config has -1 for a whole row."""
+    bits = config.get(bits_key, int, usual_bits)
+    if cause := why_unsupported(bits, 0):
+        raise config.error(bits_key, cause)
+    group = 0 if group == -1 else group or -1
+    if cause := why_unsupported(bits, group):
+        raise config.error(group_key, cause)
+    return bits, group
+
+
+def _compressed_floats(weights: _Section) -> Layout:
     if not weights.get("symmetric", bool, True):
-        raise weights.error("symmetric", "zero points are not supported")
-    if weights.values.get("actorder") in (True, "group", "dynamic"):
-        raise weights.error("actorder", "reordered groups are not supported")
+        raise weights.error("symmetric", "zero points are supported for integers alone")
+    if reorders_groups(weights.values):
+        raise weights.error("actorder", "reordered groups are supported for integers alone")
     group, block = weights.values.get("group_size"), weights.values.get("block_structure")
     implied = "tensor" if group is None else "channel" if group == -1 else "group"
     given = {
@@ -223,7 +283,7 @@ def _compressed_layout(weights: _Section) -> Layout:
         "group_size": group,
         "block_structure": [128, 128] if block == "128x128" else block,
     }
-    candidates = list(COMPRESSED.values())
+    candidates = list(_FLOATS.values())
     for key, value in given.items():
         fitting = [each for each in candidates if each.weights.get(key, value) == value]
         if not fitting:
@@ -268,6 +328,46 @@ def _fp8(config: _Section, declared: Declared, usual_block: list[int] | None = N
         _modelopt(config, declared)
 
 
+def gptq_packing(config: Mapping[str, Any]) -> Packing | None:
+    """None for those in some kernel's own order."""
+    if config.get("is_marlin_format") or config.get("pack_dtype") not in (None, "int32"):
+        return None
+    named = config.get("checkpoint_format") or config.get("format") or "gptq"
+    return {"gptq": Packing.GPTQ, "gptq_v2": Packing.GPTQ_V2}.get(str(named).lower())
+
+
+def _gptq(config: _Section, declared: Declared) -> None:
+    for key in ("is_marlin_format", "pack_dtype", "checkpoint_format", "format"):
+        if not gptq_packing({key: config.values.get(key)}):
+            raise config.error(key, "only gptq and gptq_v2, in int32, are supported")
+    _add_with_rules(config, declared, gptq_packing(config.values) or Packing.GPTQ)
+
+
+def _awq(config: _Section, declared: Declared) -> None:
+    for key in ("version", "checkpoint_format", "format"):
+        if config.get(key, str, "gemm").lower() != "gemm":
+            raise config.error(key, "only gemm is supported")
+    if config.values.get("backend") == "llm-awq":
+        raise config.error("backend", "only AutoAWQ's layout is supported")
+    _add_with_rules(config, declared, Packing.AWQ)
+
+
+def _add_with_rules(config: _Section, declared: Declared, packing: Packing) -> None:
+    """GPTQModel's `dynamic` has rules that give some layers other settings."""
+    rules = config.section("dynamic")
+    sections = [config, *(rules.section(name) for name in rules.values if not name.startswith("-:"))]
+    symmetric = packing is not Packing.AWQ and all(each.get("sym", bool, True) for each in sections)
+    reordered = config.get("desc_act", bool, False) and not config.get("static_groups", bool, False)
+    for each in sections:
+        if each.values.get("adapter"):
+            raise each.error("adapter", "low-rank residuals are not supported")
+        group = each.get("group_size", int, config.get("group_size", int))
+        bits, group = _integer_sizes(each, "bits", config.get("bits", int), "group_size", group)
+        if packing is Packing.AWQ and bits != 4:
+            raise each.error("bits", "AWQ must have 4")
+        declared.add([IntegerLayout(packing, bits, group, symmetric, reordered and group > 0)], False)
+
+
 _METHODS: dict[str, Callable[[_Section, Declared], None]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
@@ -275,4 +375,6 @@ _METHODS: dict[str, Callable[[_Section, Declared], None]] = {
     "mxfp8": lambda config, declared: _fp8(config, declared, [1, 32]),
     "fbgemm_fp8": lambda config, declared: declared.add([Layout("fp8_row")], True),
     "mxfp4": lambda config, declared: declared.add([GPT_OSS], False),
+    "gptq": _gptq,
+    "awq": _awq,
 }

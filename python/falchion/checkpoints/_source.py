@@ -64,6 +64,8 @@ class Source:
         if single and (found := read(single)) is not None:
             return {entry.name: entry for entry in found}
         if not (index and (self._hub.fetch(index) if self._hub else self.file(index))):
+            if (own := self._autogptq_name()) and (found := read(own)) is not None:
+                return {entry.name: entry for entry in found}
             raise ValueError(
                 f"{self.name} has " + (f"neither {single} nor {index}" if single and index else f"no {single or index}")
             )
@@ -124,6 +126,14 @@ class Source:
                 "which is no safetensors file or index inside the folder"
             )
         return (None, named) if named.endswith(".json") else (named, None)
+
+    def _autogptq_name(self) -> str | None:
+        settings = self.config.get("quantization_config")
+        if not isinstance(settings, dict) or settings.get("quant_method") != "gptq":
+            return None
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        name = f"{settings.get('model_file_base_name') or usual}.safetensors"
+        return name if is_inside(name) else None
 
     def _fetched(self, name: str) -> list[Entry] | None:
         if self._hub:

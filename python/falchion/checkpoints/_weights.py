@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion.checkpoints._files import FLOATS, Entry
+from falchion.checkpoints._integers import SHAPE, IntegerLayout, Packing
 from falchion.checkpoints._schemes import FP8_SCALE, GPT_OSS, Layout
 
 _STORED_AS = {
@@ -17,7 +18,11 @@ _STORED_AS = {
     "float32": (*FLOATS, "F8_E8M0"),
 }
 
-_WEIGHT_PART = re.compile(r"(?:^|(?<=\.))weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale)?\Z")
+_WEIGHT_PART = re.compile(
+    r"(?:^|(?<=\.))(?:weight(?:_packed|_scale|_scale_2|_scale_inv|_global_scale|_zero_point|_g_idx|_shape)?"
+    r"|qweight|qzeros|g_idx)\Z"
+)
+_GPTQ_SCALES = re.compile(r"(?:^|(?<=\.))scales\Z")
 _EXPERTS_PART = re.compile(r"(?<=_proj)_(?:blocks|scales)\Z")
 _OF_ACTIVATIONS = re.compile(
     r"(?:\.(?:input|output|activation|q|k|v|kv|prob|prob_output)|_proj_input)_(?:scale|scale_ub|global_scale|zero_point)\Z"
@@ -26,9 +31,9 @@ _OF_ACTIVATIONS = re.compile(
 _UNSUPPORTED = {
     re.compile(r"pre_quant_scale\Z"): "is an AWQ pre-scale",
     re.compile(r"svdquant_lora_[ab]\Z"): "is a low-rank residual",
-    re.compile(r"(?:weight_zero_point|\.qzeros)\Z"): "holds zero points",
-    re.compile(r"[._]g_idx\Z"): "reorders groups",
-    re.compile(r"_proj_(?:weight_scale|weight_scale_2|scale_inv|scale)\Z"): "scales a stack of experts",
+    re.compile(
+        r"_proj_(?:weight_scale|weight_scale_2|scale_inv|scale|zero_point|g_idx)\Z"
+    ): "scales a stack of experts",
 }
 
 
@@ -36,20 +41,34 @@ _UNSUPPORTED = {
 class Weight:
     """A quantized weight whose parts fit one another. `shape` is logical, and `scale_shape` is Falchion's."""
 
-    layout: Layout
+    layout: Layout | IntegerLayout
     shape: tuple[int, ...]
     scale_shape: tuple[int, ...]
     data: Entry
     scale: Entry
-    global_scale: Entry | None
+    global_scale: Entry | None = None
+    zero_point: Entry | None = None
+    g_idx: Entry | None = None
 
 
-def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout] | None) -> dict[str, Entry | Weight]:
-    """Scales of activations are left out. With no quantization config, a tensor so named is the model's own."""
+_Misfit = tuple[int, ValueError]
+"""How far the checks got, and what stopped them."""
+
+
+def logical_tensors(
+    entries: Mapping[str, Entry],
+    layouts: Sequence[Layout | IntegerLayout] | None,
+    read_shape: Callable[[Entry], list[int] | None],
+) -> dict[str, Entry | Weight]:
+    """Scales of activations are left out. With no quantization config, a tensor so named is the model's own.
+
+    `read_shape` gives the numbers in a `weight_shape`, if its file is at hand.
+    """
     tensors: dict[str, Entry | Weight] = {}
     weights: dict[str, dict[str, Entry]] = {}
     for name, entry in entries.items():
-        if part := _WEIGHT_PART.search(name):
+        has_codes = f"{name.removesuffix('scales')}qweight" in entries
+        if part := _WEIGHT_PART.search(name) or (has_codes and _GPTQ_SCALES.search(name)):
             weights.setdefault(f"{name[: part.start()]}weight", {})[part[0]] = entry
         elif part := _EXPERTS_PART.search(name):
             weights.setdefault(name[: part.start()], {})[part[0]] = entry
@@ -63,26 +82,33 @@ def logical_tensors(entries: Mapping[str, Entry], layouts: Sequence[Layout] | No
             raise entry.error("is also stored quantized" if name in weights else f"is {entry.dtype}, but has no scales")
     for name, parts in weights.items():
         plain = list(parts) == ["weight"] and parts["weight"].dtype in (*FLOATS, "F64")
-        tensors[name] = parts["weight"] if plain else _weight(parts, layouts)
+        tensors[name] = parts["weight"] if plain else _weight(parts, layouts, read_shape)
     return tensors
 
 
-def _weight(parts: Mapping[str, Entry], layouts: Sequence[Layout] | None) -> Weight:
+def _weight(
+    parts: Mapping[str, Entry],
+    layouts: Sequence[Layout | IntegerLayout] | None,
+    read_shape: Callable[[Entry], list[int] | None],
+) -> Weight:
     """In the first layout that fits. Where two do, as a row's and a block's scales may, their values are the same."""
     if not layouts:
         entry = min(parts.values(), key=lambda entry: entry.name)
         raise entry.error(f"is {entry.dtype} and part of a quantized weight, but the config declares no format")
-    misfits = []
+    if (shape := parts.get(SHAPE)) and (shape.shape != (2,) or shape.dtype not in ("I32", "I64")):
+        raise shape.error(f"must be two integers, but is {shape.dtype} of shape {shape.shape}")
+    # Stored zero points also fit a symmetric layout, where they must be in the middle.
+    layouts = sorted(layouts, key=lambda each: isinstance(each, IntegerLayout) and each.symmetric)
+    misfits, stated = [], read_shape(shape) if shape else None
     for layout in layouts:
-        fit = _fit(parts, layout)
+        fit = _fit_integers(parts, layout, stated) if isinstance(layout, IntegerLayout) else _fit(parts, layout)
         if isinstance(fit, Weight):
             return fit
         misfits.append(fit)
     raise max(misfits, key=lambda misfit: misfit[0])[1]
 
 
-def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, ValueError]:
-    """The weight, or how far the checks got and what stopped them."""
+def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | _Misfit:
     format = layout.format
     wanted = [part for part in (layout.data, layout.scale, layout.global_scale) if part]
     if layout.data not in parts:
@@ -123,6 +149,43 @@ def _fit(parts: Mapping[str, Entry], layout: Layout) -> Weight | tuple[int, Valu
         if part not in wanted:
             return 6, entry.error(f"has no place beside {data.name} in {format}")
     return Weight(layout, shape, scale_shape, data, scale, global_scale)
+
+
+def _fit_integers(parts: Mapping[str, Entry], layout: IntegerLayout, stated: list[int] | None) -> Weight | _Misfit:
+    names = layout.names
+    if names.data not in parts:
+        part, entry = next(iter(parts.items()))
+        return 0, entry.error(f"has no {entry.name.removesuffix(part)}{names.data}, which holds the codes of {layout}")
+    data, word = parts[names.data], "I8" if layout.packing is Packing.SIGNED else "I32"
+    if data.dtype != word:
+        return 1, data.error(f"must be {word} for {layout}, but is {data.dtype}")
+    if len(data.shape) != 2 or 0 in data.shape:
+        return 2, data.error(f"must be a matrix that is not empty, but has shape {data.shape}")
+    n, k = stated or layout.shape_of(data.shape)
+    if min(n, k) < 1 or k * layout.bits % 8:
+        return 2, parts[SHAPE].error(f"is {stated}, but both sizes must be positive, and K even for 4 bits")
+    shapes = layout.shapes(n, k)
+    needs_zero_points = layout.is_transposed or not layout.symmetric
+    for part in (names.scale, names.zero_point)[: 1 + needs_zero_points]:
+        if part not in parts:
+            return 3, data.error(f"has no {data.name.removesuffix(names.data)}{part}, which {layout} needs")
+
+    scale, zero_point, g_idx = parts[names.scale], parts.get(names.zero_point), parts.get(names.g_idx)
+    types = {names.data: (word,), names.scale: FLOATS, names.zero_point: (word,), names.g_idx: ("I32", "I64")}
+    if zero_point and zero_point.dtype == "I8" and not layout.is_transposed:
+        types[names.zero_point], shapes[names.zero_point] = ("I8",), shapes[names.scale]
+    for part, entry in parts.items():
+        if part == SHAPE and not layout.is_transposed:
+            continue
+        if part not in shapes:
+            return 6, entry.error(f"has no place beside {data.name} in {layout}")
+        if entry.dtype not in types[part]:
+            return 4, entry.error(f"must be {' or '.join(types[part])} for {layout}, but is {entry.dtype}")
+        if entry.shape != shapes[part]:
+            return 5, entry.error(f"has shape {entry.shape}, but {layout} of shape {(n, k)} needs {shapes[part]}")
+    if layout.reordered and not g_idx:
+        return 6, data.error(f"has no {data.name.removesuffix(names.data)}{names.g_idx}, which act-order needs")
+    return Weight(layout, (n, k), (n, -(k // -(layout.block or k))), data, scale, None, zero_point, g_idx)
 
 
 def _spellings(format: str, scale_shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -134,6 +134,9 @@ class Tensors:
             if (found := self._checkpoint.format_of(name)) != first:
                 cause = f"runs in one product with {names[0]}, which is {first or 'not quantized'}"
                 raise self._checkpoint.error(name, f"is {found or 'not quantized'}, but {cause}")
+            if self._checkpoint.integer_kind(name) != self._checkpoint.integer_kind(names[0]):
+                cause = f"runs in one product with {names[0]}, but differs in its scales' type or in having zero points"
+                raise self._checkpoint.error(name, cause)
         return first
 
     def _as_stored(self, parameter: str) -> Weight:

@@ -28,6 +28,9 @@ _TYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
@@ -59,6 +62,7 @@ def add_model(kernels: KernelSet, name_or_folder: str, format: str | None, preci
                     entry.shape,
                     entry.dtype,
                     checkpoint.format_of(stored[0]),
+                    checkpoint.integer_kind(stored[0]),
                 )
                 if kind not in made:
                     made[kind] = unread.to("cpu", type_of(name))
@@ -112,4 +116,4 @@ class _Headers(Checkpoint):
     """A checkpoint whose tensors have no values."""
 
     def _read(self, entry: Entry) -> Tensor:
-        return torch.empty(entry.shape, dtype=_TYPES[entry.dtype])
+        return torch.zeros(entry.shape, dtype=_TYPES[entry.dtype])

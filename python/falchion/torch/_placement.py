@@ -168,7 +168,7 @@ class Placement:
         self.missing |= {name: self._absence(name) for name in self.parameters if name in names.missing_keys}
         cause = f"has no place in the {self.model.config.model_type} model of {CONFIG}"
         extra = (name for name in renamed if name not in used and renamed[name] in names.unexpected_keys)
-        return {name: self.checkpoint.error(name, cause) for name in extra}
+        return {name: self.checkpoint.error(name, cause) for name in extra if not self.checkpoint.is_idle_bias(name)}
 
     def _absence(self, name: str) -> ValueError:
         return ValueError(f"{name} is in no file of {self.checkpoint.folder}, but {CONFIG} needs it")

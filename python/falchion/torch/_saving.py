@@ -168,7 +168,13 @@ def _our_layer(
         return Written(names, None, kind)
     turns = [len(conversions.by_expert(f"{name}.{key}").leaves) if key != "weight" else 1 for key in matrices]
     format = _format_for(name, weights, turns)
-    return Written(names, format, kind, all(weight.shape[-1] % block_of(format) == 0 for weight in weights))
+    whole_blocks = all(weight.shape[-1] % block_of(format) == 0 for weight in weights)
+    integers = [layout for weight in weights if (layout := weight.packed._integers)]
+    kinds = {(each.has_zero_points, each.has_columns and FORMATS[format].block > 0) for each in integers}
+    if len(kinds) > 1:
+        raise ValueError(f"save_pretrained: {name} has zero points or act-order in only one of its weights")
+    zero_points, reordered = kinds.pop() if kinds else (False, False)
+    return Written(names, format, kind, whole_blocks, zero_points=zero_points, reordered=reordered)
 
 
 def _format_for(name: str, weights: Sequence[PackedTensor], turns: Sequence[int]) -> str:
@@ -219,7 +225,7 @@ def _unfusable(model: Module, layers: Mapping[str, Written]) -> dict[str, str]:
     causes: dict[str, str] = {}
     for group in partners(model, found):
         names = [name for layer in group for name in layer.names if name in layers and layers[name].format]
-        if len({layers[layer.name].format for layer in group}) > 1:
+        if len({layers[layer.name].scheme for layer in group}) > 1:
             causes |= dict.fromkeys(names, "formats")
         elif len({scale for layer in group for scale in global_scales(parameter_of(layer.module, "weight"))}) > 1:
             causes |= dict.fromkeys(names, "global scales")

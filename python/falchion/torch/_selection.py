@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._compressed import block_of, has_4_bits
+from falchion.checkpoints._compressed import block_of, is_packed
 from falchion.checkpoints._plan import left_with_partners, matching
 from falchion.checkpoints._rounding import Matrix
 from falchion.checkpoints._schemes import COMPRESSED
@@ -53,7 +53,7 @@ def select(
             layer.reason = f"K is not a multiple of {block}"
         elif for_servers and any(map(conversions.rearranges, parameters)):
             layer.reason = "transformers rearranges it as it loads"
-    if for_servers and format in COMPRESSED and has_4_bits(format):
+    if for_servers and format in COMPRESSED and is_packed(format):
         _leave_for_transformers(model, [layer for layer in weighty if layer.reason is None])
     if for_servers:
         left = {layer.name for layer in weighty if layer.reason}

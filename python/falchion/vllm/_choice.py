@@ -8,10 +8,8 @@ import torch
 import vllm.envs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
 from falchion._ops.formats import FORMATS
@@ -19,15 +17,14 @@ from falchion._ops.numeric import spelling_of
 from falchion.vllm._experts import FalchionExpertsMethod, FalchionModelOptExpertsMethod, activation_of
 from falchion.vllm._kernels import ExpertsCall, LinearCall
 from falchion.vllm._linear import FalchionLinearMethod
-from falchion.vllm._shards import check_shards, expert_width
+from falchion.vllm._shards import check_integer_shards, check_shards, expert_width
 from falchion.vllm._startup import Startup
-from falchion.vllm._stored import Stored, stored_as
+from falchion.vllm._stored import Stored, beyond_vllm, is_quantized, stored_as
 
 _Shared = tuple[str, str, str, bool]
 """The fields that every kind of Call has."""
 
 _TUNED_GPUS = (90,)
-_UNQUANTIZED = UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
 
 # Of a dense checkpoint, these are small or sensitive, and are quantized only if the user adds them.
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate|weights_proj)(\.|$)")
@@ -48,6 +45,8 @@ def choose_method(config: Any, layer: Any, prefix: str, theirs: Callable[[], Any
         startup.take(prefix, ours.call)
         return ours
     method = theirs() if theirs else UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+    if is_quantized(method) and (misread := beyond_vllm(config, layer, prefix)):
+        raise ValueError(f"falchion: {prefix} has {misread}, which vLLM's kernels lack, but is left to them: {ours}")
     startup.leave(prefix, ours, method)
     return method
 
@@ -58,21 +57,20 @@ def _our_method(startup: Startup, config: Any, layer: Any, prefix: str, theirs: 
     is_added = startup.names(settings.add, prefix, config.packed_modules_mapping)
     if startup.names(settings.ignore, prefix, config.packed_modules_mapping):
         return "ignored"
-    if reason := _obstacle(startup, layer, prefix):
+    if reason := _obstacle(layer, prefix, has_no_rival=bool(beyond_vllm(config, layer, prefix))):
         return reason
-    with skip_checkpoint_backend_selection():
-        method = theirs and theirs()
-    stored = None
-    if method is not None and type(method) not in _UNQUANTIZED:
-        if isinstance(found := stored_as(config, method, layer, prefix), str):
-            return found
-        stored = found
-    elif not is_added and (reason := "not quantized" if theirs else _why_left_dense(layer, prefix)):
-        return reason
-    elif isinstance(layer, ParallelLMHead) and _is_tied(startup.config.model_config):
-        return "tied to the embedding"
-    elif isinstance(layer, LinearBase) and not type(layer).forward.__module__.startswith("vllm.model_executor.layers"):
-        return "read by the model itself"  # which has a kernel of its own for dense weights
+    stored = stored_as(config, theirs, layer, prefix) if theirs else None
+    if isinstance(stored, str):
+        return stored
+    if stored is None:
+        if not is_added and (reason := "not quantized" if theirs else _why_left_dense(layer, prefix)):
+            return reason
+        if isinstance(layer, ParallelLMHead) and _is_tied(startup.config.model_config):
+            return "tied to the embedding"
+        if isinstance(layer, LinearBase) and not type(layer).forward.__module__.startswith(
+            "vllm.model_executor.layers"
+        ):
+            return "read by the model itself"  # which has a kernel of its own for dense weights
 
     format = stored.format if stored else settings.format or "nvfp4"
     precision = settings.precision or ("fp8" if stored and stored.has_quantized_activations else "exact")
@@ -81,9 +79,9 @@ def _our_method(startup: Startup, config: Any, layer: Any, prefix: str, theirs: 
     return build(startup, layer, prefix, stored, shared)
 
 
-def _obstacle(startup: Startup, layer: Any, prefix: str) -> str | None:
+def _obstacle(layer: Any, prefix: str, has_no_rival: bool) -> str | None:
     gpu = current_platform.get_device_capability() if current_platform.is_cuda() else None
-    if gpu is None or gpu.to_int() not in _TUNED_GPUS:
+    if gpu is None or not (has_no_rival or gpu.to_int() in _TUNED_GPUS):
         return f"no tuned kernel for {f'sm_{gpu.to_int()}' if gpu else current_platform.device_name}"
     if _dtype_of(layer) not in ("bfloat16", "float16"):
         return f"computes in {_dtype_of(layer)}"
@@ -127,12 +125,17 @@ def _linear_method(startup: Startup, layer: Any, prefix: str, stored: Stored | N
     k = getattr(layer, "input_size_per_partition", layer.input_size)
     if k % FORMATS[format].codes_per_byte and not stored:
         return "an odd number of columns"
-    if stored and (reason := check_shards(layer, prefix, format)):
+    integers = stored.integers if stored else None
+    if stored and (
+        reason := check_integer_shards(layer, prefix, integers) if integers else check_shards(layer, prefix, format)
+    ):
         return reason
     is_gate_up = prefix.endswith("gate_up_proj") and len(widths) == 2 and widths[0] == widths[1]
     may_fuse = is_gate_up and not (layer.has_bias or FORMATS[format].block_rows > 1 or _NOT_COMPILED.search(prefix))
     activation = startup.fused_activation() if may_fuse else None
-    call = LinearCall(*shared, shape=(sum(widths), k), has_bias=layer.has_bias, activation=activation)
+    call = LinearCall(
+        *shared, shape=(sum(widths), k), has_bias=layer.has_bias, activation=activation, integers=integers
+    )
     return FalchionLinearMethod(startup, call, stored)
 
 
@@ -145,8 +148,11 @@ def _experts_method(startup: Startup, layer: Any, prefix: str, stored: Stored | 
     if activation.loads_interleaved and stored and format != "mxfp4":
         return f"gpt-oss as {format}"
     width = config.intermediate_size_per_partition
+    integers = stored.integers if stored else None
+    if integers and (width | config.hidden_dim) % integers.per_word:
+        return "sizes that do not fill the checkpoint's words"
     if stored:
-        width = expert_width(config, prefix, format, pads_biases=activation.loads_interleaved)
+        width = expert_width(config, prefix, format, activation.loads_interleaved, integers)
     elif (width | config.hidden_dim) % FORMATS[format].codes_per_byte:
         return "an odd number of columns"
     call = ExpertsCall(
@@ -157,6 +163,7 @@ def _experts_method(startup: Startup, layer: Any, prefix: str, stored: Stored | 
         has_bias=config.has_bias,
         activation=activation.name,
         interleaves=config.is_act_and_mul and not activation.loads_interleaved,
+        integers=integers,
     )
     method = FalchionModelOptExpertsMethod if "ModelOpt" in kind else FalchionExpertsMethod
     return method(startup, call, stored, config, activation)

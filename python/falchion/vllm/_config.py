@@ -51,10 +51,12 @@ class FalchionConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, stored: dict[str, Any]) -> QuantizationConfig:
+        from falchion.vllm._integer_config import parse_with
+
         _warn_if_untested()
         stored = dict(stored)
         reading = stored.pop(NAME, None) or _reading_of(stored, None)
-        theirs = get_quantization_config(reading["method"]).from_config(reading.get("file") or stored)
+        theirs = parse_with(get_quantization_config(reading["method"]), reading.get("file") or stored)
         config = _blank(type(theirs))
         vars(config).update(vars(theirs))
         return config
@@ -73,6 +75,14 @@ class TakingLayers:
 
         theirs: Callable[..., Any] = super().get_quant_method  # type: ignore[misc]
         return choose_method(self, layer, prefix, functools.partial(theirs, layer, prefix))
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        from falchion.vllm._integer_config import ACT_ORDER, hidden_from_vllm
+
+        mapper = super().get_checkpoint_weight_mapper()  # type: ignore[misc]
+        if ACT_ORDER in hidden_from_vllm(self):
+            del mapper.orig_to_new_suffix[".g_idx"]  # which vLLM would drop
+        return mapper
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers get the config by pickle, which cannot name a class that was made at run time."""

@@ -12,7 +12,9 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from falchion._ops.formats import GPT_OSS_LIMIT, GPT_OSS_SLOPE
 from falchion._ops.moe import moe
+from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
+from falchion.vllm._integers import create_experts, take_integers
 from falchion.vllm._kernels import ExpertsCall
 from falchion.vllm._startup import Startup
 from falchion.vllm._stored import Stored, take_stored
@@ -75,6 +77,9 @@ class FalchionExpertsMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         return hidden_size, self.call.width
 
     def create_weights(self, layer: Any, **sizes: Any) -> None:
+        if self.call.integers:
+            create_experts(self.call.integers, layer, self.call.shapes, self.call.has_bias, sizes["weight_loader"])
+            return
         if self._stored:
             # vLLM would cut FP8 blocks into smaller ones where we pad.
             vars(self._stored.method)["weight_scale_refine"] = None
@@ -98,20 +103,38 @@ class FalchionExpertsMethod(OnlineMoEMethodBase):  # type: ignore[misc]
         self._startup.finish(next(layer.parameters()).device)
         has_halves = self.moe.is_act_and_mul and not self._activation.loads_interleaved
         rows = self.call.shapes[0][1]
-        q = self._take(layer, "w13_", [rows // 2] * 2 if has_halves else [rows])
+        q, columns = self._take(layer, "w13_", [rows // 2] * 2 if has_halves else [rows])
         if has_halves:
             q = interleave(q)
             if (bias := getattr(layer, "w13_bias", None)) is not None:
                 set_parameter(layer, "w13_bias", interleave_rows(bias.data.unsqueeze(-1)).squeeze(-1))
-        self.gate_up.fill(layer, q)
+        self.gate_up.fill(layer, q, columns)
         del q
-        self.down.fill(layer, self._take(layer, "w2_", [self.call.hidden]))
+        self.down.fill(layer, *self._take(layer, "w2_", [self.call.hidden]))
 
-    def _take(self, layer: Any, stem: str, widths: list[int]) -> Any:
+    def _take(self, layer: Any, stem: str, widths: list[int]) -> tuple[QuantizedTensor, Tensor | None]:
+        """And the order of its columns."""
+        if layout := self.call.integers:
+            q, columns = take_integers(layout, layer, stem, self.call.shapes[stem == "w2_"])
+            self._settle_integers(layer, stem, q)
+            return q, columns
         if self._stored:
-            return take_stored(layer, stem, self.call.format, widths)
+            return take_stored(layer, stem, self.call.format, widths), None
         over_ranks = partial(amax_for_moe_weight_quant, moe_tp_size=self.moe.tp_size)
-        return take_dense(layer, f"{stem}weight", self.call.format, widths, over_ranks)
+        return take_dense(layer, f"{stem}weight", self.call.format, widths, over_ranks), None
+
+    def _settle_integers(self, layer: Any, stem: str, q: QuantizedTensor) -> None:
+        is_padded, width = self.moe.tp_shard_with_padding, self.call.width
+        if is_padded and stem == "w13_":  # the loader pads with the code 0 and the scale 1, which is not the value 0
+            q.scale.unflatten(1, (-1, width))[:, :, max(self.moe.intermediate_size - self.moe.tp_rank * width, 0) :] = 0
+        if self.call.has_bias or (bias := getattr(layer, f"{stem}bias", None)) is None:
+            return
+        if f"{stem}bias" not in layer._loaded_expert_biases or not bias.any():
+            set_parameter(layer, f"{stem}bias", None)
+        elif is_padded:
+            raise ValueError(
+                f"falchion: {layer.layer_name} has biases, which cannot be padded; use --enable-expert-parallel"
+            )
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         if layer.expert_map is not None:  # it has -1 for another rank's experts, as the ids have for padding

@@ -6,7 +6,7 @@ import json
 import os
 import tempfile
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from falchion._ops.formats import GATED
 from falchion._ops.kernel_set import KernelSet, Sketch, quantized_sketch
 from falchion._ops.native import native
 from falchion._ops.packed import PackedWeight
+from falchion.checkpoints._integers import IntegerLayout
 from falchion.vllm._weights import interleaved_format
 
 
@@ -26,12 +27,18 @@ class Call:
     dtype: str
     precision: str
     batch_invariant: bool
+    integers: IntegerLayout | None = field(default=None, kw_only=True)
+    """Of a checkpoint that stores them."""
 
     def add_to(self, kernels: KernelSet, gpu: int, most_tokens: int) -> None:
         raise NotImplementedError
 
     def _weight(self, kernels: KernelSet, shape: tuple[int, ...], format: str) -> PackedWeight:
-        return kernels.pack(quantized_sketch(shape, format))
+        has_zero_points = bool(self.integers and not self.integers.symmetric)
+        # A dense layer's tokens are gathered before the call.
+        has_columns = bool(self.integers and self.integers.reordered and self.integers.group and len(shape) == 3)
+        q = quantized_sketch(shape, format, self.dtype, has_zero_points=has_zero_points, has_columns=has_columns)
+        return kernels.pack(q)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,25 @@
 """Quantized checkpoints, which vLLM's own methods parse and load: what such a method holds, and how to read it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from falchion._ops.quantized import QuantizedTensor
+from falchion.checkpoints._integers import IntegerLayout, why_unsupported
+from falchion.vllm._integer_config import compressed_layout, gptq_or_awq_layout, hidden_from_vllm
 from falchion.vllm._weights import for_each_row
 
 # Other configs, and subclasses of the methods below, belong to models that read the weights with kernels of their own.
 _CONFIGS = "compressed-tensors", "fp8", "modelopt", "mxfp4", "mxfp8", "gpt_oss_mxfp4"
+
+_UNQUANTIZED = UnquantizedLinearMethod, UnquantizedFusedMoEMethod, UnquantizedEmbeddingMethod
 
 _FP8 = "fp8"  # with scales that the method describes
 _FORMATS = {
@@ -53,13 +62,34 @@ _GLOBAL_DIVISOR, _GLOBAL_SCALE = "weight_global_scale", "weight_scale_2"
 
 class Stored(NamedTuple):
     method: Any
-    """vLLM's. It makes the parameters that the checkpoint loads into."""
+    """vLLM's. It makes the parameters that the checkpoint loads into. Integers have None."""
     format: str
     has_quantized_activations: bool
+    integers: IntegerLayout | None = None
 
 
-def stored_as(config: Any, method: Any, layer: Any, prefix: str) -> Stored | str:
-    """Or the reason why Falchion cannot read what the method loads."""
+def is_quantized(method: Any) -> bool:
+    return method is not None and type(method) not in _UNQUANTIZED
+
+
+def beyond_vllm(config: Any, layer: Any, prefix: str) -> str:
+    """What vLLM's kernels would misread in the layer, if it is quantized."""
+    schemes = _schemes(config, layer, prefix) or [None]
+    return " and ".join(sorted(set().union(*(hidden_from_vllm(config, scheme) for scheme in schemes))))
+
+
+def stored_as(config: Any, theirs: Callable[[], Any], layer: Any, prefix: str) -> Stored | str | None:
+    """Or the reason why Falchion cannot read what vLLM's method loads. None for a dense layer."""
+    schemes = _schemes(config, layer, prefix)
+    has_one_scheme = schemes and schemes[0] and all(scheme == schemes[0] for scheme in schemes)
+    if has_one_scheme and (layout := compressed_layout(config, schemes[0])):
+        return _integers(layout)
+    with skip_checkpoint_backend_selection():
+        method = theirs()
+    if not is_quantized(method):
+        return None
+    if config.get_name() in ("auto_gptq", "auto_awq") and (layout := gptq_or_awq_layout(config, prefix)):
+        return _integers(layout)
     if not config.get_name().startswith(_CONFIGS):
         return f"stored as {config.get_name()}"
     holder = layer.scheme if type(method).__name__ == "CompressedTensorsLinearMethod" else method
@@ -79,11 +109,29 @@ def stored_as(config: Any, method: Any, layer: Any, prefix: str) -> Stored | str
     return Stored(method, format, _has_quantized_activations(config, method, layer, prefix))
 
 
+def _integers(layout: IntegerLayout) -> Stored | str:
+    return (
+        f"stored as {layout}"
+        if why_unsupported(layout.bits, layout.group)
+        else Stored(None, layout.format, False, layout)
+    )
+
+
+def _schemes(config: Any, layer: Any, prefix: str) -> list[Any]:
+    """compressed-tensors' scheme for the layer, or one for each of an expert's projections."""
+    if config.get_name() != "compressed-tensors":
+        return []
+    if not isinstance(layer, RoutedExperts):
+        return [config.get_scheme_dict(layer, prefix)]
+    config._add_fused_moe_to_target_scheme_map()
+    leaves = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+    schemes = [config.get_scheme_dict(layer, f"{prefix}.0.{leaf}") for leaf in leaves if leaf]
+    return schemes if any(schemes) else [None, config.get_scheme_dict(layer, f"{prefix}.{leaves[-1]}")]  # a stack
+
+
 def _has_quantized_activations(config: Any, method: Any, layer: Any, prefix: str) -> bool:
-    if config.get_name() == "compressed-tensors":
-        down = getattr(layer, "ckpt_down_proj_name", None)
-        names = [f"{prefix}.0.{down}", f"{prefix}.{down}"] if down else [prefix]
-        return any((config.get_scheme_dict(layer, name) or {}).get("input_activations") for name in names)
+    if schemes := _schemes(config, layer, prefix):
+        return any(scheme and scheme.get("input_activations") for scheme in schemes)
     if hasattr(method, "spec"):
         return method.spec.activation is not None
     return not (config.get_name().endswith("mxfp4") or getattr(method, "use_a16", False))

@@ -32,13 +32,13 @@ class Slot:
     def read(self, layer: Any) -> PackedWeight:
         return self._of(layer._parameters)
 
-    def fill(self, layer: Any, q: QuantizedTensor) -> None:
+    def fill(self, layer: Any, q: QuantizedTensor, columns: Tensor | None = None) -> None:
         # During a reload vLLM holds the parameters aside. Captured graphs have their addresses.
         held = (get_layerwise_info(layer).kernel_tensors or [{}])[0]
         if self.buffer in held and held[self.buffer].device == q.data.device:
-            w = pack(q, out=self._of(held))
+            w = pack(q, columns=columns, out=self._of(held))
         else:
-            w = pack(q)
+            w = pack(q, columns=columns)
             self.label = w._label or ""
         set_parameter(layer, self.buffer, w._buffer)
         set_parameter(layer, self.global_scale, w._global_scale)

@@ -100,7 +100,7 @@ def test_a_dropped_connection(hub, file, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method is 'hqq'"),
         ({"model_type": "mine"}, "model_type is 'mine', which transformers .* does not know"),
         ({"transformers_weights": "../model.safetensors"}, "transformers_weights is .* inside the folder"),
     ],

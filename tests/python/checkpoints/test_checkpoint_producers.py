@@ -92,10 +92,14 @@ def test_compressed_tensors_mixed_and_sharded(tmp_path):
     assert torch.equal(checkpoint.load(ignored), seeded_weight(ignored, (128, 128)))
 
 
-def test_compressed_tensors_integers_are_refused(tmp_path):
-    compress(tmp_path, {"W4A16": ["Linear"]})
-    with pytest.raises(ValueError, match=r"config.json: .*weights.type is 'int'; integer"):
-        Checkpoint(tmp_path)
+def test_compressed_tensors_presets_of_integers(tmp_path):
+    groups = {"W4A16": ["re:.*attn.*proj"], "W8A16": ["re:.*(gate|up)_proj"], "W8A8": ["re:.*down_proj"]}
+    model, compressor = compress(tmp_path, groups)
+    checkpoint, mlp = Checkpoint(tmp_path), {"gate": "int8_1x128", "up": "int8_1x128", "down": "int8_row"}
+    assert formats_in(checkpoint) == dict.fromkeys("qkvo", "int4_1x128") | mlp
+    compressor.decompress_model(model)
+    for name, q in quantized_in(checkpoint).items():
+        assert torch.equal(fc.dequantize(q, torch.bfloat16), model.state_dict()[name])
 
 
 @pytest.mark.parametrize("without", [None, "hf_quant_config.json", "quantization_config"])

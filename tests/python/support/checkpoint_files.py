@@ -24,6 +24,10 @@ def error_between(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+def values_of(stored, dtype=torch.float32):
+    return fc.dequantize(stored, dtype) if isinstance(stored, fc.QuantizedTensor) else stored.to(dtype)
+
+
 def has_usual_error(q, original):
     """That of its format on normal data. A scale read in the wrong direction, place or type gives far more."""
     least, most = ERRORS.get(q.format, (0.02, 0.035))

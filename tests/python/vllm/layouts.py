@@ -2,12 +2,14 @@
 
 import json
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import falchion as fc
 import torch
 import transformers
 from engines import HAS_GPU, PROMPT, VOCABULARY
+from falchion.checkpoints import _reader
 from safetensors.torch import load_file, save_file
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
@@ -218,6 +220,17 @@ class Checkpoint:
         with torch.no_grad():
             expected = (model or self.reference())(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1)
         return float((logprobs[0] - expected).norm() / (expected - expected.mean()).norm())
+
+
+class Export(Checkpoint):
+    """An integer checkpoint that its producer wrote. Other tests hold the reader's values to the producer's."""
+
+    def __init__(self, folder, name):
+        self.folder, self._plain = Path(__file__).parents[1] / "checkpoints/integer_exports" / name, folder / "plain"
+        stored = _reader.Checkpoint(self.folder)
+        tensors = {name: stored.load(name) for name in stored.names() if not stored.is_idle_bias(name)}
+        tensors |= {name: fc.dequantize(q) for name, q in tensors.items() if stored.format_of(name)}
+        _save(self._plain, tensors, stored.config)
 
 
 def _write_dense(folder, kind, seed, sizes):

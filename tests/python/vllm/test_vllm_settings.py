@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-import torch
 from engines import Engine, forked
 from layouts import TOLERANCE, Checkpoint
 
@@ -76,20 +75,6 @@ def test_another_gpu_and_another_release_keep_vllms_kernels(tmp_path, monkeypatc
     assert warning.startswith("Falchion is tested with vLLM 0.1, but")
     assert line == "Falchion runs 0 layers. vLLM runs 9 (9 no tuned kernel for sm_90)."
     assert checkpoint.error(engine.logprobs()) < TOLERANCE
-
-
-@forked
-def test_another_format_stays_on_vllms_kernel(tmp_path):
-    from vllm.config import set_current_vllm_config
-    from vllm.model_executor.layers.linear import ReplicatedLinear
-    from vllm.model_executor.layers.quantization import get_quantization_config
-
-    engine = Engine(Checkpoint(tmp_path, "llama", "nvfp4").folder)
-    stored = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
-    config = get_quantization_config("falchion").from_config(stored)
-    with set_current_vllm_config(engine.llm.llm_engine.vllm_config):
-        layer = ReplicatedLinear(256, 256, params_dtype=torch.bfloat16, quant_config=config, prefix="x")
-    assert type(layer.quant_method).__name__ == "AutoGPTQLinearMethod"
 
 
 @forked
