@@ -92,7 +92,7 @@ TEST_F(Integers, TheLayoutIsAsDescribed) {
       ASSERT_EQ(code, elements<uint8_t>(q.data)[(row * kK + column) / 2] >> column % 2 * 4 & 15)
           << row << ' ' << column;
       ASSERT_EQ(scale.bits(), elements<uint16_t>(q.scale)[row * kBlocks + column / 32]);
-      ASSERT_EQ(zero_point, elements<uint8_t>(*q.zero_point)[row * kBlocks + column / 32]);
+      ASSERT_EQ(zero_point, elements<uint8_t>(q.zero_point.value_or(TensorSpan{}))[row * kBlocks + column / 32]);
     }
     EXPECT_EQ(packed[4 * kUnit + 2 * row], top);
   }
@@ -112,9 +112,9 @@ TEST_F(Integers, ExpertsArePackedOneAtATimeWithAnOrderEach) {
     for (const int64_t expert : {2, 0, 1}) {
       const QuantizedTensor q = quantized(format, {kN, kK});
       const PackOptions options = shuffled(kK);
-      const std::span order = elements<int32_t>(options.columns.value());
+      const std::span order = elements<int32_t>(options.columns.value_or(TensorSpan{}));
       pack(q, w, expert, options);
-      const TensorSpan stored = column_order(w).value();
+      const TensorSpan stored = column_order(w).value_or(TensorSpan{});
       EXPECT_TRUE(
           std::equal(order.begin(), order.end(), static_cast<int32_t*>(stored.data) + expert * stored.strides[0]));
 
@@ -143,7 +143,7 @@ TEST_F(Integers, WhatDoesNotFitIsRefusedBeforeAnythingIsWritten) {
   };
   expect("give the QuantizedTensor", [&] { packed_bytes({4, 8}, format); });
   expect("but q has float16 scales, zero points and no order of columns", [&] { pack(q, w, 1); });
-  elements<int32_t>(options.columns.value())[5] = -1;
+  elements<int32_t>(options.columns.value_or(TensorSpan{}))[5] = -1;
   expect("columns must name each of 0 to 7 once, but has -1 at index 5", [&] { pack(q, w, 1, options); });
   q.zero_point.reset();
   expect("but q has float16 scales, no zero points", [&] { pack(q, w, 1, shuffled(8)); });

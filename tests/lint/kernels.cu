@@ -2,6 +2,7 @@
 #include "nvrtc_builtins.cuh"
 
 #include "copy.cuh"
+#include "gather.cuh"
 #include "gemm/portable/gemm.cuh"
 #include "gemm/sm90/fp8_prepass.cuh"
 #include "gemm/sm90/program.cuh"
@@ -9,6 +10,7 @@
 #include "moe/sort.cuh"
 #include "norm/backward.cuh"
 #include "quantize/align.cuh"
+#include "quantize/integers.cuh"
 #include "quantize/pack.cuh"
 #include "quantize/quantize.cuh"
 
@@ -96,6 +98,20 @@ __device__ void portable_family(const PortableParams& product, const ReduceParam
   gemm::portable<PortableConfig{ComputeType::kTf32, kVector, kPacked, kTile, Activation::kSwiglu, true, true}, kAccum>(
       product);
   gemm::reduce<kSum>(partials);
+}
+
+__device__ void integers(const QuantizeParams& values, const PackParams& layouts, const GatherParams& tokens,
+                         const PortableParams& product) {
+  constexpr Format kInt4 = Format::kInt4Block1x32;
+  constexpr OperandConfig kTokens{Access::kAsync, true, kBf16, false, {}, {}};
+  constexpr OperandConfig kWeights{Access::kPacked, true, DType::kUint4x2, true, kFp16, kInt4, true, kBf16};
+  quantize::quantize_integers<kInt4, kBf16, true>(values);
+  quantize::dequantize_integers<Format::kInt8Row, kFp32, false>(values);
+  quantize::pack<kInt4>(layouts);
+  quantize::unpack<Format::kInt8Row>(layouts);
+  gather_columns<2>(tokens);
+  gemm::portable<PortableConfig{ComputeType::kBFloat16, kTokens, kWeights, {64, 64, 2, 2}},
+                 Instruction{Op::kAccum, kFp32}>(product);
 }
 
 __device__ void moe_family(const MoeParams& layer) {

@@ -41,6 +41,6 @@ FORMATS = {
 }
 SCALE_TILE = ScaleTile(*native.scale_tile())
 PACKED_LAYOUT = int(native.packed_layout_version())
-INTEGER_LAYOUTS = {version: IntegerLayout(str(scale), *rest) for version, scale, *rest in native.integer_layouts()}
+INTEGER_LAYOUTS = {int(version): IntegerLayout(str(scale), *rest) for version, scale, *rest in native.integer_layouts()}
 GATED = tuple(map(str, native.gated_activations()))
 GPT_OSS_LIMIT, GPT_OSS_SLOPE = map(float, native.gpt_oss_constants())

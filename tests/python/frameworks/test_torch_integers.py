@@ -7,6 +7,7 @@ import falchion as fc
 import falchion.torch as ft
 import pytest
 import torch
+from falchion.torch._shards import check_cut, cut
 from reference import random_integers, relative_error, same_bits, weight_values
 
 BF16 = torch.bfloat16
@@ -63,6 +64,16 @@ def test_gradients_pass_through_act_order(device):
         x = torch.randn(9, 96, device=device, requires_grad=True)
         found, expected = (torch.autograd.grad(f(x, *rest).square().sum(), x)[0] for f in (ours, theirs))
         assert relative_error(found, expected.double()) < 1e-5
+
+
+def test_shards_keep_their_zero_points_and_columns():
+    for ordered in (False, True):
+        q = random_integers("int4_1x32", 4, 6, 128, device="cpu", ordered=ordered)
+        for axis, start, stop in [(0, 2, 4), (1, 3, 6), (2, 64, 128)][: 2 if ordered else 3]:
+            share = fc.dequantize(fc.unpack(cut(fc.pack(q), axis, start, stop)))
+            assert torch.equal(share, fc.dequantize(q).narrow(axis, start, stop - start))
+    with pytest.raises(ValueError, match="K cannot be cut"):
+        check_cut("RowwiseParallel", fc.pack(q), 2, 2)
 
 
 def test_quantize_a_model(device):

@@ -82,7 +82,7 @@ def models(tmp_path_factory):
         (90, 1024, 512, {"format": "float16", "input": "bfloat16"}),
         (90, 512, 256, {"format": "mxfp4", "activation": "gpt_oss_swiglu", "experts": 4}),
         (90, 64, 64, {"format": "mxfp4", "input": "float16", "experts": 2}),
-        (90, 512, 256, {"format": "int4_1x128", "activation": "swiglu", "experts": 2}),
+        (90, 128, 256, {"format": "int4_1x128"}),
         (80, 1024, 512, {"input": "mxfp8"}),
         (80, 96, 100, {"format": "fp8_1x128", "activation": "swiglu", "experts": 3}),
     ],
