@@ -56,7 +56,7 @@ class CalibratedCheckpoint:
             return [q]
         return list(unstack_experts(q, len(weight.matrices) // weight.experts, self._format))
 
-    def _nearest(self, layer: Layer, key: str) -> QuantizedTensor:
+    def _nearest(self, layer: Layer, key: str, _: Tensor) -> QuantizedTensor:
         q: QuantizedTensor = self._weights[f"{layer.name}.{key}"].joined(lambda each: self._rounder.quantized(each)[0])
         self._rounder.release()
         return q

@@ -113,12 +113,12 @@ def quantize_(
     summary, shared = summarise(layers), shared_global_scales(model, layers, format)
     calibrated: dict[str, QuantizedTensor] = {}
 
-    def nearest(layer: Layer, key: str) -> QuantizedTensor:
-        return quantized(getattr(layer.module, key), layer.matrices[key], format, rounding, shared.get(layer.name))
+    def nearest(layer: Layer, key: str, dense: Tensor) -> QuantizedTensor:
+        return quantized(dense, layer.matrices[key], format, rounding, shared.get(layer.name))
 
     def chosen(layer: Layer, key: str) -> QuantizedTensor:
-        q, device = calibrated.pop(f"{layer.name}.{key}", None), getattr(layer.module, key).device
-        return nearest(layer, key) if q is None else q._map(lambda part: part.to(device))
+        q, dense = calibrated.pop(f"{layer.name}.{key}", None), getattr(layer.module, key)
+        return nearest(layer, key, dense) if q is None else q._map(lambda part: part.to(dense.device))
 
     if calibration is not None:
         taken = [layer for layer in layers if layer.reason is None]

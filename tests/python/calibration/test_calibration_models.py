@@ -192,11 +192,21 @@ def test_text_gives_the_models_true_scores_and_fused_layers_share_a_global_scale
             assert module.weight.packed._global_scale == nearest.get_submodule(name).weight.packed._global_scale
 
 
+def test_a_16_bit_model_keeps_its_type_and_so_do_its_integer_scales(text, tmp_path, device):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved("llama", tmp_path)).to(device)
+    nearest = copy.deepcopy(model)
+    scores = ft.quantize_(model, "int4_1x64", calibration=text.read_text().splitlines()).calibration.divergence
+    ft.quantize_(nearest, "int4_1x64")
+    ours, usual = ({key: (t.shape, t.dtype) for key, t in each.state_dict().items()} for each in (model, nearest))
+    assert ours == usual and scores["calibrated"] < 0.6 * scores["nearest"]
+
+
 @pytest.mark.parametrize(
     ("name", "format"),
     [
         ("llama", "nvfp4"),
         ("qwen3_moe", "nvfp4"),
+        ("olmoe", "int4_1x32"),
         ("gpt_oss", "mxfp4"),
         ("mixtral", "fp8_128x128"),
         ("gpt2", "mxfp4"),

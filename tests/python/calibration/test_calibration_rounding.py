@@ -31,11 +31,13 @@ def cost(q, weights, hessians):
     return (errors @ hessians.double() * errors).sum((1, 2))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_error_on_other_inputs_falls(format, device):
+@pytest.mark.parametrize(
+    ("format", "symmetric"), [*((each, True) for each in FORMATS), ("int4_1x64", False), ("int8_row", False)]
+)
+def test_the_error_on_other_inputs_falls(format, symmetric, device):
     weights, x = torch.randn(1, 130, 208, device=device), inputs(4096, 208).to(device)
     seen, unseen = (half.T @ half for half in x.chunk(2))
-    q, nearest, reasons = calibrated(weights, format, seen[None], [2048])
+    q, nearest, reasons = calibrated(weights, format, seen[None], [2048], symmetric=symmetric)
     assert reasons == [None] and cost(q, weights, unseen) < 0.35 * cost(nearest, weights, unseen)
     assert q.global_scale is nearest.global_scale
     assert FORMATS[format].block_rows == 1 or q.scale is nearest.scale

@@ -61,7 +61,7 @@ def rounded(
     """
     stacks = [Stack(dense, _typed(q)) for dense, q in stacks]
     info, like, k = FORMATS[format], stacks[0].nearest, stacks[0].dense.shape[-1]
-    block, has_zero_points = min(info.block or k, k), getattr(like, "zero_point", None) is not None
+    block, has_zero_points = min(info.block or k, k), like.zero_point is not None
     scale_dtype = scale_dtype if scale_dtype and like.scale.dtype == torch.float32 else like.scale.dtype
     grid = Grid(format, scale_dtype, has_zero_points, like.data.device)
     factors, reasons = _factored(moments, block)

@@ -27,13 +27,13 @@ class Grid:
 
     def __init__(self, format: str, scale_dtype: DType, has_zero_points: bool, device: torch.device) -> None:
         info = FORMATS[format]
-        self._bits, self._is_integer = 8 // info.codes_per_byte, getattr(info, "is_integer", False)
+        self._bits, self._is_integer = 8 // info.codes_per_byte, info.is_integer
         self._scale_dtype, self._has_zero_points = scale_dtype, has_zero_points
         self._factors = torch.tensor(_FACTORS, dtype=torch.float32, device=device)[:, None, None, None]
         if self._is_integer:
             self._top = (2**self._bits - 1) / 2
         else:
-            name = "float4_e2m1fn" if self._bits == 4 else info.data_type
+            name = info.element_type.removesuffix("_x2")
             self._element, self._magnitudes = ml_dtypes.finfo(name), _magnitudes(name, device)
             self._top, self._factors = float(self._element.max), self._factors.reciprocal()
         if scale_dtype.itemsize == 1:

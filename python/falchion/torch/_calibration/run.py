@@ -35,12 +35,12 @@ class Results(Protocol):
 
 @dataclass
 class Job:
-    """`nearest` quantizes a layer's parameter without calibration, and so sets its global scales."""
+    """`nearest` quantizes the values of a layer's parameter, and so sets global scales and the scales' type."""
 
     model: Module
     layers: Sequence[Layer]
     format: str
-    nearest: Callable[[Layer, str], QuantizedTensor]
+    nearest: Callable[[Layer, str, Tensor], QuantizedTensor]
     results: Results
     unread: Unread = field(default_factory=dict)
     scale_dtype: DType | None = None
@@ -64,6 +64,9 @@ class _Run:
         self._job, self._batches, self._advance = job, batches, advance
         self._lockstep, self._scorer, self._report = Lockstep(job.model), Scorer(), Report(*batches.tokens)
         self._layers = {layer.module: layer for layer in job.layers if _size(layer)}
+        self._dtypes = {
+            (each.module, key): getattr(each.module, key).dtype for each in job.layers for key in each.matrices
+        }
         self._to_do = dict(self._layers)
         self._calibrating = {Pass(self._call(batch)): batch.mask for batch in batches.calibration}
         self._scoring = {
@@ -138,7 +141,8 @@ class _Run:
             self._job.results[f"{layer.name}.{key}"] = _joined(pieces)
 
     def _nearest(self, layer: Layer, key: str, index: object = ...) -> QuantizedTensor:
-        return self._job.nearest(layer, key)._map(lambda part: part[index])
+        dense = getattr(layer.module, key).to(self._dtypes[layer.module, key])  # as it was before it was widened
+        return self._job.nearest(layer, key, dense)._map(lambda part: part[index])
 
     def _score(self, block: Module, layers: Sequence[Layer]) -> None:
         waiting = [each for each in self._scoring if each.module is block]
