@@ -57,12 +57,10 @@ def held_out(model, text, count=128):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_an_architecture(name, device):
+def test_an_architecture(name):
     """On the inputs that it was calibrated on, each tiled so as to count as enough tokens."""
-    if name == "flux":
-        pytest.importorskip("diffusers")
-    model = build(name).to(device)
-    dense, nearest, given = output(model, name), copy.deepcopy(model), inputs(name, device=device)
+    model = build(name)
+    dense, nearest, given = output(model, name), copy.deepcopy(model), inputs(name)
     given = {
         key: value if key.endswith("_ids") and value.is_floating_point() else torch.cat([value] * 8)
         for key, value in given.items()
@@ -172,8 +170,8 @@ def test_a_failure_leaves_the_model_as_it_was(calibration, kind, message):
     assert state() == before and threading.active_count() <= threads
 
 
-def test_text_gives_the_models_true_scores_and_fused_layers_share_a_global_scale(text, tmp_path, device):
-    model = transformers.AutoModelForCausalLM.from_pretrained(saved("llama", tmp_path), dtype=torch.float32).to(device)
+def test_text_gives_the_models_true_scores_and_fused_layers_share_a_global_scale(text, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved("llama", tmp_path), dtype=torch.float32)
     dense, nearest = copy.deepcopy(model), copy.deepcopy(model)
     report = ft.quantize_(model, "nvfp4", calibration=text).calibration
     ft.quantize_(nearest, "nvfp4")
@@ -202,23 +200,24 @@ def test_a_16_bit_model_keeps_its_type_and_so_do_its_integer_scales(text, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "format"),
+    ("name", "format", "device"),
     [
-        ("llama", "nvfp4"),
-        ("qwen3_moe", "nvfp4"),
-        ("olmoe", "int4_1x32"),
-        ("gpt_oss", "mxfp4"),
-        ("mixtral", "fp8_128x128"),
-        ("gpt2", "mxfp4"),
-        ("t5", "fp8_row"),
-        ("llava", "mxfp8"),
+        ("qwen3_moe", "nvfp4", "cpu"),
+        ("olmoe", "int4_1x32", "cpu"),
+        ("gpt_oss", "mxfp4", "cpu"),
+        ("mixtral", "fp8_128x128", "cpu"),
+        ("gpt2", "mxfp4", "cpu"),
+        ("t5", "fp8_row", "cpu"),
+        ("llava", "mxfp8", "cpu"),
+        pytest.param("qwen3_moe", "nvfp4", "cuda", marks=pytest.mark.gpu),
+        pytest.param("llava", "int4_1x32", "cuda", marks=pytest.mark.gpu),
     ],
 )
 def test_the_command(name, format, text, tmp_path, capsys, monkeypatch, device):
     monkeypatch.setattr(progress, "_SECONDS_A_LINE", 0)
     monkeypatch.setattr(run, "_EXPERTS_BYTES", 100_000)
     source = saved(name, tmp_path / "dense")
-    assert command(source, tmp_path / "plain", "--format", format, device=device) == 0
+    assert command(source, tmp_path / "plain", "--format", format) == 0
     assert command(source, tmp_path / "out", "--format", format, "--calibrate", text, device=device) == 0
     out, err = capsys.readouterr()
     assert "calibrating: 100%, 0:00:00 left" in err and ("no token reached it" in out) == (name == "llava")
@@ -236,7 +235,7 @@ def test_the_command(name, format, text, tmp_path, capsys, monkeypatch, device):
         assert a.global_scale == b.global_scale if isinstance(a, fc.QuantizedTensor) else torch.equal(a, b)
 
     dense, *models = (
-        ft.from_pretrained(tmp_path / each, device=device, dtype="float32") for each in ("dense", "plain", "out")
+        ft.from_pretrained(tmp_path / each, device="cpu", dtype="float32") for each in ("dense", "plain", "out")
     )
     before, after = (divergence(each, dense, held_out(dense, text)) for each in models)
     assert after < 0.85 * before

@@ -16,12 +16,14 @@ def inputs(tokens, k):
     return (torch.randn(tokens, k) + torch.randn(tokens, 8) @ torch.randn(8, k)) * torch.randn(k).mul(0.5).exp()
 
 
-def calibrated(weights, format, hessians, tokens, **options):
+def calibrated(weights, format, hessians, tokens, device="cpu", **options):
     """Of (G, N, K), and rounded to nearest."""
     nearest = [fc.quantize(each, format, **options) for each in weights]
     held = (name for name in nearest[0]._TENSORS if getattr(nearest[0], name) is not None)
     nearest = nearest[0]._with(**{name: torch.stack([getattr(q, name) for q in nearest]) for name in held})
-    (q,), reasons = rounded([Stack(weights, nearest)], Moments(hessians, tokens), format)
+    stack = Stack(weights.to(device), nearest._map(lambda part: part.to(device)))
+    (q,), reasons = rounded([stack], Moments(hessians.to(device), tokens), format)
+    q = q._map(lambda part: part.cpu())
     assert [(t.shape, t.dtype) for t in q._tensors()] == [(t.shape, t.dtype) for t in nearest._tensors()]
     return q, nearest, reasons
 
@@ -35,22 +37,22 @@ def cost(q, weights, hessians):
     ("format", "symmetric"), [*((each, True) for each in FORMATS), ("int4_1x64", False), ("int8_row", False)]
 )
 def test_the_error_on_other_inputs_falls(format, symmetric, device):
-    weights, x = torch.randn(1, 130, 208, device=device), inputs(4096, 208).to(device)
+    weights, x = torch.randn(1, 130, 208), inputs(4096, 208)
     seen, unseen = (half.T @ half for half in x.chunk(2))
-    q, nearest, reasons = calibrated(weights, format, seen[None], [2048], symmetric=symmetric)
+    q, nearest, reasons = calibrated(weights, format, seen[None], [2048], device, symmetric=symmetric)
     assert reasons == [None] and cost(q, weights, unseen) < 0.35 * cost(nearest, weights, unseen)
-    assert q.global_scale is nearest.global_scale
-    assert FORMATS[format].block_rows == 1 or q.scale is nearest.scale
+    assert q.global_scale == nearest.global_scale
+    assert FORMATS[format].block_rows == 1 or torch.equal(q.scale, nearest.scale)
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "mxfp8_e5m2"])
-def test_elements_round_as_quantize_does(format, device):
+def test_elements_round_as_quantize_does(format):
     x = torch.cat((torch.randn(64, 32) * torch.randn(64, 32).mul(3).exp(), torch.arange(-64, 64).view(4, 32) / 4))
-    q = fc.quantize(x.to(device), format, global_scale=1.0 if format == "nvfp4" else None)
+    q = fc.quantize(x, format, global_scale=1.0 if format == "nvfp4" else None)
     scales = q.scale.float().repeat_interleave(FORMATS[format].block, 1)
     exact = scales.log2().frac() == 0  # where dividing and multiplying by the reciprocal agree
-    grid = Grid(format, q.scale.dtype, False, device)
-    data = grid.encoded(grid.nearest(x.to(device) / scales, None), None).view(q.data.dtype)
+    grid = Grid(format, q.scale.dtype, False, "cpu")
+    data = grid.encoded(grid.nearest(x / scales, None), None).view(q.data.dtype)
     assert exact.any() and torch.equal(fc.dequantize(q._with(data=data))[exact], fc.dequantize(q)[exact])
 
 
@@ -76,9 +78,9 @@ def test_the_scale_search_alone_is_no_worse_than_nearest(format, n, k, size, dty
 def test_each_expert_falls_back_by_itself(device):
     k, x = 256, inputs(2048, 256)
     seen = [x, x[:0], x[:40], x[:1].repeat(2048, 1), x * 0, x * torch.inf, x * (torch.arange(k) % 4 == 0)]
-    hessians = torch.stack([each.T @ each for each in seen]).to(device)
-    weights = torch.randn(1, 32, k, device=device).expand(len(seen), -1, -1)
-    q, nearest, reasons = calibrated(weights, "nvfp4", hessians, list(map(len, seen)))
+    hessians = torch.stack([each.T @ each for each in seen])
+    weights = torch.randn(1, 32, k).expand(len(seen), -1, -1)
+    q, nearest, reasons = calibrated(weights, "nvfp4", hessians, list(map(len, seen)), device)
     singular = [feedback.SINGULAR] * 2
     assert reasons == [None, feedback.UNSEEN, feedback.FEW_TOKENS, *singular, feedback.NOT_FINITE, None]
     gains = cost(q, weights, hessians[0]) / cost(nearest, weights, hessians[0])

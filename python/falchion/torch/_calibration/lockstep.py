@@ -70,6 +70,8 @@ class Pass(threading.Thread):
         try:
             with torch.inference_mode(self._inference), torch.no_grad(), stream:
                 self._requests.put((None, self._call()))
+        except _Abandoned:
+            pass
         except BaseException as error:
             self._requests.put((None, error))
 
