@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from falchion._ops.backends import framework_of, is_intercepted, is_torch, is_traced, on_torch, plain_result
+from falchion._ops.backends import is_intercepted, is_torch, is_traced, on_torch, plain_result
 from falchion._ops.call import Call, call_on
 from falchion._ops.formats import GATED
 from falchion._ops.native import native
@@ -49,10 +49,10 @@ def linear(
     if type(w) is PackedWeight and out is None and out_dtype is None and quantize is None:
         n = w._packed[-2]
         y = plain_result(x, bias, n // 2 if activation and activation in GATED else n)
-        if y is not None and (run := w.__dict__.get("_linear") or _bind(w)):
+        if y is not None and (run := w.__dict__.get("_linear") or _keep_bound(w)):
             usual = activation is None and precision == "exact" and batch_invariant is False
             if size := run(x, y, bias) if usual else run(x, y, bias, activation, precision, batch_invariant, None):
-                run(x, y, bias, activation, precision, batch_invariant, new_workspace(x, size))
+                run(x, y, bias, activation, precision, batch_invariant, call_on("linear", "x", x).workspace(size))
             return y
     w = packed_in(w)
     options, recipe = Options(activation, precision, batch_invariant), recipe_of("linear", quantize)
@@ -131,8 +131,9 @@ def result_shape(x: Operand, w: Operand, activation: str | None) -> tuple[int, .
     return *tuple(x.shape)[:-1], n // 2 if activation in GATED else n
 
 
-def new_workspace(like: Tensor, size: int) -> Tensor:
-    return framework_of("linear", "x", like).empty(like, (size,), "uint8")
+def bind(w: PackedWeight) -> Any:
+    """A native `linear` that has read `w` once and for all. It holds addresses, and no memory."""
+    return native.linear_with_weight(*call_on("linear", "w", w).operand("w", w))
 
 
 def _product(
@@ -157,8 +158,8 @@ def _product(
     return y
 
 
-def _bind(w: PackedWeight) -> Any:
-    """A native function that has read `w`, kept for later calls; or None if `w` is not in PyTorch's own memory."""
+def _keep_bound(w: PackedWeight) -> Any:
+    """Or None, if `w` is not in PyTorch's own memory."""
     if not is_torch(w._buffer) or is_traced(w):
         return None
-    return vars(w).setdefault("_linear", native.linear_with_weight(*call_on("linear", "w", w).operand("w", w)))
+    return vars(w).setdefault("_linear", bind(w))

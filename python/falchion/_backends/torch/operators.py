@@ -12,7 +12,7 @@ from falchion._ops.call import call_on
 from falchion._ops.formats import FORMATS, GATED, INTEGER_LAYOUTS, SCALE_TILE
 from falchion._ops.linear import (
     Options,
-    new_workspace,
+    bind,
     result_shape,
     run_grouped_linear,
     run_linear,
@@ -184,7 +184,7 @@ moe = Operator(
 
 _parts_of_label = functools.cache(parts_of_label)
 
-# Native functions that have read a weight, by all that they read of it. They hold addresses, and no memory.
+# A compiled call gets a weight's tensors and not its PackedWeight, so its binding is kept by all that was read of them.
 _bound: dict[tuple[object, ...], Any] = {}
 _MOST_BOUND = 1 << 16
 
@@ -197,17 +197,18 @@ def _packed_linear(
     x: Tensor, buffer: Tensor, scale: Tensor | None, bias: Tensor | None, label: str, *options: Any
 ) -> Tensor:
     """The dispatcher leaves out the last options where they have their defaults."""
-    key = label, buffer.data_ptr(), None if scale is None else (scale.data_ptr(), scale.shape, scale.stride())
+    place = None if scale is None else (scale.data_ptr(), scale.ndim and (scale.shape, scale.stride()))
+    key = label, buffer.data_ptr(), place
     if (known := _bound.get(key)) is None:
         if len(_bound) == _MOST_BOUND:
             _bound.clear()
         w = _weight(label, buffer, scale)
-        known = _bound[key] = w.shape[-2], native.linear_with_weight(*call_on("linear", "w", w).operand("w", w))
+        known = _bound[key] = w.shape[-2], bind(w)
     n, run = known
     if (y := plain_result(x, bias, n // 2 if options and options[0] in GATED else n)) is None:
         return run_linear(x, _weight(label, buffer, scale), bias, Options(*options), None)
     if size := run(x, y, bias, *Options(*options), None) if options else run(x, y, bias):
-        run(x, y, bias, *Options(*options), new_workspace(x, size))
+        run(x, y, bias, *Options(*options), call_on("linear", "x", x).workspace(size))
     return y
 
 
