@@ -47,6 +47,9 @@ class Written:
     initialized_by_name: bool = False
     zero_points: bool = False
     reordered: bool = False
+    fits_a_grid: bool = False
+    needs_its_weight: bool = False
+    """It is initialized by name, and the transformers that is installed fails if it has no `weight`."""
 
     @property
     def scheme(self) -> Scheme | None:
@@ -153,9 +156,7 @@ class Encoder:
     @property
     def notes(self) -> list[str]:
         """Where the checkpoint will not load."""
-        notes = []
-        if reason := self.unread_by_transformers:
-            notes.append(f"transformers will refuse this checkpoint, because it misreads {reason}. Falchion reads it.")
+        if notes := self._refusal:
             if self._experts(Kind.JOINED_EXPERTS) - {None}:
                 notes[0] += " It reads experts in fp8_row or fp8_tensor, or all in mxfp4 or in symmetric integers."
         elif self._lacks_weights:
@@ -167,13 +168,21 @@ class Encoder:
         if "fp8_1x128" in self._formats:
             notes.append("vLLM's own kernels will refuse fp8_1x128 weights.")
         if any(layer.is_experts and str(layer.format).startswith("fp8") for layer in self._quantized):
-            notes.append("vLLM's own kernels will refuse FP8 experts. They take nvfp4, mxfp4 and mxfp8.")
+            notes.append(
+                "vLLM's own kernels will refuse these FP8 experts. They take nvfp4, mxfp4, mxfp8 and fp8_128x128."
+            )
         return notes
 
     @property
     def needs_bfloat16(self) -> bool:
         """compressed-tensors decodes byte scales to BF16 weights, whatever the model's type."""
         return not self.has_gpt_oss_layout and any(COMPRESSED[format].scale_dtype for format in self._formats)
+
+    @property
+    def _refusal(self) -> list[str]:
+        reason = self.unread_by_transformers
+        note = f"transformers will refuse this checkpoint, because it misreads {reason}. Falchion reads it."
+        return [note] if reason else []
 
     @property
     def _lacks_weights(self) -> bool:
@@ -183,13 +192,18 @@ class Encoder:
         return {layer.format for layer in self._layers if layer.kind is kind}
 
     def _divisor(self, name: str, q: QuantizedTensor) -> Tensor:
-        multipliers = torch.ones(1) if q.global_scale is None else q.global_scale.cpu().unique()
-        if len(multipliers) > 1:
-            raise ValueError(f"{name} has several global scales, but compressed-tensors stores one for a matrix")
+        multipliers = one_global_scale(name, q)
         divisor = multipliers.reciprocal().clamp(max=LARGEST_DIVISOR)
         if not divisor.reciprocal().equal(multipliers):
             self._global_scales.add(multipliers.item())
         return divisor
+
+
+def one_global_scale(name: str, q: QuantizedTensor) -> Tensor:
+    multipliers = torch.ones(1) if q.global_scale is None else q.global_scale.cpu().unique()
+    if len(multipliers) > 1:
+        raise ValueError(f"{name} has several global scales, but a checkpoint stores one for a matrix")
+    return multipliers
 
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ import torch
 from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._compressed import Encoder
 from falchion.checkpoints._files import CONFIG
+from falchion.checkpoints._grids import encoder_for
 from falchion.checkpoints._plan import Plan
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._rounding import Matrix, Rounder
@@ -62,7 +62,7 @@ class Conversion:
             reasons = "; ".join(dict.fromkeys(plan.kept.values())) or "it has no matrix"
             raise ValueError(f"{checkpoint.folder} has no layer to quantize to {format}: {reasons}")
         self._checkpoint, self._plan = checkpoint, plan
-        self._encoder = Encoder(plan.layers, checkpoint.config.get("model_type"), checkpoint.dtype)
+        self._encoder = encoder_for(plan.layers, checkpoint.config.get("model_type"), checkpoint.dtype)
         self.rounder = Rounder(
             plan.quantized, format, rounding, lambda name: checkpoint.load(name, device), checkpoint.error
         )
@@ -79,7 +79,7 @@ class Conversion:
         """Calls `advance` after each of the checkpoint's tensors."""
         outcomes: list[Outcome] = []
         copies = {name: self._checkpoint.folder / name for name in self._copied}
-        write_checkpoint(folder, self._config(), self._layers(outcomes, advance), copies)
+        write_checkpoint(folder, self._config, self._layers(outcomes, advance), copies)
         return outcomes
 
     def _config(self) -> dict[str, Any]:

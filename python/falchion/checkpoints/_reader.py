@@ -14,8 +14,9 @@ from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor, float_type_name
 from falchion.checkpoints._files import CONFIG, Entry, reading
+from falchion.checkpoints._grids import from_grid
 from falchion.checkpoints._integers import IntegerLayout, column_order, decode, zero_points_of
-from falchion.checkpoints._schemes import LARGEST_DIVISOR, read_config
+from falchion.checkpoints._schemes import LARGEST_DIVISOR, Grid, read_config
 from falchion.checkpoints._source import Source
 from falchion.checkpoints._weights import Weight, logical_tensors
 
@@ -34,7 +35,7 @@ class Checkpoint:
         self.entries = self.source.entries(download=download)
         # A header may list 100,000 tensors, too many to parse again for each.
         self._open = functools.lru_cache(maxsize=16)(_open)
-        self._tensors = logical_tensors(self.entries, self.declared.layouts, self._read_shape)
+        self._tensors = logical_tensors(self.entries, self.declared.layouts, self._read_shape, self.declared.grids)
         # Not every FP32 number is the reciprocal of another, so the writer lists those that are not.
         listed = torch.tensor(self.declared.global_scales, dtype=torch.float32, device="cpu")
         self._multipliers = dict(
@@ -93,6 +94,8 @@ class Checkpoint:
             return self._read(stored).to(device)
         if isinstance(stored.layout, IntegerLayout):
             return self._integers(stored, stored.layout, device)
+        if isinstance(stored.layout, Grid):
+            return self._under_a_grid(stored, stored.layout, device)
         data = self._read(stored.data).reshape(*stored.shape[:-1], -1).to(device)
         if data.dtype != torch.uint8 and not _has_no_nan(data):
             raise stored.data.error("holds NaN")
@@ -100,6 +103,14 @@ class Checkpoint:
         if stored.global_scale:
             global_scale = self._multiplier(stored.global_scale, stored.layout.divides).to(device)
         return QuantizedTensor(data, self._scale(stored, device), stored.layout.format, global_scale=global_scale)
+
+    def _under_a_grid(self, stored: Weight, grid: Grid, device: Any) -> QuantizedTensor:
+        codes, scale = (self._read(entry).to(device) for entry in (stored.data, stored.scale))
+        if codes.is_floating_point() and not _has_no_nan(codes):
+            raise stored.data.error("holds NaN")
+        if not _has_no_nan(scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale):
+            raise stored.scale.error("holds NaN or Inf")
+        return from_grid(grid, codes, scale, stored.scale_shape, stored.scale.error)
 
     def _integers(self, stored: Weight, layout: IntegerLayout, device: Any) -> QuantizedTensor:
         names, entries = layout.names, (stored.data, stored.scale, stored.zero_point, stored.g_idx)

@@ -7,7 +7,7 @@ They are never evaluated: each layer's stored tensors tell which of the declared
 import copy
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,15 @@ class Layout:
     scale: str = "weight_scale"
     global_scale: str | None = None
     divides: bool = False
+
+
+@dataclass(frozen=True)
+class Grid(Layout):
+    """Of one weight that only our own key describes, as `_grids.py` writes it. `multiplier` is its global scale."""
+
+    scale: str = FP8_SCALE
+    transposed: bool = False
+    multiplier: float | None = None
 
 
 GPT_OSS = Layout("mxfp4", "_blocks", "_scales")
@@ -138,12 +147,13 @@ _REARRANGED = re.compile(r"swap|swizzl|shuffl|transpos|interleav|permut|hadamard
 
 @dataclass
 class Declared:
-    """`layouts` is None for a model that declares no quantization. The last two are from our own key, `OWN_KEY`."""
+    """`layouts` is None for a model that declares no quantization. The last three are from our own key, `OWN_KEY`."""
 
     layouts: list[Layout | IntegerLayout] | None = None
     quantizes_activations: bool = False
     dtype: str | None = None
     global_scales: Sequence[float] = ()
+    grids: dict[str, Grid] = field(default_factory=dict)
 
     def add(self, layouts: Iterable[Layout | IntegerLayout], quantizes_activations: bool) -> None:
         self.layouts = list(dict.fromkeys([*(self.layouts or ()), *layouts]))
@@ -315,6 +325,8 @@ def _modelopt(config: _Section, declared: Declared) -> None:
 
 
 def _fp8(config: _Section, declared: Declared, usual_block: list[int] | None = None) -> None:
+    if config.section(OWN_KEY).values:
+        return _our_grids(config.section(OWN_KEY), declared)
     if config.get("fmt", str, "e4m3").lower().removeprefix("torch.") not in ("e4m3", "e4m3fn", "float8_e4m3fn"):
         raise config.error("fmt", "only e4m3 is supported")
     block = config.get("weight_block_size", list, usual_block)
@@ -326,6 +338,22 @@ def _fp8(config: _Section, declared: Declared, usual_block: list[int] | None = N
         raise config.error("weight_block_size", "only [128, 128], [1, 128] or [1, 32] is supported")
     if "quant_algo" in config.values:  # ModelOpt has quantized some of its layers again
         _modelopt(config, declared)
+
+
+def _our_grids(own: _Section, declared: Declared) -> None:
+    formats = own.get("formats", list, [])
+    if not formats or not all(isinstance(each, str) and each in _FLOATS for each in formats):
+        raise own.error("formats", f"it must list some of {', '.join(_FLOATS)}")
+    declared.add((Layout(format, scale=FP8_SCALE) for format in formats), False)
+    for name in (layers := own.section("layers")).values:
+        layer = layers.section(name)
+        if (format := layer.get("format", str)) not in formats:
+            raise layer.error("format", "it must be one of the listed formats")
+        multiplier = layer.values.get("global_scale")
+        if (format == "nvfp4") != (isinstance(multiplier, float) and 0 <= multiplier < 2.0**127):
+            raise layer.error("global_scale", "nvfp4, and no other format, needs a number that is not negative")
+        transposed, multiplier = layer.get("transposed", bool, False), multiplier if format == "nvfp4" else None
+        declared.grids[f"{name}.weight"] = Grid(format, transposed=transposed, multiplier=multiplier)
 
 
 def gptq_packing(config: Mapping[str, Any]) -> Packing | None:

@@ -9,7 +9,7 @@ from falchion._ops.formats import FORMATS
 from falchion._ops.native import native
 from falchion.checkpoints._files import FLOATS, Entry
 from falchion.checkpoints._integers import SHAPE, IntegerLayout, Packing
-from falchion.checkpoints._schemes import FP8_SCALE, GPT_OSS, Layout
+from falchion.checkpoints._schemes import FP8_SCALE, GPT_OSS, Grid, Layout
 
 _STORED_AS = {
     "uint8": ("U8",),
@@ -59,6 +59,7 @@ def logical_tensors(
     entries: Mapping[str, Entry],
     layouts: Sequence[Layout | IntegerLayout] | None,
     read_shape: Callable[[Entry], list[int] | None],
+    grids: Mapping[str, Grid],
 ) -> dict[str, Entry | Weight]:
     """Scales of activations are left out. With no quantization config, a tensor so named is the model's own.
 
@@ -82,8 +83,27 @@ def logical_tensors(
             raise entry.error("is also stored quantized" if name in weights else f"is {entry.dtype}, but has no scales")
     for name, parts in weights.items():
         plain = list(parts) == ["weight"] and parts["weight"].dtype in (*FLOATS, "F64")
-        tensors[name] = parts["weight"] if plain else _weight(parts, layouts, read_shape)
+        if name in grids:
+            tensors[name] = _under_a_grid(parts, grids[name])
+        else:
+            tensors[name] = parts["weight"] if plain else _weight(parts, layouts, read_shape)
     return tensors
+
+
+def _under_a_grid(parts: Mapping[str, Entry], grid: Grid) -> Weight:
+    info, some = FORMATS[grid.format], next(iter(parts.values()))
+    if parts.keys() != {grid.data, grid.scale} or any(len(each.shape) != 2 for each in parts.values()):
+        raise some.error(f"must be one of two matrices, {grid.data} and {grid.scale}, that hold {grid.format}")
+    data, scale, step = parts[grid.data], parts[grid.scale], -1 if grid.transposed else 1
+    shape = (data.shape[0], data.shape[1] * info.codes_per_byte)[::step]
+    codes = "I8" if info.codes_per_byte > 1 else "F8_E4M3"
+    if data.dtype != codes or 0 in shape or shape[1] % info.codes_per_byte:
+        raise data.error(f"must be {codes} and not empty for {grid.format}, but is {data.dtype} of shape {data.shape}")
+    scale_shape = tuple(native.quantized_shapes("checkpoint", shape, grid.format, False)[1])
+    types, needed = ("U8",) if info.scale_type == "float8_e8m0fnu" else FLOATS, (*scale_shape, 1, 1)[:2][::step]
+    if scale.dtype not in types or scale.shape != needed:
+        raise scale.error(f"must be {' or '.join(types)} of shape {needed}, but is {scale.dtype} of {scale.shape}")
+    return Weight(grid, shape, scale_shape, data, scale)
 
 
 def _weight(

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,15 +32,21 @@ def require_empty(folder: Path) -> Path:
 
 
 def write_checkpoint(
-    folder: Path, config: Mapping[str, Any], layers: Iterable[Mapping[str, Tensor]], copies: Mapping[str, Path]
+    folder: Path,
+    config: Callable[[], Mapping[str, Any]],
+    layers: Iterable[Mapping[str, Tensor]],
+    copies: Mapping[str, Path],
 ) -> None:
-    """Holds one shard in memory. The tensors of one item of `layers` are never split between shards."""
+    """Holds one shard in memory. The tensors of one item of `layers` are never split between shards.
+
+    `config` is called last, since it may describe what was written.
+    """
     with _staged(folder) as stage:
         for name, file in copies.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, stage / name)
         _write_shards(stage, layers)
-        _write_json(stage / CONFIG, config)
+        _write_json(stage / CONFIG, config())
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from falchion._ops.tensors import float_type_name
 from falchion.checkpoints._files import CONFIG, brief
@@ -118,6 +119,11 @@ def initialized_by_name(model: Any) -> set[str]:
             asked: Any = error.obj
             asked.weight = weights.pop(asked)
     return {name for module, name in names.items() if module not in weights}
+
+
+def fails_without_weights() -> bool:
+    """On those layers. Later releases than 5.17 can dequantize compressed-tensors first."""
+    return not hasattr(CompressedTensorsHfQuantizer, "get_load_operations")
 
 
 def _class_in(mapping: str, config: Any) -> Any:

@@ -84,6 +84,7 @@ class Placement:
             for key, source in layer.matrices.items()
         }
         self._transposing: set[str] = set()
+        self._names = set(checkpoint.names())
         self.missing: dict[str, ValueError] = {}
         self.misshapen: dict[str, ValueError] = {}
         renamed = {name: self._place(name) for name in checkpoint.names()}
@@ -122,8 +123,10 @@ class Placement:
         expert = _ONE_EXPERT.fullmatch(name)
         if parameter not in self.parameters:
             for key, leaves in _USUAL_LEAVES.items():  # transformers cannot join these, but servers want them apart
-                if expert and expert[3] in leaves and (stack := self._renamed(f"{expert[1]}.{key}")[0]) in self.sources:
-                    self.by_expert.setdefault(stack, ByExpert(expert[1], leaves))
+                is_one = expert and parameter.split(".")[-2] in leaves
+                if expert and is_one and (stack := self._renamed(f"{expert[1]}.{key}")[0]) in self.sources:
+                    stored = tuple(self._stored_leaf(f"{expert[1]}.{expert[2]}", leaf) for leaf in leaves)
+                    self.by_expert.setdefault(stack, ByExpert(expert[1], stored))
         elif converter is None or _may_transpose(converter):
             self.whole.setdefault(parameter, name)
             self._transposing.update([name] if converter else [])
@@ -134,14 +137,18 @@ class Placement:
                 self.rearranged.setdefault(parameter.replace(converter.target_patterns[0], target), set()).add(name)
         return parameter
 
+    def _stored_leaf(self, expert: str, leaf: str) -> str:
+        """In saving, a rule that is meant for another layer may rename an expert's matrix too."""
+        renamed = self.conversions.saved_name(f"{expert}.{leaf}").rpartition(".")[2]
+        return renamed if f"{expert}.{renamed}.weight" in self._names else leaf
+
     def _check_shapes(self) -> None:
-        names = set(self.checkpoint.names())
         for parameter in self.whole | self.by_expert:
             held = self.parameters[parameter]
             shape = self.source(parameter).shape(held)
             if parameter in self.by_expert:
                 layers = self.by_expert[parameter].layers(len(held))
-                if absent := next((name for layer in layers if (name := f"{layer}.weight") not in names), None):
+                if absent := next((name for layer in layers if (name := f"{layer}.weight") not in self._names), None):
                     self.missing[absent] = self._absence(absent)
                     del self.by_expert[parameter]
                     continue

@@ -12,8 +12,8 @@ from falchion.torch._hollow import config_of, initialized_by_name, is_known, mod
 from falchion.torch._loading import weight_of
 from falchion.torch._placement import Placement, place
 from falchion.torch._recognition import Layer
-from falchion.torch._saving import dense_layer, kind_of, spellings
-from falchion.torch._selection import select, stored_whole
+from falchion.torch._saving import dense_layer, for_transformers, kind_of, spellings
+from falchion.torch._selection import select, shapes_of, stored_whole
 
 
 def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) -> Plan:
@@ -37,20 +37,18 @@ def plan_for(checkpoint: Checkpoint, format: str, ignore: Sequence[str] = ()) ->
         if not all(map(placement.stored, parameters)):
             _require_none_of(placement, layer)
             layer.reason = layer.reason or "not in the checkpoint"
-        if stays_stacked and layer.kind == "linear":
-            layer.reason = layer.reason or "gpt-oss's layout has only the experts in mxfp4"
         if parameters and layer.reason is None:
-            kind = kind_of(model, conversions, layer.name, layer.matrices)
-            plan.layers.append(Written(names, format, kind, initialized_by_name=layer.name in by_name))
+            written = Written(names, format, kind_of(model, conversions, layer.name, layer.matrices))
+            plan.layers.append(for_transformers(written, conversions, layer.name, shapes_of(layer), by_name))
             for parameter in parameters:
                 weight = weight_of(placement, parameter, layer, groups.get(layer.name), True)
                 if stays_stacked and (stored := placement.whole.get(parameter)):
                     weight = stored_whole(stored, stored, placement.stored_source(parameter), None)
                 plan.quantized += weight.matrices
-        elif written := dense_layer(model, conversions, layer.name, names):
-            plan.layers.append(written)
+        elif dense := dense_layer(model, conversions, layer.name, names):
+            plan.layers.append(dense)
             plan.kept[layer.name] = str(layer.reason)
-            for parameter in parameters if written.kind is Kind.LISTED_EXPERTS else ():
+            for parameter in parameters if dense.kind is Kind.LISTED_EXPERTS else ():
                 plan.split += weight_of(placement, parameter, layer, None, True).matrices
 
     placed = {name for parameter in placement.whole | placement.by_expert for name in placement.stored(parameter)}

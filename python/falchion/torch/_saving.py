@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import transformers
@@ -15,14 +15,15 @@ from falchion._ops.packed import unpack_plain
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
 from falchion.checkpoints._compressed import Encoder, Kind, Written, block_of
+from falchion.checkpoints._grids import encoder_for, fits_a_grid
 from falchion.checkpoints._plan import HEAD
 from falchion.checkpoints._schemes import METHOD
-from falchion.torch._fusion import global_scales, partners
-from falchion.torch._hollow import initialized_by_name
+from falchion.torch._hollow import fails_without_weights, initialized_by_name
 from falchion.torch._modules import Experts, Linear
+from falchion.torch._obstacles import obstacles, unfusable
 from falchion.torch._offloading import parameter_of
 from falchion.torch._placement import Conversions
-from falchion.torch._recognition import QUANTIZED, Module, recognise
+from falchion.torch._recognition import Module
 from falchion.torch._source import Source
 from falchion.torch._stacking import unstack_experts
 from falchion.torch._weight import PackedTensor
@@ -74,6 +75,21 @@ def dense_layer(model: Module, conversions: Conversions, name: str, names: Seque
     return Written(tuple(names)) if getattr(module._parameters.get("weight"), "ndim", 0) == 2 else None
 
 
+def for_transformers(
+    layer: Written, conversions: Conversions, name: str, shapes: Mapping[str, tuple[int, ...]], by_name: Collection[str]
+) -> Written:
+    """With what decides whether that loads it. `shapes` are in our layout, by the names of the model's parameters."""
+    turns = {key: len(conversions.by_expert(f"{name}.{key}").leaves) if layer.is_experts else 1 for key in shapes}
+    return dataclasses.replace(
+        layer,
+        fits_a_grid=fits_a_grid(
+            str(layer.format), ((each[-2] // turns[key], each[-1]) for key, each in shapes.items())
+        ),
+        initialized_by_name=name in by_name,
+        needs_its_weight=name in by_name and fails_without_weights(),
+    )
+
+
 def spellings(model: Module, *names: str) -> tuple[str, ...]:
     """A checkpoint of a bare model also loads into one with a head, under that one's prefix, and the other way."""
     prefix = f"{model.base_model_prefix}."
@@ -97,20 +113,14 @@ def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
             layers[name] = _our_layer(model, conversions, name, names, module, ours[name])
         elif layer := dense_layer(model, conversions, name, names):
             layers[name] = layer
-    unfusable = _unfusable(model, layers)
-    for name in unfusable:
-        layers[name] = dataclasses.replace(layers[name], format=None)
-    for cause in dict.fromkeys(unfusable.values()):
-        first, *others = (name for name, found in unfusable.items() if found == cause)
-        _warn(
-            f"{first} and {len(others)} more layers are saved dense, with the same values: servers fuse each with "
-            f"others, whose {cause} differ. To keep them quantized, quantize them all in one call."
-        )
+    shapes = {name: _shapes(modules[name], ours[name]) for name in ours if layers[name].format}
+    by_name = initialized_by_name(model) if shapes else set()
+    layers |= {name: for_transformers(layers[name], conversions, name, shapes[name], by_name) for name in shapes}
+    _write_dense(layers, obstacles(model.config.model_type, layers, shapes))
+    _write_dense(layers, unfusable(model, layers))
     is_quantized = any(layer.format for layer in layers.values())
-    for name in layers.keys() & initialized_by_name(model) if is_quantized else ():
-        layers[name] = dataclasses.replace(layers[name], initialized_by_name=True)
     layers.setdefault(HEAD, Written((HEAD,)))
-    encoder = Encoder(list(layers.values()), model.config.model_type, spelling_of(model.dtype))
+    encoder = encoder_for(list(layers.values()), model.config.model_type, spelling_of(model.dtype))
 
     state: dict[str, Tensor] = {}
     for name, module in modules.items():
@@ -132,6 +142,18 @@ def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
         for note in encoder.notes:
             _warn(note)
     return state
+
+
+def _shapes(module: Module, sources: Mapping[str, Source]) -> dict[str, tuple[int, ...]]:
+    return {key: tuple(getattr(module, source.name).shape) for key, source in sources.items() if not source.is_bias}
+
+
+def _write_dense(layers: dict[str, Written], causes: Mapping[str, str]) -> None:
+    for name in causes:
+        layers[name] = dataclasses.replace(layers[name], format=None)
+    for cause in dict.fromkeys(causes.values()):
+        first, *others = (name for name, found in causes.items() if found == cause)
+        _warn(f"{first} and {len(others)} more layers are saved dense, with the same values: {cause}.")
 
 
 def _warn(note: str) -> None:
@@ -217,21 +239,3 @@ def _our_tensors(
             for each, q in zip(names.layers(len(weight)), matrices, strict=True):
                 yield from encoder.tensors(each, q).items()
     yield from ((f"{name}.{key}", tensor) for key, tensor in held.items())
-
-
-def _unfusable(model: Module, layers: Mapping[str, Written]) -> dict[str, str]:
-    """Quantized layers that vLLM's own kernels would misread or refuse, because a partner differs. With the cause."""
-    found = recognise(model, None)
-    causes: dict[str, str] = {}
-    for group in partners(model, found):
-        names = [name for layer in group for name in layer.names if name in layers and layers[name].format]
-        if len({layers[layer.name].scheme for layer in group}) > 1:
-            causes |= dict.fromkeys(names, "formats")
-        elif len({scale for layer in group for scale in global_scales(parameter_of(layer.module, "weight"))}) > 1:
-            causes |= dict.fromkeys(names, "global scales")
-    for layer in (each for each in found if each.kind == "experts" and each.reason == QUANTIZED):
-        scale = parameter_of(layer.module, "gate_up").packed._global_scale
-        by_expert = scale.reshape(layer.module.num_experts, -1) if scale is not None and scale.numel() > 1 else None
-        if by_expert is not None and (by_expert != by_expert[:, :1]).any():
-            causes |= dict.fromkeys(layer.names, "global scales")
-    return causes

@@ -18,6 +18,8 @@ from falchion.torch._recognition import HEAD, IGNORED, TIED, Layer, Module, reco
 from falchion.torch._source import Source
 from falchion.torch._stacking import stack_experts
 
+GPT_OSS_ATTENTION = "gpt-oss's layout has only the experts in mxfp4"
+
 
 def select(
     model: Module,
@@ -49,6 +51,10 @@ def select(
             layer.reason = HEAD
         elif tied.intersection(parameters):  # a model that is being loaded is not tied yet
             layer.reason = TIED
+        elif any(0 in shape for shape in shapes_of(layer).values()):
+            layer.reason = "empty"
+        elif for_servers and (model.config.model_type, format, layer.kind) == ("gpt_oss", "mxfp4", "linear"):
+            layer.reason = GPT_OSS_ATTENTION
         elif any(shape[-1] % block for shape in shapes_of(layer).values()):
             layer.reason = f"K is not a multiple of {block}"
         elif for_servers and any(map(conversions.rearranges, parameters)):

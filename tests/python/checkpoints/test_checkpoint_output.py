@@ -61,8 +61,8 @@ def quantize(model, out, *options):
 def test_transformers_reads_experts_rightly_or_refuses_them(moe, format, left, tmp_path, capsys):
     assert quantize(moe, tmp_path, "--format", format, *(["--ignore", left] if left else [])) == 0
     notes = capsys.readouterr().err
-    assert ("vLLM's own kernels will refuse FP8 experts" in notes) == (format[:3] == "fp8" and left != "experts.*")
-    if not (left == "experts.*" or format in ("fp8_row", "fp8_tensor") or (format, left) == ("mxfp4", "")):
+    assert ("will refuse these FP8 experts" in notes) == (format in ("fp8_row", "fp8_tensor") and left != "experts.*")
+    if not (left == "experts.*" or format.startswith("fp8") or (format, left) == ("mxfp4", "")):
         assert "transformers will refuse" in notes
         with pytest.raises(ValueError, match="transformers misreads"):
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -1,5 +1,6 @@
 """FalchionConfig in transformers' from_pretrained, and what save_pretrained writes."""
 
+import itertools
 import json
 import pickle
 
@@ -16,9 +17,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny_models import ARCHITECTURES, build, edited, error, output
 
-# transformers has no layout for these layers when they are quantized, or fails on the model in 4 bits.
-REFUSED = {"gpt2": "Conv1D", "gpt_oss": "experts", "granitemoe": "experts"}
-ONLY_IN_8_BITS = "t5", "falcon"
 Q = "model.layers.0.self_attn.q_proj"
 
 
@@ -53,10 +51,10 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_each_architecture_loads_saves_and_loads_again(name, tmp_path):
-    format = "fp8_row" if name in ONLY_IN_8_BITS else "mxfp4"
+    format = "mxfp4"
     (dense := build(name, torch.bfloat16)).save_pretrained(tmp_path / "dense")
     model = load(type(dense), tmp_path / "dense", format)
-    assert any(isinstance(module, ft.Linear) for module in model.modules())
+    assert any(isinstance(module, ft.Experts if name == "gpt_oss" else ft.Linear) for module in model.modules())
     assert not [
         key
         for key, each in model.named_parameters()
@@ -67,12 +65,9 @@ def test_each_architecture_loads_saves_and_loads_again(name, tmp_path):
     assert type(again) is type(dense) and torch.equal(output(again, name), output(model, name))
 
     assert main(["quantize", str(tmp_path / "dense"), "--format", format, "-o", str(tmp_path / "cli")]) == 0
-    if name == "gpt_oss":  # in its own layout
-        assert_transformers_agrees(type(dense), tmp_path / "cli", ft.from_pretrained(tmp_path / "cli"), name)
-    else:
-        assert_same_files(tmp_path / "cli", tmp_path / "saved")
-    if name in REFUSED:
-        with pytest.raises(ValueError, match=f"transformers misreads.*{REFUSED[name]}"):
+    assert_same_files(tmp_path / "cli", tmp_path / "saved")
+    if name == "granitemoe":  # transformers has no layout for its experts when they are quantized
+        with pytest.raises(ValueError, match=r"transformers misreads.*experts"):
             type(dense).from_pretrained(tmp_path / "saved")
     else:
         assert_transformers_agrees(type(dense), tmp_path / "saved", again, name)
@@ -84,7 +79,9 @@ def assert_same_files(first, second):
     for key in first.entries:  # transformers widens some of a router's
         assert torch.equal(*(each._read(each.entries[key]).float() for each in (first, second))), key
     written = [each.source.config["quantization_config"] for each in (first, second)]
-    assert written[0] | {"ignore": set(written[0]["ignore"])} == written[1] | {"ignore": set(written[1]["ignore"])}
+    for config, key in itertools.product(written, ("ignore", "modules_to_not_convert")):
+        config[key] = set(config.get(key, ()))
+    assert written[0] == written[1]
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_1x128", "fp8_128x128", "fp8_row", "fp8_tensor"])
@@ -116,6 +113,62 @@ def test_after_quantize_transformers_reads_the_same_values(tmp_path, caplog):
     assert not caplog.text
     assert_same_bits(again := ft.from_pretrained(tmp_path, device="cpu"), model)
     assert_transformers_agrees(type(model), tmp_path, again, "qwen3")
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "dtype"),
+    [
+        *(("gpt2", format, torch.bfloat16) for format in ("nvfp4", "mxfp8", "fp8_128x128", "fp8_row", "fp8_tensor")),
+        ("gpt2", "nvfp4", torch.float32),
+        ("t5", "nvfp4", torch.float16),
+        ("qwen3_moe", "fp8_128x128", torch.bfloat16),
+        ("mixtral", "fp8_1x128", torch.bfloat16),
+    ],
+)
+def test_what_transformers_cannot_load_as_compressed_tensors(name, format, dtype, tmp_path, device):
+    sizes = {} if name == "t5" else {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    build(name, dtype, **sizes).save_pretrained(tmp_path / "dense")
+    command = ["quantize", str(tmp_path / "dense"), "--format", format, "--device", device, "-o", str(tmp_path / "cli")]
+    assert main(command) == 0
+    model = ft.from_pretrained(tmp_path / "dense", quantization_config=ft.FalchionConfig(format), device=device)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_files(tmp_path / "cli", tmp_path / "saved")
+    assert_same_bits(again := ft.from_pretrained(tmp_path / "saved", device=device), model)
+    assert_transformers_agrees(type(model), tmp_path / "saved", again.cpu(), name)
+
+
+def test_a_damaged_grid_is_named(tmp_path):
+    ft.quantize_(model := build("gpt2", num_hidden_layers=1), "nvfp4")
+    model.save_pretrained(saved := tmp_path / "saved")
+    layer = "transformer.h.0.attn.c_attn"
+    codes, grid = f"{layer}.weight", f"{layer}.weight_scale_inv"
+    damages = {
+        f"{grid} .* must hold E4M3 numbers times": lambda stored: stored[grid].mul_(1.01),
+        f"{grid} .* holds NaN": lambda stored: stored[grid].fill_(torch.nan),
+        rf"{grid} .* of shape \(4, 192\)": lambda stored: stored.update({grid: stored[grid].T}),
+        f"{codes} .* must be I8": lambda stored: stored.update({codes: stored[codes].float()}),
+        f"{codes} .* one of two matrices": lambda stored: stored.pop(grid),
+    }
+    for index, (message, damage) in enumerate(damages.items()):
+        with pytest.raises(ValueError, match=message):
+            ft.from_pretrained(edited(saved, tmp_path / str(index), damage), device="cpu")
+    config = model.config.quantization_config
+    config["falchion"]["layers"][layer]["global_scale"] = "1"
+    with pytest.raises(ValueError, match=f"falchion.layers.{layer}.global_scale is"):
+        ft.from_pretrained(edited(saved, tmp_path / "config", quantization_config=config), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("gpt_oss", "gpt-oss's layout"), ("mamba", "partial blocks"), ("gemma3", "load them in 4 bits")]
+)
+def test_a_few_layers_that_transformers_cannot_load_are_saved_dense(name, cause, tmp_path, caplog):
+    ft.quantize_(model := build(name, torch.bfloat16), "mxfp4")
+    model.save_pretrained(tmp_path)
+    assert cause in caplog.text and "refuse" not in caplog.text
+    again = ft.from_pretrained(tmp_path, device="cpu")
+    assert all(torch.equal(each + 0, again.get_parameter(key) + 0) for key, each in model.named_parameters())
+    assert any(hasattr(each, "format") for each in again.parameters())
+    assert_transformers_agrees(type(model), tmp_path, again, name)
 
 
 def test_quantize_gives_fused_layers_the_global_scale_of_their_joined_matrix(tmp_path):
@@ -205,6 +258,7 @@ def test_a_device_map_counts_packed_bytes(llama):
     assert compute_module_sizes(hollow, quantizer)[0][Q] == model.get_submodule(Q).weight.nbytes
 
 
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
 @pytest.mark.parametrize("to", ["disk", "cpu"])
 @pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "gpt2"])
 def test_a_device_map_offloads_quantized_layers(name, to, device, tmp_path):

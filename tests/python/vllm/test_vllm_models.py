@@ -3,11 +3,14 @@
 import copy
 import json
 
+import falchion as fc
 import falchion.torch as ft
 import pytest
 import torch
 import transformers
 from engines import PROMPT, VOCABULARY, Engine, SamplingParams, forked
+from falchion.checkpoints._reader import Checkpoint
+from falchion.cli import main
 from layouts import SIZES, TOLERANCE
 from safetensors.torch import load_file, save_file
 
@@ -66,6 +69,24 @@ def test_a_model(kind, format, stored, tmp_path):
     engine = engine_for(tmp_path, kind, None if stored else {"format": format})
     assert len(engine.taken()) == (10 if kind == "llama4_text" else 13 if stored else 11)
     assert_decodes_as(model, engine)
+
+
+@forked
+def test_experts_in_fp8_blocks_are_written_in_deepseeks_layout(tmp_path):
+    written(tmp_path / "dense", "deepseek_v3", "mxfp8", stored=False)
+    assert main(["quantize", str(tmp_path / "dense"), "--format=fp8_128x128", "--device=cpu", f"-o{tmp_path}/fp8"]) == 0
+    stored = Checkpoint(tmp_path / "fp8")
+    values = {name: stored.load(name) for name in stored.names()}
+    values = {name: each if torch.is_tensor(each) else fc.dequantize(each) for name, each in values.items()}
+    save_file(values, tmp_path / "dense" / "model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "dense", dtype=torch.float32, experts_implementation="eager"
+    )
+    engine = engine_for(tmp_path / "fp8", "deepseek_v3")
+    assert len(engine.taken()) == 13
+    assert_decodes_as(model, engine)
+    with pytest.raises(ValueError, match="transformers misreads matrices with a partial block"):
+        type(model).from_pretrained(tmp_path / "fp8")
 
 
 def add_a_layer_that_predicts(folder):
