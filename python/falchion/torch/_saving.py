@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import weakref
+from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -138,10 +140,45 @@ def _state_to_save(model: Module, known: Sources) -> dict[str, Tensor]:
 
     vars(model.config).pop("quantization_config", None)
     if is_quantized:
-        model.config.quantization_config = encoder.config(spelling_of(model.dtype))
+        written_dtype = spelling_of(model.dtype)
+        if encoder.needs_bfloat16 and written_dtype != "bfloat16" and fails_without_weights():
+            if _would_all_be_cast(conversions, layers, state):
+                written_dtype, state = "bfloat16", _naming_bfloat16(model.config, state)
+            else:
+                _warn('transformers 5.17 will run this checkpoint only if it is given dtype="bfloat16".')
+        model.config.quantization_config = encoder.config(written_dtype)
         for note in encoder.notes:
             _warn(note)
     return state
+
+
+def _would_all_be_cast(conversions: Conversions, layers: Mapping[str, Written], state: Mapping[str, Tensor]) -> bool:
+    """Of a quantized checkpoint, transformers 5.17 gives the config's type only to tensors that it does not rename."""
+    modules = {name.rpartition(".")[0] for name in state}
+    has_dense_experts = any(layer.kind is Kind.JOINED_EXPERTS and not layer.format for layer in layers.values())
+    return not has_dense_experts and all(conversions.saved_name(name) == name for name in modules)
+
+
+def _naming_bfloat16(config: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Has the config's next file name BF16, as `falchion quantize`'s does, for as long as the result is held.
+
+    transformers puts the model's type in the config after it has asked for the state, and then writes both.
+    """
+
+    def disarm() -> None:
+        vars(config).pop("save_pretrained", None)
+
+    def save_pretrained(*arguments: Any, **options: Any) -> None:
+        disarm()
+        own, config.dtype = config.dtype, "bfloat16"
+        try:
+            config.save_pretrained(*arguments, **options)
+        finally:
+            config.dtype = own
+
+    vars(config)["save_pretrained"], held = save_pretrained, OrderedDict(state)
+    weakref.finalize(held, disarm)  # only the main process writes the config
+    return held
 
 
 def _shapes(module: Module, sources: Mapping[str, Source]) -> dict[str, tuple[int, ...]]:

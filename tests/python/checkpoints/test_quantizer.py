@@ -137,6 +137,17 @@ def test_what_transformers_cannot_load_as_compressed_tensors(name, format, dtype
     assert_transformers_agrees(type(model), tmp_path / "saved", again.cpu(), name)
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("opt", torch.float16), ("qwen3_moe", torch.float32)])
+def test_a_model_of_another_type_than_bf16_runs_in_transformers_and_stays_ours(name, dtype, tmp_path):
+    ft.quantize_(model := build(name, dtype), "mxfp4")
+    model.save_pretrained(tmp_path / "elsewhere", is_main_process=False)
+    assert "save_pretrained" not in vars(model.config)
+    model.save_pretrained(tmp_path / "saved")
+    assert model.config.to_dict()["dtype"] == str(dtype).removeprefix("torch.")
+    assert_same_bits(again := ft.from_pretrained(tmp_path / "saved", device="cpu"), model)
+    assert_transformers_agrees(type(model), tmp_path / "saved", again, name)
+
+
 def test_a_damaged_grid_is_named(tmp_path):
     ft.quantize_(model := build("gpt2", num_hidden_layers=1), "nvfp4")
     model.save_pretrained(saved := tmp_path / "saved")
