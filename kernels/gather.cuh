@@ -4,6 +4,7 @@
 #include "chunk.cuh"
 #include "common/params/column_order.hpp"
 #include "ptx/barrier.cuh"
+#include "ptx/warp_mma.cuh"
 
 namespace falchion::detail {
 
@@ -17,29 +18,49 @@ FALCHION_DEVICE int group_of_row(const GroupOffsets& groups, int64_t row) {
   return -1;
 }
 
-/// Writes whole vectors, which the padding of the order and of the result's rows allows.
-template <class T, class Read>
-FALCHION_DEVICE void gather_row(const int32_t* order, int width, uint8_t* to, Read read) {
-  using Vector = Chunk<T, 16 / sizeof(T)>;
-  using Indices = Chunk<uint32_t, 16 / sizeof(T)>;
-  constexpr int kLength = 16 / sizeof(T);
-  constexpr T kNan = T(~0U);
-  for (int vector = int(threadIdx.x); vector * kLength < width; vector += GatherParams::kThreads) {
-    const Indices indices = reinterpret_cast<const Indices*>(order)[vector];
-    Vector gathered{};
-    FALCHION_UNROLL
-    for (int i = 0; i < kLength; ++i) {
-      const T element = indices.word[i] < uint32_t(width) ? read(indices.word[i]) : kNan;
-      gathered.word[i / Vector::kPerWord] |= uint32_t{element} << i % Vector::kPerWord * 16;
+/// A thread's vectors of one row. It writes them whole, which the padding of the order and of the result's rows allows.
+template <class T>
+class RowGatherer {
+  static constexpr int kLength = 16 / sizeof(T);
+  using Vector = Chunk<T, kLength>;
+  using Indices = Chunk<uint32_t, kLength>;
+
+ public:
+  /// It asks for its first indices at once, and for the others a vector ahead, so that few tokens wait for memory only
+  /// once.
+  FALCHION_DEVICE RowGatherer(const int32_t* order, int width)
+      : order_(reinterpret_cast<const Indices*>(order)), width_(width), next_(indices(int(threadIdx.x))) {}
+
+  template <class Read>
+  FALCHION_DEVICE void run(uint8_t* to, Read read) {
+    constexpr T kNan = T(~0U);
+    FALCHION_ROLLED
+    for (int vector = int(threadIdx.x); vector * kLength < width_; vector += GatherParams::kThreads) {
+      const Indices columns = next_;
+      next_ = indices(vector + GatherParams::kThreads);
+      Vector gathered{};
+      FALCHION_UNROLL
+      for (int i = 0; i < kLength; ++i) {
+        const T element = columns.word[i] < uint32_t(width_) ? read(columns.word[i]) : kNan;
+        gathered.word[i / Vector::kPerWord] |= uint32_t{element} << i % Vector::kPerWord * 16;
+      }
+      reinterpret_cast<Vector*>(to)[vector] = gathered;
     }
-    reinterpret_cast<Vector*>(to)[vector] = gathered;
   }
-}
+
+ private:
+  [[nodiscard]] FALCHION_DEVICE Indices indices(int vector) const {
+    return vector * kLength < width_ ? order_[vector] : Indices{};
+  }
+
+  const Indices* order_;
+  int width_;
+  Indices next_;
+};
 
 template <int Bytes>
 FALCHION_DEVICE void gather_columns(const GatherParams& params) {
   using T = Unsigned<Bytes>;
-  using Vector = Chunk<T, 16 / Bytes>;
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -49,17 +70,20 @@ FALCHION_DEVICE void gather_columns(const GatherParams& params) {
   if (matrix < 0) return;
   const int width = int(params.from.width);
   const uint8_t* const from = params.from.row(row);
+  uint8_t* const to = params.to.row(row);
+  RowGatherer<T> gatherer(params.order(matrix), width);
   if (!params.staged) {
-    return gather_row<T>(params.order(matrix), width, params.to.row(row), [&](uint32_t column) {
-      return *reinterpret_cast<const T*>(from + column * params.from.column_stride);
-    });
+    return gatherer.run(
+        to, [&](uint32_t column) { return *reinterpret_cast<const T*>(from + column * params.from.column_stride); });
   }
-  for (int vector = int(threadIdx.x); vector < width / (16 / Bytes); vector += GatherParams::kThreads) {
-    reinterpret_cast<Vector*>(dynamic_shared)[vector] = reinterpret_cast<const Vector*>(from)[vector];
+  FALCHION_ROLLED
+  for (int byte = 16 * int(threadIdx.x); byte < width * Bytes; byte += 16 * GatherParams::kThreads) {
+    ptx::copy_async(ptx::shared_address(dynamic_shared) + byte, from + byte);
   }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
   __syncthreads();
-  gather_row<T>(params.order(matrix), width, params.to.row(row),
-                [&](uint32_t column) { return reinterpret_cast<const T*>(dynamic_shared)[column]; });
+  gatherer.run(to, [&](uint32_t column) { return reinterpret_cast<const T*>(dynamic_shared)[column]; });
 }
 
 }  // namespace falchion::detail

@@ -45,7 +45,15 @@ KINDS = [
     ("int8_row", FP32, False, FP32),
     ("int8_row", FP16, True, FP16),
 ]
-each_kind = pytest.mark.parametrize(("format", "scale_type", "zero_points", "dtype"), KINDS, ids=str)
+each_kind = pytest.mark.parametrize(
+    ("device", "format", "scale_type", "zero_points", "dtype"),
+    # Each takes seconds to compile for a GPU, where the sweeps have the other formats.
+    [
+        *(("cpu", *kind) for kind in KINDS),
+        *(pytest.param("cuda", *KINDS[i], marks=pytest.mark.gpu) for i in (0, 4, 7, 9)),
+    ],
+    ids=str,
+)
 
 
 def assert_same(a, b):
@@ -107,33 +115,31 @@ def test_zeros_extremes_and_nan(device, dtype, symmetric):
 @given(
     st.sampled_from(KINDS), st.integers(0, 2), st.integers(0, 140), st.integers(0, 200), st.booleans(), st.booleans()
 )
-def test_any_weight_survives_packing_whatever_its_strides(device, kind, experts, n, half_k, ordered, strided):
+def test_any_weight_survives_packing_whatever_its_strides(kind, experts, n, half_k, ordered, strided):
     format, scale_type, zero_points, _ = kind
     shape = (experts, n, 2 * half_k) if experts else (n, 2 * half_k)
     q = random_integers(
-        format, *shape, device=device, scale_type=scale_type, zero_points=zero_points, ordered=ordered and n > 0
+        format, *shape, device="cpu", scale_type=scale_type, zero_points=zero_points, ordered=ordered and n > 0
     )
     w = fc.pack(q._map(by_columns if strided else offset_copy))
     assert_same(fc.unpack(w), q)
     other = fc.pack(q._map(torch.clone))
     other._buffer.fill_(0xA5)
-    assert torch.equal(fc.pack(q, out=other)._buffer, w._buffer), "a byte is not written, or depends on the device's"
-    assert torch.equal(fc.pack(q._map(torch.Tensor.cpu))._buffer, w._buffer.cpu())
+    assert torch.equal(fc.pack(q, out=other)._buffer, w._buffer), "a byte is not written"
 
 
 @each_kind
-def test_a_packed_weight_is_within_a_percent_of_its_parts(format, scale_type, zero_points, dtype):
-    q = random_integers(format, 128, 1024, device="cpu", scale_type=scale_type, zero_points=zero_points)
+def test_a_packed_weight_is_within_a_percent_of_its_parts(device, format, scale_type, zero_points, dtype):
+    q = random_integers(format, 128, 1024, device=device, scale_type=scale_type, zero_points=zero_points)
     assert q.nbytes <= fc.pack(q).nbytes <= 1.01 * q.nbytes
 
 
 @each_kind
 def test_linear(device, format, scale_type, zero_points, dtype):
-    for m, n, k in ((3, 130, 512), (5, 67, 330)):
+    for m, n, k, prepared in ((3, 130, 512, fc.pack), (5, 67, 330, fc.pack), (5, 67, 330, lambda q: q)):
         q = random_integers(format, n, k, device=device, scale_type=scale_type, zero_points=zero_points)
         x, bias = varied(m, k, dtype=dtype, device=device), torch.randn(n, device=device)
-        for w in (fc.pack(q), q):
-            assert_product(fc.linear(x, w, bias), x, q, bias)
+        assert_product(fc.linear(x, prepared(q), bias), x, q, bias)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,8 @@ KernelSource gather_source(const int& bytes) {
           .header = "gather.cuh",
           .function = concat("gather_columns<", bytes, ">"),
           .params = "GatherParams",
-          .threads = GatherParams::kThreads};
+          .threads = GatherParams::kThreads,
+          .resident = 3};
 }
 
 /// The gathered tokens come first in the workspace, and the product has the rest.
