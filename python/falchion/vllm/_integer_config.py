@@ -19,7 +19,8 @@ def parse_with(theirs: Any, stored: dict[str, Any]) -> Any:
     """`theirs.from_config(stored)`, with a note of what it was not shown."""
     shown, hidden, targets = copy.deepcopy(stored), set(), []
     if theirs.__name__ == "AutoGPTQConfig":
-        for settings in (shown, *(shown.get("dynamic") or {}).values()):
+        rules = (shown.get("dynamic") or {}).values()
+        for settings in (shown, *(rule for rule in rules if isinstance(rule, dict))):
             if settings.get("desc_act") and not shown.get("static_groups"):
                 hidden.add(ACT_ORDER)
             if not settings.get("sym", True):
