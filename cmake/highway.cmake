@@ -7,9 +7,11 @@ FetchContent_MakeAvailable(falchion_highway)
 set(highway "${falchion_highway_SOURCE_DIR}")
 
 # For the few files that include it. A namespace of its own keeps it apart from any other Highway in a user's program.
-# Each instruction set that is left on compiles the kernels once more, and the last two stand for the plain loops.
-set(highway_options "-isystem${highway}" -Dhwy=falchion_hwy -DHWY_STATIC_DEFINE
-                    "-DHWY_DISABLED_TARGETS=~(HWY_AVX2|HWY_AVX3|HWY_AVX3_ZEN4|HWY_EMU128|HWY_SCALAR)")
+# Each instruction set that is left on compiles the kernels once more. The baseline, whatever -march says, stands for the
+# plain loops.
+set(highway_options
+    "-isystem${highway}" -Dhwy=falchion_hwy -DHWY_STATIC_DEFINE -DHWY_BASELINE_TARGETS=HWY_BASELINE_SCALAR
+    "-DHWY_DISABLED_TARGETS=~(HWY_AVX2|HWY_AVX3|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_BASELINE_SCALAR)")
 
 set(highway_sources "${highway}/hwy/abort.cc" "${highway}/hwy/targets.cc")
 target_sources(falchion PRIVATE ${highway_sources})

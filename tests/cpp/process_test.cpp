@@ -3,12 +3,20 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cfenv>
 #include <cmath>
 #include <falchion/falchion.hpp>
+#include <filesystem>
+#include <latch>
 #include <random>
+#include <stdexcept>
+#include <thread>
 #include <utility>
 #include <vector>
+
+#include "cpu/parallel.hpp"
 
 extern "C" int omp_get_max_threads();
 extern "C" void omp_set_num_threads(int);
@@ -68,6 +76,46 @@ TEST_F(Process, AForkedChildComputesAsItsParentDid) {
   if (child == 0) {
     alarm(60);
     _exit(results() == expected ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+/// Whether tasks run once each, on as many threads as OpenMP is set to, and a failure comes out after the others.
+bool tasks_run_side_by_side() {
+  std::latch all_threads(3);
+  std::vector<std::atomic<int>> runs(100);
+  try {
+    detail::cpu::run_tasks(std::ssize(runs), [&](int64_t i) {
+      if (i < 3) all_threads.arrive_and_wait();
+      ++runs[i];
+      if (i == 50) throw std::length_error("a task failed");
+    });
+  } catch (const std::length_error&) {
+    return std::ranges::all_of(runs, [](int count) { return count == 1; });
+  }
+  return false;
+}
+
+TEST_F(Process, TasksRunOnOpenMpsThreads) { EXPECT_TRUE(tasks_run_side_by_side()); }
+
+// A forked child has no OpenMP, so it takes the threads that a crowded machine would.
+TEST_F(Process, TasksRunOnThreadsThatSleepAndEndWithTheirCaller) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    const auto threads_alive = [] {
+      return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+    };
+    bool right = true;
+    std::thread([&] {
+      omp_set_num_threads(3);
+      for (int i = 0; i < 20; ++i) right &= tasks_run_side_by_side();
+      right &= threads_alive() == 4;
+    }).join();
+    while (threads_alive() > 1) std::this_thread::yield();
+    _exit(right ? 0 : 1);
   }
   int status = -1;
   waitpid(child, &status, 0);

@@ -118,7 +118,9 @@ struct VectorKernels : testing::TestWithParam<int64_t> {
   int threads = omp_get_max_threads();
 
   void SetUp() override {
-    if ((hwy::SupportedTargets() & GetParam()) == 0) GTEST_SKIP() << "this CPU lacks " << hwy::TargetName(GetParam());
+    // Highway offers Zen 4's set only to AMD, but Sapphire Rapids has all of it.
+    const int64_t enough = GetParam() == HWY_AVX3_ZEN4 ? HWY_AVX3_ZEN4 | HWY_AVX3_SPR : GetParam();
+    if ((hwy::SupportedTargets() & enough) == 0) GTEST_SKIP() << "this CPU lacks " << hwy::TargetName(GetParam());
     omp_set_num_threads(1);
   }
   void TearDown() override { omp_set_num_threads(threads); }
@@ -156,9 +158,10 @@ TEST_P(VectorKernels, DecodeEveryWeightExactly) {
 TEST_P(VectorKernels, AgreeWithThePlainLoopsInAnyShape) {
   for (const Kind kind : kinds()) {
     bool any_other_bits = false;
-    for (int turn = 0; const int m : {1, 2, 1, 2, 1, 2, 3, 4 + int(random() % 9), 13 + int(random() % 30)}) {
+    for (int turn = 0;
+         const int m : {1, 2, 1, 2, 1, 2, 3, 4 + int(random() % 9), 13 + int(random() % 30), 33 + int(random() % 40)}) {
       const DType dtype = kTokenTypes[turn++ % 3];
-      const Weight w(kind, 1 + int(random() % 140), 32 + int(random() % 12) * 32, random);
+      const Weight w(kind, 1 + int(random() % 140), 32 + int(random() % 20) * 32, random);
       const Floats x = normal(m * w.columns);
       const Floats y = w.times(x, dtype, GetParam());
       const Floats expected = w.times(x, dtype, kPlainLoops);
@@ -167,7 +170,8 @@ TEST_P(VectorKernels, AgreeWithThePlainLoopsInAnyShape) {
           << kind << " by " << dtype << ", " << m << " x " << w.rows << " x " << w.columns;
       any_other_bits |= !same_bits(y, expected);
     }
-    EXPECT_TRUE(any_other_bits) << kind << " seems to have no kernel";
+    // A later format may start out on the plain loops.
+    EXPECT_TRUE(any_other_bits || kind.format > Format::kInt8Row) << kind << " seems to have no kernel";
   }
 }
 

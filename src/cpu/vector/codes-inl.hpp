@@ -45,20 +45,31 @@ constexpr int kBitOrder[4][4] = {{0, 1, 2, 3}, {0, 1, 2, 3}, {0, 1, 2, 3}, {0, 1
 template <>
 constexpr int kBitOrder<ScatteredFp4>[4][4] = {{2, 0, 1, 3}, {3, 0, 1, 2}, {0, 1, 2, 3}, {1, 2, 0, 3}};
 
+/// Looks up split_places()' results. A decoder holds one, so that each table is a single load.
 template <class Layout>
-HWY_INLINE TwoPairs<BFloatPair> decode_fp4(Bytes nibbles, int place) {
-  static constexpr auto kTables = [] {
-    std::array<std::array<ByteTable, 2>, 4> tables{};
-    for (int i = 0; i < 4 * 16; ++i) {
-      int code = 0;
-      for (int bit = 0; bit < 4; ++bit) code |= (i >> bit & 1) << kBitOrder<Layout>[i / 16][bit];
-      tables[i / 16][0][i % 16] = uint8_t(bfloat_bits<Float4E2M1FN>(code));
-      tables[i / 16][1][i % 16] = uint8_t(bfloat_bits<Float4E2M1FN>(code) >> 8);
-    }
-    return tables;
-  }();
-  return join_bytes(look_up(kTables[place][0], nibbles), look_up(kTables[place][1], nibbles));
-}
+class Fp4Tables {
+ public:
+  Fp4Tables() {
+    static constexpr auto kTables = [] {
+      std::array<std::array<ByteTable, 2>, 4> tables{};
+      for (int i = 0; i < 4 * 16; ++i) {
+        int code = 0;
+        for (int bit = 0; bit < 4; ++bit) code |= (i >> bit & 1) << kBitOrder<Layout>[i / 16][bit];
+        tables[i / 16][0][i % 16] = uint8_t(bfloat_bits<Float4E2M1FN>(code));
+        tables[i / 16][1][i % 16] = uint8_t(bfloat_bits<Float4E2M1FN>(code) >> 8);
+      }
+      return tables;
+    }();
+    for (int i = 0; i < 8; ++i) tables_[i / 2][i % 2] = load_table(kTables[i / 2][i % 2]);
+  }
+
+  [[nodiscard]] HWY_INLINE TwoPairs<BFloatPair> decode(Bytes codes, int place) const {
+    return join_bytes(hn::TableLookupBytes(tables_[place][0], codes), hn::TableLookupBytes(tables_[place][1], codes));
+  }
+
+ private:
+  Bytes tables_[4][2];
+};
 
 /// For finite codes. BF16's low byte is the code's last bits, and its high byte follows from the first five. Codes
 /// under 16, which include the subnormal ones, are then corrected from tables.

@@ -21,11 +21,11 @@ using StepCodes = Bytes[kStepSlices][4][2];
 /// The bytes that a pair of rows has in one plane of LaneCodes.
 constexpr int kPairBytes = 4 * sizeof(Words4);
 
-/// A tile's part of one plane, some steps ahead.
-HWY_INLINE void prefetch_after(const uint8_t* first) {
+/// The hardware's own prefetching stops at the end of each page, so this asks for what lies some steps ahead.
+HWY_INLINE void prefetch_after(const uint8_t* first, int bytes) {
   constexpr int kDistance = 8192;
   FALCHION_UNROLL
-  for (int pair = 0; pair < kLanes; ++pair) hwy::Prefetch(first + kDistance + pair * kPairBytes);
+  for (int line = 0; line < bytes; line += 64) hwy::Prefetch(first + kDistance + line);
 }
 
 template <class Layout>
@@ -34,7 +34,7 @@ HWY_NOINLINE void load_nibbles(const uint8_t* codes, int tile, StepCodes& out) {
   // bytes, and puts the words that hold the same slices side by side.
   static constexpr ByteTable kByColumns = {0, 2, 8, 10, 1, 3, 9, 11, 4, 6, 12, 14, 5, 7, 13, 15};
   const uint8_t* const first = codes + tile * kLanes * kPairBytes;
-  prefetch_after(first);
+  prefetch_after(first, kLanes * kPairBytes);
   for (int quarter = 0; quarter < 4; ++quarter) {
     Bytes bytes[4];
     transpose<&kByColumns>(first + quarter * sizeof(Words4), kPairBytes, bytes);
@@ -51,8 +51,8 @@ HWY_NOINLINE void load_nibbles(const uint8_t* codes, int tile, StepCodes& out) {
 HWY_NOINLINE void load_bytes(const uint8_t* codes, int tile, StepCodes& out) {
   const uint8_t* const first = codes + tile * kLanes * kPairBytes;
   const uint8_t* const second = first + kGroupLanes * sizeof(Words4);
-  prefetch_after(first);
-  prefetch_after(second);
+  prefetch_after(first, kLanes * kPairBytes);
+  prefetch_after(second, kLanes * kPairBytes);
   for (int quarter = 0; quarter < 4; ++quarter) {
     Bytes planes[2][4];
     transpose(first + quarter * sizeof(Words4), kPairBytes, planes[0]);
@@ -80,9 +80,11 @@ constexpr int kHighestExponent = 127 + kScaleExponentLimit;
 template <Format F>
 class ByteScaledDecoder {
   using Traits = FormatTraits<F>;
+  using Scales = LaneScales<F>;
 
  public:
   static constexpr Scaling kScaling = Scaling::kExactly;
+  static constexpr bool kIsRowMajor = false;
 
   explicit ByteScaledDecoder(const GroupProduct& product)
       : units_(product.weight.units(product.first_row)),
@@ -94,32 +96,32 @@ class ByteScaledDecoder {
   HWY_INLINE void load(int tile, int step) {
     const uint8_t* const unit = units_ + int64_t{step} * PackedLayout::unit_bytes(F);
     Traits::kPerByte == 2 ? load_nibbles<Fp4Word<F>>(unit, tile, codes_) : load_bytes(unit, tile, codes_);
-    const auto* words = reinterpret_cast<const uint32_t*>(unit + LaneScales<F>::offset(4 * kLanes * tile));
-    hwy::Prefetch(reinterpret_cast<const uint8_t*>(words) + 4 * PackedLayout::unit_bytes(F));
-    if constexpr (Traits::kMx) {
-      scales_[0] = hn::LoadU(kWords, words);
-      scales_[1] = hn::ShiftRight<16>(scales_[0]);
+    const uint8_t* const scales = unit + Scales::offset(4 * kLanes * tile);
+    prefetch_after(scales, kLanes * sizeof(Scales));
+    if constexpr (Scales::kWords == 1) {
+      scales_[0] = as_words(hn::LoadU(kBytes, scales));
     } else {
-      hn::LoadInterleaved2(kWords, words, scales_[0], scales_[1]);
-      static_assert(LaneScales<F>::kRotation == 4, "scale() counts on it");
+      hn::LoadInterleaved2(kWords, reinterpret_cast<const uint32_t*>(scales), scales_[0], scales_[1]);
     }
   }
 
-  /// An E8M0 of 0 comes out as 0. In an ordinary group only a block of zeros has it.
+  /// The scale's bits go where FP32 has them. An E8M0 of 0 so becomes 0, but in an ordinary group its block is all
+  /// zeros.
   [[nodiscard]] HWY_INLINE Floats scale(int slice, int side) const {
-    if constexpr (Traits::kMx) {
-      return as_floats(hn::ShiftLeftSame(scales_[side], 23 - slice / 2 * 8) & hn::Set(kWords, 0xFF << 23));
-    } else {
-      const Words code =
-          slice < 3 ? hn::ShiftLeftSame(scales_[side], 16 - 8 * slice) : hn::RotateRight<8>(scales_[side]);
-      return as_floats(code & hn::Set(kWords, 0x7F << 20)) * hn::Set(kFloats, power_of_two(127 - Traits::Scale::kBias));
-    }
+    constexpr int kPlace = Traits::kMx ? 23 : 23 - Float8E4M3FN::kMantissaBits;
+    const int block = slice * 16 / Traits::kBlock;
+    const int turn = Scales::turn_of(side, block);
+    const Words word = scales_[Scales::word_of(side, block)];
+    const Words placed =
+        turn <= kPlace ? hn::ShiftLeftSame(word, kPlace - turn) : hn::RotateRightSame(word, turn - kPlace);
+    const Floats magnitude = masked(placed, Scales::kMagnitude << kPlace);
+    return Traits::kMx ? magnitude : magnitude * hn::Set(kFloats, power_of_two(127 - Traits::Scale::kBias));
   }
 
   [[nodiscard]] HWY_INLINE TwoPairs<BFloatPair> decode(int slice, int quarter, int side) const {
     const Bytes codes = codes_[slice][quarter][side];
     if constexpr (Traits::kPerByte == 2) {
-      return decode_fp4<Fp4Word<F>>(codes, 2 * side + slice % 2);
+      return tables_.decode(codes, 2 * side + slice % 2);
     } else {
       return decode_fp8<typename Traits::Element>(codes);
     }
@@ -127,7 +129,8 @@ class ByteScaledDecoder {
 
  private:
   StepCodes codes_;
-  Words scales_[2];
+  Fp4Tables<Fp4Word<F>> tables_;
+  Words scales_[Scales::kWords];
   const uint8_t* units_;
   bool ordinary_;
 };
@@ -136,6 +139,12 @@ class ByteScaledDecoder {
 class RowMajorFp8Decoder {
  public:
   static constexpr Scaling kScaling = Scaling::kInSums;
+  static constexpr bool kIsRowMajor = true;
+
+  static bool takes(const GemmOperand& weight) {
+    return weight.data.dtype == DType::kFloat8E4M3FN && is_floating(weight.scale.dtype) &&
+           (weight.block.columns % kBlockColumns == 0 || weight.block.columns >= weight.columns);
+  }
 
   explicit RowMajorFp8Decoder(const GroupProduct& product) : weight_(product.weight) {
     for (int i = 0; i < kGroupRows; ++i) {
@@ -221,10 +230,13 @@ class RowMajorFp8Decoder {
   int tile_ = 0;
 };
 
-/// Integer codes of either width, in blocks of any size, under scales of any type.
+/// Integer codes of either width, under scales of any type.
 class IntegerDecoder {
  public:
   static constexpr Scaling kScaling = Scaling::kAlready;
+  static constexpr bool kIsRowMajor = false;
+
+  static bool takes(const GemmOperand& weight) { return weight.block.columns >= kStepColumns / 2; }
 
   explicit IntegerDecoder(const GroupProduct& product)
       : layout_(product.weight.operand().packed_layout()),
@@ -265,8 +277,8 @@ class IntegerDecoder {
       const int row = tile * kTileRows;
       const uint8_t* const scales = unit + unit_.scale_offset(quarters / 4, row);
       const uint8_t* const zero_points = unit + unit_.zero_point_offset(quarters / 4, row);
-      hwy::Prefetch(scales + 2 * unit_bytes_);
-      hwy::Prefetch(zero_points + 2 * unit_bytes_);
+      prefetch_after(scales, kTileRows * bytes_of(layout_.scale));
+      if (layout_.has_zero_points) prefetch_after(zero_points, kTileRows);
       load_block(scales, zero_points, halves_[half]);
     }
   }

@@ -2,14 +2,17 @@
 #include "cpu/vector/kernels.hpp"
 
 #include <hwy/cache_control.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
-#include <memory>
 #include <span>
 #include <utility>
 
 #include "core/formats.hpp"
+#include "cpu/matrix.hpp"
 #include "cpu/parallel.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -26,7 +29,7 @@ namespace {
 
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 
-VectorKernel kernel_for(const GemmProblem& /*problem*/) { return {}; }
+VectorKernel kernel_for(const GemmOperand& /*weight*/, DType /*tokens*/) { return {}; }
 
 #else
 
@@ -35,34 +38,42 @@ VectorKernel kernel_for(const GemmProblem& /*problem*/) { return {}; }
 #include "cpu/vector/codes-inl.hpp"
 #include "cpu/vector/decoders-inl.hpp"
 #include "cpu/vector/multiply-inl.hpp"
+#if HWY_TARGET == HWY_AVX3_SPR
+#include "cpu/vector/amx-inl.hpp"
+#endif
 // clang-format on
 
-template <class Decoder>
-VectorKernel kernel_with([[maybe_unused]] DType tokens) {
-#if HWY_NATIVE_DOT_BF16
-  if (tokens == DType::kBFloat16) return {multiply_group<Bf16Arithmetic, Decoder>, 2};
-#endif
-  return {multiply_group<Fp32Arithmetic, Decoder>, 1};
-}
-
-template <size_t Index = 0>
-VectorKernel byte_scaled_kernel(Format format, DType tokens) {
+template <class Engine, size_t Index = 0>
+GroupKernel byte_scaled_kernel(Format format) {
   if constexpr (Index + 1 < kPackedFormats.size()) {
-    if (format != kPackedFormats[Index]) return byte_scaled_kernel<Index + 1>(format, tokens);
+    if (format != kPackedFormats[Index]) return byte_scaled_kernel<Engine, Index + 1>(format);
   }
-  return kernel_with<ByteScaledDecoder<kPackedFormats[Index]> >(tokens);
+  return multiply_group<Engine, ByteScaledDecoder<kPackedFormats[Index]> >;
 }
 
-VectorKernel kernel_for(const GemmProblem& problem) {
-  const GemmOperand& weight = problem.b;
-  const DType tokens = problem.a.data.dtype;
-  if (!weight.has_format || problem.a.scaled || !is_floating(tokens)) return {};
-  if (!weight.is_packed) {
-    const bool fits = weight.data.dtype == DType::kFloat8E4M3FN && is_floating(weight.scale.dtype) &&
-                      (weight.block.columns % kBlockColumns == 0 || weight.block.columns >= weight.columns);
-    return fits ? kernel_with<RowMajorFp8Decoder>(tokens) : VectorKernel{};
-  }
-  return weight.has_integer_format() ? kernel_with<IntegerDecoder>(tokens) : byte_scaled_kernel(weight.format, tokens);
+template <class Engine>
+GroupKernel group_kernel(const GemmOperand& weight) {
+  if (weight.is_packed && !weight.has_integer_format()) return byte_scaled_kernel<Engine>(weight.format);
+  if (weight.is_packed) return IntegerDecoder::takes(weight) ? multiply_group<Engine, IntegerDecoder> : nullptr;
+  return RowMajorFp8Decoder::takes(weight) ? multiply_group<Engine, RowMajorFp8Decoder> : nullptr;
+}
+
+template <class Engine>
+VectorKernel kernel_with(const GemmOperand& weight) {
+  return {group_kernel<Engine>(weight), 2 / Engine::Arithmetic::kPairWords};
+}
+
+// The later sets add to AVX-512 only for BF16.
+VectorKernel kernel_for(const GemmOperand& weight, [[maybe_unused]] DType tokens) {
+#if HWY_TARGET == HWY_AVX3_SPR
+  return tokens == DType::kBFloat16 && may_use_amx() ? kernel_with<AmxEngine>(weight)
+                                                     : N_AVX3::kernel_for(weight, tokens);
+#elif HWY_TARGET == HWY_AVX3_ZEN4
+  return tokens == DType::kBFloat16 ? kernel_with<VectorEngine<Bf16Arithmetic> >(weight)
+                                    : N_AVX3::kernel_for(weight, tokens);
+#else
+  return kernel_with<VectorEngine<Fp32Arithmetic> >(weight);
+#endif
 }
 
 #endif
@@ -79,7 +90,11 @@ namespace falchion::detail::cpu {
 HWY_EXPORT(kernel_for);
 HWY_EXPORT(target_has_avx2);
 
-VectorKernel vector_kernel_for(const GemmProblem& problem) { return HWY_DYNAMIC_DISPATCH(kernel_for)(problem); }
+VectorKernel vector_kernel_for(const GemmProblem& problem) {
+  const DType tokens = problem.a.data.dtype;
+  if (!problem.b.has_format || problem.a.scaled || !is_floating(tokens)) return {};
+  return HWY_DYNAMIC_DISPATCH(kernel_for)(problem.b, tokens);
+}
 
 bool has_avx2() { return HWY_DYNAMIC_DISPATCH(target_has_avx2)(); }
 

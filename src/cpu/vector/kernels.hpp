@@ -13,6 +13,8 @@ inline constexpr int kScaleExponentLimit = 32;
 
 /// Tokens, as [K block][token][word]. A word is one FP32 column, or two in BF16. The last block is padded with zeros.
 struct TokenBlocks {
+  static constexpr int kOverrun = 15;  ///< how many tokens past the last a kernel may read, and ignore
+
   const Word* words;
   int64_t block_pitch;
   int count;
@@ -33,9 +35,11 @@ struct GroupProduct {
   [[nodiscard]] int steps() const { return int(ceil_div(weight.operand().columns, kStepColumns)); }
 };
 
+/// Returns false if the group is the plain loops' to multiply: it holds NaN, infinity or an extreme scale.
+using GroupKernel = bool (*)(const GroupProduct&);
+
 struct VectorKernel {
-  /// Returns false if the group is the plain loops' to multiply: it holds NaN, infinity or an extreme scale.
-  bool (*multiply)(const GroupProduct&) = nullptr;
+  GroupKernel multiply = nullptr;
   int columns_per_word = 1;
 };
 

@@ -24,8 +24,13 @@ HWY_INLINE Floats as_floats(auto vector) { return hn::BitCast(kFloats, vector); 
 HWY_INLINE Words as_words(auto vector) { return hn::BitCast(kWords, vector); }
 HWY_INLINE Bytes as_bytes(auto vector) { return hn::BitCast(kBytes, vector); }
 
+/// GCC loads a mask of floats from memory, where it would spend three instructions on building one of integers.
+HWY_INLINE Floats masked(Words words, uint32_t mask) {
+  return hn::And(as_floats(words), hn::Set(kFloats, float_of(mask)));
+}
+
 /// A number for each row of a tile.
-struct PerRow {
+struct alignas(sizeof(Floats)) PerRow {
   Floats side[2];
 
   static HWY_INLINE PerRow all(float value) { return {{hn::Set(kFloats, value), hn::Set(kFloats, value)}}; }
@@ -54,7 +59,7 @@ HWY_INLINE Bytes move_bits(Bytes bytes, uint8_t mask) {
   auto halves = hn::BitCast(kHalves, bytes);  // x86 shifts nothing narrower, and the mask drops what crosses over
   if constexpr (From > To) halves = hn::ShiftRight<From - To>(halves);
   if constexpr (From < To) halves = hn::ShiftLeft<To - From>(halves);
-  return as_bytes(halves) & hn::Set(kBytes, mask);
+  return as_bytes(masked(as_words(halves), mask * 0x01010101U));
 }
 
 /// The 16 bytes at `first + i * stride` become the vector's 128-bit block i.
@@ -111,7 +116,7 @@ struct BFloatPair {
 
 HWY_INLINE FloatPair widened(FloatPair pair) { return pair; }
 HWY_INLINE FloatPair widened(BFloatPair pair) {
-  return {as_floats(hn::ShiftLeft<16>(pair.both)), as_floats(pair.both & hn::Set(kWords, 0xFFFF0000))};
+  return {as_floats(hn::ShiftLeft<16>(pair.both)), masked(pair.both, 0xFFFF0000)};
 }
 
 /// For values that BF16 holds exactly.

@@ -1,9 +1,6 @@
 // Tokens by one group of rows, in two ways. With very few tokens, weights are multiplied as they are decoded. With
 // more, each K block of a tile is decoded once into a panel that stays in the L1 cache, and the tokens pass over it.
 
-/// Two sums for each token, two vectors of weights and a token's word fill the registers.
-constexpr int kMostTokens = HWY_TARGET == HWY_AVX2 ? 6 : 12;
-
 /// Of a slice of 16 columns, and of a K block.
 template <class Arithmetic>
 constexpr int kSliceWords = 8 * Arithmetic::kPairWords;
@@ -47,25 +44,51 @@ HWY_NOINLINE void multiply_step(const Decoder& decoder, const Word* tokens, PerR
   }
 }
 
-template <class Arithmetic, int Tokens, class Decoder>
+/// A step of BF16 tokens, in FP32.
+template <int Tokens>
+HWY_INLINE void widen_step(const Word* pairs, Word (&floats)[Tokens][kBlockColumns]) {
+  const hn::Rebind<uint16_t, decltype(kWords)> d;
+  FALCHION_UNROLL
+  for (int i = 0; i < Tokens * kStepColumns; i += kLanes) {
+    const auto* const token = reinterpret_cast<const uint16_t*>(pairs + i / kStepColumns * kBlockColumns / 2);
+    const Words wide = hn::ShiftLeft<16>(hn::PromoteTo(kWords, hn::LoadU(d, token + i % kStepColumns)));
+    hn::StoreU(wide, kWords, &floats[i / kStepColumns][i % kStepColumns]);
+  }
+}
+
+template <class Engine, int Tokens, class Decoder>
 HWY_INLINE void multiply_directly(const GroupProduct& product, Decoder& decoder) {
+  // The tokens are as the engine wants them. Its arithmetic serves here too if it is fast, and takes the pairs as they
+  // are.
+  using Stored = Engine::Arithmetic;
+  using Arithmetic = Either<Engine::kHasFastVectors && Decoder::kScaling != Scaling::kAlready, Stored, Fp32Arithmetic>;
   const int tiles = ceil_div(product.rows(), kTileRows);
   PerRow totals[kTiles][Tokens] = {};
-  for (int step = 0, steps = product.steps(); step < steps; ++step) {
-    const Word* const tokens = product.tokens.block(step / 2) + step % 2 * kBlockWords<Arithmetic> / 2;
+  // Memory is read in the order in which it lies, with as few streams as the layout allows.
+  const int steps = product.steps();
+  const int stretch = Decoder::kIsRowMajor ? steps : 1;
+  for (int first = 0; first < steps; first += stretch) {
     for (int tile = 0; tile < tiles; ++tile) {
-      decoder.load(tile, step);
-      multiply_step<Arithmetic, Tokens>(decoder, tokens, totals[tile]);
+      for (int step = first; step < first + stretch; ++step) {
+        const Word* tokens = product.tokens.block(step / 2) + step % 2 * kBlockWords<Stored> / 2;
+        [[maybe_unused]] HWY_ALIGN Word floats[Tokens][kBlockColumns];
+        if constexpr (!kSame<Arithmetic, Stored>) {
+          widen_step(tokens, floats);
+          tokens = floats[0];
+        }
+        decoder.load(tile, step);
+        multiply_step<Arithmetic, Tokens>(decoder, tokens, totals[tile]);
+      }
     }
   }
   for (int i = 0; i < tiles * Tokens; ++i) store_sums(product, i % Tokens, i / Tokens, totals[i / Tokens][i % Tokens]);
 }
 
-/// A K block of a tile, as the operands of multiply_add().
-template <class Arithmetic>
+/// Some steps of a tile, as an engine wants them.
+template <class Engine>
 struct Panel {
-  Words words[kBlockWords<Arithmetic>][2];
-  PerRow scale;  ///< of the block's sums
+  Words words[Engine::kPanelSteps * kStepSlices * kSliceWords<typename Engine::Arithmetic>][2];
+  PerRow scale;  ///< of their sums
   int depth;     ///< in words
 };
 
@@ -74,8 +97,9 @@ HWY_INLINE FloatPair times(auto pair, Floats scale) {
 }
 
 /// Appends the step that `decoder` has loaded.
-template <class Arithmetic, class Decoder>
-HWY_NOINLINE void write_step(const Decoder& decoder, Panel<Arithmetic>& panel) {
+template <class Engine, class Decoder>
+HWY_NOINLINE void write_step(const Decoder& decoder, Panel<Engine>& panel) {
+  using Arithmetic = Engine::Arithmetic;
   Words(*const step)[2] = panel.words + panel.depth;
   panel.depth += kStepSlices * kSliceWords<Arithmetic>;
   FALCHION_UNROLL
@@ -99,73 +123,89 @@ HWY_NOINLINE void write_step(const Decoder& decoder, Panel<Arithmetic>& panel) {
   }
 }
 
-/// Adds a K block's products to `totals`. A token's sums do not depend on `Tokens`.
-template <class Arithmetic, int Tokens>
-HWY_NOINLINE void multiply_panel(const Panel<Arithmetic>& panel, const Word* tokens, PerRow* totals) {
-  PerRow sums[Tokens];
-  FALCHION_UNROLL
-  for (int token = 0; token < Tokens; ++token) sums[token] = PerRow::all(0);
-  for (int k = 0; k < panel.depth; ++k) {
-    const Words even = panel.words[k][0];
-    const Words odd = panel.words[k][1];
-    FALCHION_UNROLL
-    for (int token = 0; token < Tokens; ++token) {
-      const Word word = tokens[token * kBlockWords<Arithmetic> + k];
-      sums[token].side[0] = Arithmetic::multiply_add(even, word, sums[token].side[0]);
-      sums[token].side[1] = Arithmetic::multiply_add(odd, word, sums[token].side[1]);
+/// An engine adds a panel's products with some tokens to their totals. This one does so in vector registers.
+template <class ArithmeticType>
+class VectorEngine {
+ public:
+  using Arithmetic = ArithmeticType;
+  static constexpr int kPanelSteps = 2;
+  static constexpr bool kHasFastVectors = true;
+
+  /// In passes of nearly equal size, since one of few tokens would wait for its own sums.
+  HWY_NOINLINE void multiply(const Panel<VectorEngine>& panel, TokenBlocks tokens, PerRow* totals) const {
+    static constexpr auto kPasses = passes_of(std::make_integer_sequence<int, kMostTokens>());
+    const int passes = ceil_div(tokens.count, kMostTokens);
+    for (int pass = 0, first = 0; pass < passes; ++pass) {
+      const int size = tokens.count / passes + int{pass < tokens.count % passes};
+      kPasses[size - 1](panel, tokens.words + first * kBlockWords<Arithmetic>, totals + first);
+      first += size;
     }
   }
-  FALCHION_UNROLL
-  for (int token = 0; token < Tokens; ++token) totals[token].add_product(sums[token], panel.scale);
-}
 
-/// In passes of nearly equal size, since one of few tokens would wait for its own sums.
-template <class Arithmetic, int... Sizes>
-HWY_NOINLINE void multiply_panel_in_passes(const Panel<Arithmetic>& panel, const Word* tokens, int count,
-                                           PerRow* totals, std::integer_sequence<int, Sizes...> /*sizes*/) {
-  static constexpr std::array kBySize = {multiply_panel<Arithmetic, Sizes + 1>...};
-  const int passes = ceil_div(count, kMostTokens);
-  for (int pass = 0, first = 0; pass < passes; ++pass) {
-    const int size = count / passes + int{pass < count % passes};
-    kBySize[size - 1](panel, tokens + first * kBlockWords<Arithmetic>, totals + first);
-    first += size;
+ private:
+  /// Two sums for each token, two vectors of weights and a token's word fill the registers.
+  static constexpr int kMostTokens = HWY_TARGET == HWY_AVX2 ? 6 : 12;
+
+  /// A token's sums do not depend on `Tokens`.
+  template <int Tokens>
+  static void pass_of(const Panel<VectorEngine>& panel, const Word* tokens, PerRow* totals) {
+    PerRow sums[Tokens];
+    FALCHION_UNROLL
+    for (int token = 0; token < Tokens; ++token) sums[token] = PerRow::all(0);
+    for (int k = 0; k < panel.depth; ++k) {
+      const Words even = panel.words[k][0];
+      const Words odd = panel.words[k][1];
+      FALCHION_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        const Word word = tokens[token * kBlockWords<Arithmetic> + k];
+        sums[token].side[0] = Arithmetic::multiply_add(even, word, sums[token].side[0]);
+        sums[token].side[1] = Arithmetic::multiply_add(odd, word, sums[token].side[1]);
+      }
+    }
+    FALCHION_UNROLL
+    for (int token = 0; token < Tokens; ++token) totals[token].add_product(sums[token], panel.scale);
   }
-}
 
-template <class Arithmetic, class Decoder>
+  template <int... Sizes>
+  static constexpr auto passes_of(std::integer_sequence<int, Sizes...> /*sizes*/) {
+    return std::array{pass_of<Sizes + 1>...};
+  }
+};
+
+template <class Engine, class Decoder>
 HWY_INLINE void multiply_by_panels(const GroupProduct& product, Decoder& decoder) {
+  constexpr int kSteps = Decoder::kScaling == Scaling::kInSums ? 2 : Engine::kPanelSteps;
   const int tiles = ceil_div(product.rows(), kTileRows);
   const int count = product.tokens.count;
-  const auto totals = std::make_unique_for_overwrite<PerRow[]>(tiles * count);
-  std::memset(static_cast<void*>(totals.get()), 0, tiles * count * sizeof(PerRow));
-  Panel<Arithmetic> panel;
-  for (int step = 0, steps = product.steps(); step < steps; step += 2) {
+  auto totals = Matrix<PerRow>::zeros(tiles, count);
+  const Engine engine;
+  Panel<Engine> panel;
+  for (int first = 0, steps = product.steps(); first < steps; first += kSteps) {
     for (int tile = 0; tile < tiles; ++tile) {
       panel.depth = 0;
-      for (int i = step; i < lesser(step + 2, steps); ++i) {
-        decoder.load(tile, i);
+      for (int step = first; step < lesser(first + kSteps, steps); ++step) {
+        decoder.load(tile, step);
         write_step(decoder, panel);
       }
-      multiply_panel_in_passes(panel, product.tokens.block(step / 2), count, &totals[tile * count],
-                               std::make_integer_sequence<int, kMostTokens>());
+      engine.multiply(panel, {product.tokens.block(first / 2), product.tokens.block_pitch, count}, totals[tile]);
     }
   }
-  for (int tile = 0; tile < tiles; ++tile) {
-    for (int token = 0; token < count; ++token) store_sums(product, token, tile, totals[tile * count + token]);
+  for (int token = 0; token < count; ++token) {
+    for (int tile = 0; tile < tiles; ++tile) store_sums(product, token, tile, totals[tile][token]);
   }
 }
 
-template <class Arithmetic, class Decoder>
+template <class Engine, class Decoder>
 bool multiply_group(const GroupProduct& product) {
   Decoder decoder(product);
   if (!decoder.is_ordinary()) return false;
   const int few = product.batch_invariant ? 0 : product.tokens.count;
   if (few == 1) {
-    multiply_directly<Arithmetic, 1>(product, decoder);
+    multiply_directly<Engine, 1>(product, decoder);
   } else if (few == 2) {
-    multiply_directly<Arithmetic, 2>(product, decoder);
+    multiply_directly<Engine, 2>(product, decoder);
   } else {
-    multiply_by_panels<Arithmetic>(product, decoder);
+    multiply_by_panels<Engine>(product, decoder);
   }
   return decoder.is_ordinary();
 }

@@ -38,7 +38,7 @@ std::vector<RowRange> ranges_of_groups(const std::vector<uint8_t>& chosen, int r
 VectorProduct::VectorProduct(const GemmProblem& problem, int most_rows)
     : problem_(problem),
       kernel_(vector_kernel_for(problem)),
-      blocks_(ceil_div(problem.k(), kBlockColumns), most_rows * block_words()),
+      blocks_(ceil_div(problem.k(), kBlockColumns), (most_rows + TokenBlocks::kOverrun) * block_words()),
       outliers_(most_rows) {}
 
 void VectorProduct::load(const OperandMatrix& a, RowRange rows) {
