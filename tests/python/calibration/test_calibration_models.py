@@ -257,6 +257,27 @@ def test_a_model_on_the_cpu_visits_the_gpu_a_block_at_a_time():
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"cpu"}
 
 
+def test_an_fp8_checkpoint_is_calibrated_as_its_values_are(text, tmp_path):
+    assert command(saved("mixtral", tmp_path / "dense"), tmp_path / "fp8", "--format", "fp8_row") == 0
+    assert command(tmp_path / "fp8", tmp_path / "out", "--calibrate", text) == 0
+    assert command(tmp_path / "fp8", tmp_path / "plain") == 0
+    fp8, plain, out = (ft.from_pretrained(tmp_path / each, device="cpu") for each in ("fp8", "plain", "out"))
+    assert divergence(out, fp8, held_out(fp8, text)) < 0.85 * divergence(plain, fp8, held_out(fp8, text))
+
+
+def test_the_command_holds_one_block_in_memory(text, tmp_path, monkeypatch):
+    held, score = set(), run._Run._score
+
+    def counting(self, block, layers):
+        weights = (layer.module.weight for layer in self._job.layers)
+        held.add(sum(each.untyped_storage().nbytes() >= each.nbytes for each in weights))
+        score(self, block, layers)
+
+    monkeypatch.setattr(run._Run, "_score", counting)
+    assert command(saved("llama", tmp_path / "dense"), tmp_path / "out", "--calibrate", text) == 0
+    assert held == {0, 7}
+
+
 def test_the_commands_errors_come_before_any_work(text, tmp_path, capsys):
     llama, whisper = saved("llama", tmp_path / "llama"), saved("whisper", tmp_path / "whisper")
     (llama / "model.safetensors").unlink()

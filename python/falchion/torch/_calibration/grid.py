@@ -1,6 +1,6 @@
 """The values that a format can hold: its elements, and the scales that are worth trying for a block."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +13,8 @@ from falchion._ops.tensors import DType, Tensor
 _FACTORS = 1.0, 1.05, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 0.7, 0.64, 0.57, 0.5
 _EXPONENT_BITS = 0x7F800000
 _SEARCHED_AT_ONCE = 1 << 25
+
+_finfo: Any = ml_dtypes.finfo  # which has no annotations
 
 
 class Scales(NamedTuple):
@@ -34,10 +36,10 @@ class Grid:
             self._top = (2**self._bits - 1) / 2
         else:
             name = info.element_type.removesuffix("_x2")
-            self._element, self._magnitudes = ml_dtypes.finfo(name), _magnitudes(name, device)
+            self._element, self._magnitudes = _finfo(name), _magnitudes(name, device)
             self._top, self._factors = float(self._element.max), self._factors.reciprocal()
         if scale_dtype.itemsize == 1:
-            byte = ml_dtypes.finfo(info.scale_type)
+            byte = _finfo(info.scale_type)
             scales = _magnitudes(info.scale_type, device)
             self._byte_scales = scales[scales >= max(float(byte.smallest_normal), 2.0**-126)]
             # Upwards for almost an octave, after which the same values come again. Downwards it clips.
@@ -97,5 +99,5 @@ def _at(tensor: Tensor | None, index: slice) -> Tensor | None:
 
 def _magnitudes(dtype: str, device: torch.device) -> Tensor:
     """The finite numbers of a narrow type that are not negative, each at the index that is its code."""
-    numbers = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    numbers = np.arange(2 ** _finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
     return torch.from_numpy(numbers[np.isfinite(numbers) & ~np.signbit(numbers)]).to(device)
