@@ -14,6 +14,9 @@ from falchion._ops.tensors import Tensor
 from falchion.checkpoints._integers import encode
 from falchion.checkpoints._schemes import COMPRESSED, GPT_OSS, LARGEST_DIVISOR, OWN_KEY, PACK_QUANTIZED
 
+HEAD = "lm_head"
+"""Recipes and servers name it whatever the model, even where it is tied and has no tensor."""
+
 # transformers checks that this is a number, and shows it if it is not. Servers do not read it.
 _REFUSAL_KEY = "global_compression_ratio"
 
@@ -54,6 +57,10 @@ class Written:
     @property
     def scheme(self) -> Scheme | None:
         return Scheme(self.format, self.zero_points, self.reordered) if self.format else None
+
+    @property
+    def is_head(self) -> bool:
+        return any(name.rpartition(".")[2] == HEAD for name in self.names)
 
     @property
     def is_experts(self) -> bool:
@@ -111,6 +118,8 @@ class Encoder:
             return {"quant_method": "mxfp4", "modules_to_not_convert": ignore}
         main, *others = self._schemes
         groups = [_group(main, ["Linear"])]
+        for head in (each for each in self._quantized if each.scheme == main and each.is_head):
+            groups[0]["targets"] += [*head.names, rf"re:.*\.{HEAD}$"]  # vLLM's is no Linear, and may be nested
         for scheme in others:
             patterns = (pattern for layer in self._quantized if layer.scheme == scheme for pattern in layer.patterns)
             groups.append(_group(scheme, _unique(patterns)))

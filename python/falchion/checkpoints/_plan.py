@@ -5,19 +5,20 @@ import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from falchion.checkpoints._compressed import Written, block_of
+from falchion.checkpoints._compressed import HEAD, Written, block_of
 from falchion.checkpoints._files import Entry
 from falchion.checkpoints._reader import Checkpoint
 from falchion.checkpoints._rounding import Matrix
 
-HEAD = "lm_head"
-"""Recipes and servers name it whatever the model, even where it is tied and has no tensor."""
-
 # Only names tell a linear layer from an embedding or a router, so a matrix with an unknown name is left alone.
 _PROJECTION = re.compile(r"(?!.*router).*\.\d+\.(.*\.)?(\w*proj\w*|w[123qkvo]|fc[12]|dense\w*|query_key_value|qkv)")
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
+# These read the result of their siblings. The others read their parent's input, and so a server may fuse them.
+_READS_A_RESULT = re.compile(
+    r"(o|out|output|down|c|\w+_b)_proj|o|wo|w2|out|output|proj|dense|dense_4h_to_h|(fc|linear_?|linear_fc|lin)2|fc_out"
+)
 _FUSED = tuple(
-    map(re.compile, (r"[qkv]_proj", r"(gate|up)_proj", r"w[13]", r"q_a_proj|kv_a_proj_with_mqa", r"in_proj_\w+"))
+    map(re.compile, (r"[qkv]_proj|w[qkv]", r"(gate|up)_proj", r"w[13]", r"q_a_proj|kv_a_proj_with_mqa", r"in_proj_\w+"))
 )
 
 
@@ -57,10 +58,17 @@ def plan_by_names(checkpoint: Checkpoint, format: str, ignore: Sequence[str]) ->
     for layer in layers:
         plan.layers.append(Written((layer,), None if layer in plan.kept else format))
         if layer not in plan.kept:
-            plan.quantized.append(Matrix(layer, f"{layer}.weight", _fused(layer)))
+            stored = f"{layer}.weight"
+            plan.quantized.append(Matrix(layer, stored, sharing_an_input(layer, shapes[stored][1])))
     plan.layers.append(Written((HEAD,)))
     plan.kept |= {name: "a stack of experts" for name, shape in shapes.items() if "experts" in name and len(shape) == 3}
     return plan
+
+
+def sharing_an_input(layer: str, k: int) -> Hashable:
+    """The same for the linear layers of one module that read its input, which a server may fuse."""
+    parent, _, leaf = layer.rpartition(".")
+    return layer if leaf.isdigit() or _READS_A_RESULT.fullmatch(leaf) else (parent, k)
 
 
 def left_with_partners(groups: Mapping[str, Hashable], left: Collection[str]) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Which linear layers a server runs as one product. It takes one format and one NVFP4 global scale for them all."""
 
-import re
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -8,25 +7,20 @@ import torch
 from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import quantize
 from falchion._ops.tensors import Tensor
+from falchion.checkpoints._plan import sharing_an_input
 from falchion.torch._recognition import QUANTIZED, Layer, Module, is_transformers_model, recognise
 from falchion.torch._weight import WIDE, PackedTensor
 
-# These read the result of their siblings. The others read their parent's input, and so a server may fuse them.
-_READS_A_RESULT = re.compile(
-    r"(o|out|output|down|c|\w+_b)_proj|o|wo|w2|out|output|proj|dense|dense_4h_to_h|(fc|linear_?|linear_fc|lin)2|fc_out"
-)
 _HARMLESS_EXCESS = 7 / 6  # to clip 7 to 6 costs what rounding 5 does
 
 
 def fused_groups(model: Module, layers: Sequence[Layer]) -> dict[str, Hashable]:
-    """A server may fuse the linear layers of one module that read the same input."""
     kept_apart = heads(model) | {each.module for each in recognise(model, None) if each.reason not in (None, QUANTIZED)}
     groups: dict[str, Hashable] = {}
     for layer in (each for each in layers if each.kind == "linear"):
-        parent, _, leaf = layer.name.removesuffix(".base_layer").rpartition(".")  # as it is without PEFT's wrapper
-        alone = layer.module in kept_apart or leaf.isdigit() or _READS_A_RESULT.fullmatch(leaf)
-        is_transposed = any(source.transposed for source in layer.matrices.values())
-        groups[layer.name] = layer.name if alone else (parent, layer.module.weight.shape[0 if is_transposed else 1])
+        k = layer.module.weight.shape[0 if any(source.transposed for source in layer.matrices.values()) else 1]
+        name = layer.name.removesuffix(".base_layer")  # as it is without PEFT's wrapper
+        groups[layer.name] = layer.name if layer.module in kept_apart else sharing_an_input(name, k)
     return groups
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from falchion.checkpoints._compressed import Kind, Written
-from falchion.checkpoints._plan import HEAD, Plan, plan_by_names
+from falchion.checkpoints._compressed import HEAD, Kind, Written
+from falchion.checkpoints._plan import Plan, plan_by_names
 from falchion.checkpoints._reader import Checkpoint
 from falchion.torch._fusion import fused_groups
 from falchion.torch._hollow import config_of, initialized_by_name, is_known, model_classes

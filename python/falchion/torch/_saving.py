@@ -16,9 +16,8 @@ from falchion._ops.numeric import spelling_of
 from falchion._ops.packed import unpack_plain
 from falchion._ops.quantized import QuantizedTensor
 from falchion._ops.tensors import Tensor
-from falchion.checkpoints._compressed import Encoder, Kind, Written, block_of
+from falchion.checkpoints._compressed import HEAD, Encoder, Kind, Written, block_of
 from falchion.checkpoints._grids import encoder_for, fits_a_grid
-from falchion.checkpoints._plan import HEAD
 from falchion.checkpoints._schemes import METHOD
 from falchion.torch._hollow import fails_without_weights, initialized_by_name
 from falchion.torch._modules import Experts, Linear

@@ -160,6 +160,13 @@ def test_siblings_with_one_input_share_a_global_scale(run, tmp_path, out):
     assert len(set(scales.values())) == 4  # with out_proj's, gate and up's, and down_proj's
 
 
+def test_siblings_share_a_global_scale_in_a_model_that_transformers_does_not_know(run, tmp_path, out):
+    names = [f"{LAYER}attention.{each}.weight" for each in ("wq", "wk", "wv", "g_proj", "wo")]
+    run(save(tmp_path / "m", {name: seeded_weight(name, (32, 32)) for name in names}))
+    *fused, output = (quantized_in(out)[name].global_scale.item() for name in names)
+    assert len(set(fused)) == 1 and output not in fused
+
+
 def test_rounding(run, llama, out):
     assert "rounding" in run(llama, "--format", "mxfp4", "--rounding", "nearest", status=1)
     run(llama, "--format", "mxfp4", "--rounding", "even")

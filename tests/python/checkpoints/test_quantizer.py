@@ -12,6 +12,7 @@ import transformers
 from checkpoint_files import same_bytes
 from falchion.checkpoints._reader import Checkpoint
 from falchion.cli import main
+from falchion.torch._hollow import fails_without_weights
 from falchion.torch._stacking import stack_experts, unstack_experts
 from hypothesis import given
 from hypothesis import strategies as st
@@ -126,6 +127,8 @@ def test_after_quantize_transformers_reads_the_same_values(tmp_path, caplog):
     ],
 )
 def test_what_transformers_cannot_load_as_compressed_tensors(name, format, dtype, tmp_path, device):
+    if name == "t5" and not fails_without_weights():
+        pytest.skip("this release of transformers loads it as compressed-tensors")
     sizes = {} if name == "t5" else {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
     build(name, dtype, **sizes).save_pretrained(tmp_path / "dense")
     command = ["quantize", str(tmp_path / "dense"), "--format", format, "--device", device, "-o", str(tmp_path / "cli")]
@@ -173,6 +176,8 @@ def test_a_damaged_grid_is_named(tmp_path):
     ("name", "cause"), [("gpt_oss", "gpt-oss's layout"), ("mamba", "partial blocks"), ("gemma3", "load them in 4 bits")]
 )
 def test_a_few_layers_that_transformers_cannot_load_are_saved_dense(name, cause, tmp_path, caplog):
+    if name == "gemma3" and not fails_without_weights():
+        pytest.skip("this release of transformers loads SigLIP in 4 bits")
     ft.quantize_(model := build(name, torch.bfloat16), "mxfp4")
     model.save_pretrained(tmp_path)
     assert cause in caplog.text and "refuse" not in caplog.text

@@ -36,15 +36,17 @@ def test_a_released_command_has_its_options(command):
 
 
 def test_quantize_knows_projections_by_name(tmp_path):
-    alone = "wq", "wk", "wv", "wo", "w2", "fc1", "fc2", "dense_h_to_4h", "qkv", "query_key_value"
-    fused = ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")
-    names = [*alone, *sum(fused, ()), "gate", "router"]
-    weights = {f"h.0.{name}.weight": torch.full((8, 32), index + 1.0) for index, name in enumerate(names)}
+    alone = "wo", "w2", "fc1", "fc2", "dense_h_to_4h", "qkv", "query_key_value"
+    fused = ("wq", "wk", "wv"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa")
+    groups = [*zip(alone), *fused, ("gate", "router")]
+    keys = {name: f"h.{block}.{name}.weight" for block, group in enumerate(groups) for name in group}
+    names = list(keys)
+    weights = {keys[name]: torch.full((8, 32), index + 1.0) for index, name in enumerate(names)}
     assert main(["quantize", str(save(tmp_path / "model", weights)), "-o", str(tmp_path / "out")]) == 0
     written = load_file(tmp_path / "out" / "model.safetensors")
-    scales = {name: written[key].item() for name in names if (key := f"h.0.{name}.weight_global_scale") in written}
+    scales = {name: written[key].item() for name in names if (key := f"{keys[name]}_global_scale") in written}
     assert list(scales) == names[:-2]
-    assert all(scales[first] == scales[second] for first, second in fused)
+    assert all(len({scales[name] for name in group}) == 1 for group in fused)
     assert len(set(scales.values())) == len(alone) + len(fused)
 
 

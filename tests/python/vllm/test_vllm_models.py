@@ -37,7 +37,7 @@ def written(folder, kind, format, *, stored):
     for name, parameter in model.named_parameters():
         gain = 8 if "embed" in name else 2.5 if "v_proj" in name or "up_proj" in name else 1
         parameter.data.normal_("norm" in name, 0.03 * gain)
-    ft.quantize_(model, format, lambda _, name: not name.endswith(("lm_head", "gate", "router", "norm")))
+    ft.quantize_(model, format)  # the head too
     if not stored:
         for parameter in model.parameters():
             parameter.data = parameter + 0
@@ -67,7 +67,7 @@ def assert_decodes_as(model, engine):
 def test_a_model(kind, format, stored, tmp_path):
     model = written(tmp_path, kind, format, stored=stored)
     engine = engine_for(tmp_path, kind, None if stored else {"format": format})
-    assert len(engine.taken()) == (10 if kind == "llama4_text" else 13 if stored else 11)
+    assert len(engine.taken()) == {"llama4_text": (10, 11), "deepseek_v3": (11, 14)}[kind][stored]
     assert_decodes_as(model, engine)
 
 
@@ -116,7 +116,7 @@ def write_an_eagle_head(folder, model):
 
 @pytest.mark.parametrize(
     ("method", "format", "stored", "draft_layers"),
-    [("mtp", "mxfp4", False, 6), ("eagle", "nvfp4", True, 5), ("draft_model", "nvfp4", True, 8)],
+    [("mtp", "mxfp4", False, 6), ("eagle", "nvfp4", True, 5), ("draft_model", "nvfp4", True, 9)],
 )
 @forked
 def test_speculative_decoding(method, format, stored, draft_layers, tmp_path):
