@@ -69,10 +69,10 @@ class SwappedExperts(Experts):
 
 def _old_name(key: str) -> property:
     def stand_in(module: SwappedExperts) -> Tensor:
-        if key not in (module._sources or {}) or key in module._parametrized:
+        if (source := (module._sources or {}).get(key)) is None or key in module._parametrized:
             raise AttributeError(key)
         module._non_persistent_buffers_set.add(key)  # only a parameter or a buffer can be parametrized
-        module._buffers[key] = _StandIn(module, module._sources[key])
+        module._buffers[key] = _StandIn(module, source)
         return module._buffers[key]
 
     return property(stand_in)

@@ -1,6 +1,7 @@
 """Which linear layers a server runs as one product. It takes one format and one NVFP4 global scale for them all."""
 
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import torch
 
@@ -46,14 +47,14 @@ def shared_global_scales(model: Module, layers: Sequence[Layer], format: str) ->
     from_transformers = (base.__module__.startswith("transformers.") for m in model.modules() for base in type(m).mro())
     if not (FORMATS[format].has_global_scale and any(from_transformers)):
         return {}
-    scales = {}
+    scales: dict[str, float] = {}
     for group in partners(model, layers):
         weights = [layer.module.weight for layer in group]
         dense = [each for each in weights if type(each) is torch.nn.Parameter and each.numel() and not each.is_meta]
         if not (dense and any(layer.reason is None for layer in group)):
             continue
         largest = torch.full((1, 1), max(map(_largest, dense)), dtype=torch.float32, device="cpu")
-        needed = float(quantize(largest.expand(1, FORMATS[format].block), format).global_scale)
+        needed = float(cast(Tensor, quantize(largest.expand(1, FORMATS[format].block), format).global_scale))
         in_use = (scale for each in weights for scale in global_scales(each) if needed <= scale * _HARMLESS_EXCESS)
         scales |= dict.fromkeys((layer.name for layer in group), next(in_use, needed))
     return scales
