@@ -65,7 +65,7 @@ class Job {
         if (!failed_.test_and_set()) failure_ = std::current_exception();
       }
     }
-    if (ran > 0 && (unfinished_ -= ran) == 0) finished_.raise_to(1);
+    if (ran > 0 && unfinished_.fetch_sub(ran) == ran) finished_.raise_to(1);
     return ran;
   }
 
@@ -155,9 +155,7 @@ class Crowding {
   Clock::time_point until_;
 };
 
-thread_local Crowding crowding;
-
-void run_with_openmp(Job& job, int threads) {
+void run_with_openmp(Job& job, int threads, Crowding& crowding) {
   const auto start = Clock::now();
   Clock::duration worked{};
   int64_t ran = 0;
@@ -189,12 +187,13 @@ void run_tasks(int64_t count, const std::function<void(int64_t)>& task) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
   }
+  thread_local Crowding crowding;
   const auto job = std::make_shared<Job>(count, task);
   // In a forked child libgomp would wait for its pool, whose threads stayed in the parent.
   if (is_forked() || crowding.is_crowded()) {
     run_with_helpers(job, int(lesser(count, threads)));
   } else {
-    run_with_openmp(*job, threads);
+    run_with_openmp(*job, threads, crowding);
   }
   job->finish();
 }
