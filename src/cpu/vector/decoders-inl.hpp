@@ -37,7 +37,7 @@ HWY_NOINLINE void load_nibbles(const uint8_t* codes, int tile, StepCodes& out) {
   prefetch_after(first, kLanes * kPairBytes);
   for (int quarter = 0; quarter < 4; ++quarter) {
     Bytes bytes[4];
-    transpose<&kByColumns>(first + quarter * sizeof(Words4), kPairBytes, bytes);
+    transpose(first + quarter * sizeof(Words4), kPairBytes, bytes, &kByColumns);
     FALCHION_UNROLL
     for (int slice = 0; slice < kStepSlices; slice += 2) {
       Bytes places[4];
@@ -183,7 +183,7 @@ class RowMajorFp8Decoder {
     Bytes largest = largest_code_;
     for (int i = 0; i < 2 * kStepSlices; ++i) {
       Bytes quarters[4];
-      transpose<&kFourApart>(copy[i % 2] + i / 2 * 16, 2 * kStepColumns, quarters);
+      transpose(&copy[i % 2][i / 2 * 16], 2 * kStepColumns, quarters, &kFourApart);
       FALCHION_UNROLL
       for (int quarter = 0; quarter < 4; ++quarter) {
         codes_[i / 2][quarter][i % 2] = quarters[quarter];

@@ -74,16 +74,15 @@ HWY_INLINE hn::Vec<D> gather_blocks(D d, const uint8_t* first, int stride) {
   }
 }
 
-/// Gives each lane the 16 bytes at `first + lane * stride`, as eight units of two bytes, after `Order` if there is one.
+/// Gives each lane the 16 bytes at `first + lane * stride`, as eight units of two bytes, after `order` if there is one.
 /// In each 128-bit block, `out[i]` has its four lanes' unit 2i, then their unit 2i + 1. Widening its lower or upper
 /// half therefore puts a unit in its own lane.
-template <const ByteTable* Order = nullptr>
-HWY_INLINE void transpose(const uint8_t* first, int stride, Bytes (&out)[4]) {
+HWY_INLINE void transpose(const uint8_t* first, int stride, Bytes (&out)[4], const ByteTable* order = nullptr) {
   hn::Vec<decltype(kHalves)> in[4];
   FALCHION_UNROLL
   for (int i = 0; i < 4; ++i) {
     Bytes bytes = gather_blocks(kBytes, first + i * stride, 4 * stride);
-    if constexpr (Order != nullptr) bytes = hn::TableLookupBytes(bytes, load_table(*Order));
+    if (order != nullptr) bytes = hn::TableLookupBytes(bytes, load_table(*order));
     in[i] = hn::BitCast(kHalves, bytes);
   }
   const Words early[2] = {as_words(hn::InterleaveLower(kHalves, in[0], in[1])),
