@@ -32,7 +32,7 @@ class SwappedExperts(Experts):
 
     def __delattr__(self, name: str) -> None:
         """A parametrization takes its tensor out of the module, and `register_buffer` is how it gives it back."""
-        if isinstance(self._buffers.get(name), _StandIn):
+        if name in self._buffers and name in (self._sources or {}):
             self._parametrized |= {name}
         super().__delattr__(name)
 
@@ -40,18 +40,6 @@ class SwappedExperts(Experts):
         self._parametrized -= {name}
         if not isinstance(tensor, _StandIn):
             super().register_buffer(name, tensor, persistent)
-
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        self._drop_stand_ins()
-        return super()._apply(fn, recurse)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._drop_stand_ins()
-        return super().__getstate__()  # type: ignore[no-any-return]
-
-    def _drop_stand_ins(self) -> None:
-        for key, _ in self._matrices():
-            self._buffers.pop(key, None)
 
     def _matrices(self) -> Iterator[tuple[str, Source]]:
         return ((key, source) for key, source in (self._sources or {}).items() if not source.is_bias)
@@ -71,9 +59,8 @@ def _old_name(key: str) -> property:
     def stand_in(module: SwappedExperts) -> Tensor:
         if (source := (module._sources or {}).get(key)) is None or key in module._parametrized:
             raise AttributeError(key)
-        module._non_persistent_buffers_set.add(key)  # only a parameter or a buffer can be parametrized
-        module._buffers[key] = _StandIn(module, source)
-        return module._buffers[key]
+        module._buffers[key] = None  # only a parameter or a buffer can be parametrized, and this one is never listed
+        return _StandIn(module, source)
 
     return property(stand_in)
 

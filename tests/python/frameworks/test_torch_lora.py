@@ -123,6 +123,7 @@ def test_adapters_of_experts_pass_between_dense_and_quantized_models(name, order
     merged = copy.deepcopy(model).merge_and_unload(safe_merge=name == "gpt_oss")
     assert error(output(merged, name), expected) < 1e-4
     assert merged.state_dict().keys() == build(name).state_dict().keys()
+    assert dict(merged.named_buffers()).keys() == dict(build(name).named_buffers()).keys()
 
 
 def test_quantizing_leaves_adapters_dense_and_trainable():
