@@ -23,12 +23,12 @@ def obstacles(
     is_gpt_oss = model_type == "gpt_oss" and {layer.format for layer in layers.values() if layer.is_experts} == {
         "mxfp4"
     }
+    if is_gpt_oss:  # however large the rest is, since no other runtime reads another layout
+        return {name: GPT_OSS_ATTENTION for name in sizes if layers[name].kind is Kind.LINEAR}
     causes = {}
     for name, layer in ((name, layers[name]) for name in sizes):
         if not layer.whole_blocks:
             causes[name] = "other runtimes have no partial blocks"
-        elif is_gpt_oss and layer.kind is Kind.LINEAR:
-            causes[name] = GPT_OSS_ATTENTION
         elif layer.needs_its_weight and is_packed(str(layer.format)):
             causes[name] = "this release of transformers cannot load them in 4 bits"
     empty = {name: "they are empty" for name, size in sizes.items() if not size}
