@@ -11,7 +11,7 @@ set(highway "${falchion_highway_SOURCE_DIR}")
 # plain loops.
 set(highway_options
     "-isystem${highway}" -Dhwy=falchion_hwy -DHWY_STATIC_DEFINE -DHWY_BASELINE_TARGETS=HWY_BASELINE_SCALAR
-    "-DHWY_DISABLED_TARGETS=~(HWY_AVX2|HWY_AVX3|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_BASELINE_SCALAR)")
+    "-DHWY_DISABLED_TARGETS=~(HWY_AVX2|HWY_AVX3|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_NEON_WITHOUT_AES|HWY_BASELINE_SCALAR)")
 
 set(highway_sources "${highway}/hwy/abort.cc" "${highway}/hwy/targets.cc")
 target_sources(falchion PRIVATE ${highway_sources})

@@ -86,12 +86,9 @@ HWY_INLINE TwoPairs<BFloatPair> decode_fp8(Bytes codes) {
   const Bytes low = move_bits<0, 8 - kLowBits>(codes, uint8_t(0xFF << (8 - kLowBits)));
   Bytes high = look_up(kHigh, move_bits<4, 0>(codes, 15));
   if constexpr (kLowBits == 3) high = high | move_bits<3, 0>(codes, 1);
-  const Bytes small = magnitudes + hn::Set(kBytes, 0x70);  // from 16 up the top bit is set, and a lookup gives 0
-#if HWY_ARCH_X86
-  const Bytes index = small;
-#else
-  const Bytes index = small & hn::Set(kBytes, 0x8F);
-#endif
+  // From 16 up the top bit is set, and a lookup gives 0.
+  Bytes index = magnitudes + hn::Set(kBytes, 0x70);
+  if (!HWY_ARCH_X86) index = move_bits<0, 0>(index, 0x8F);  // x86 ignores the bits between
   return join_bytes(low ^ hn::TableLookupBytesOr0(load_table(kLowError), index),
                     high ^ hn::TableLookupBytesOr0(load_table(kHighError), index));
 }

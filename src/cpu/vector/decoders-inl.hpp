@@ -5,7 +5,8 @@
 //     scale(slice, side)             what those are still to be multiplied by
 //     is_ordinary()                  false if the group must go to the plain loops. It may learn that as it decodes
 //
-// The two halves are compiled apart and meet in the L1 cache: together they would not fit AVX2's registers.
+// load() and the loop round decode() are compiled apart, and meet in the L1 cache: together they would not fit AVX2's
+// registers.
 
 /// How a decoder's pairs come by their scales.
 enum class Scaling : uint8_t {
@@ -105,8 +106,7 @@ class ByteScaledDecoder {
     }
   }
 
-  /// The scale's bits go where FP32 has them. An E8M0 of 0 so becomes 0, but in an ordinary group its block is all
-  /// zeros.
+  /// The scale's bits go where FP32 has them. That makes 0 of the least E8M0, which here only zeros may have.
   [[nodiscard]] HWY_INLINE Floats scale(int slice, int side) const {
     constexpr int kPlace = Traits::kMx ? 23 : 23 - Float8E4M3FN::kMantissaBits;
     const int block = slice * 16 / Traits::kBlock;
@@ -174,8 +174,9 @@ class RowMajorFp8Decoder {
       for (int i = 0; i < kTileRows; ++i) {
         const uint8_t* const codes = rows[i].codes + first;
         __builtin_prefetch(codes + kPrefetchBytes, 0, 2);
-        for (int j = 0; j < kStepColumns; j += sizeof(Bytes))
+        for (int j = 0; j < kStepColumns; j += sizeof(Bytes)) {
           hn::Store(hn::LoadU(kBytes, codes + j), kBytes, copy[i] + j);
+        }
       }
     }
 

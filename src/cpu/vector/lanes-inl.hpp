@@ -33,13 +33,16 @@ HWY_INLINE Floats masked(Words words, uint32_t mask) {
 struct alignas(sizeof(Floats)) PerRow {
   Floats side[2];
 
-  static HWY_INLINE PerRow all(float value) { return {{hn::Set(kFloats, value), hn::Set(kFloats, value)}}; }
-
   HWY_INLINE void add_product(const PerRow& a, const PerRow& b) {
     side[0] = hn::MulAdd(a.side[0], b.side[0], side[0]);
     side[1] = hn::MulAdd(a.side[1], b.side[1], side[1]);
   }
 };
+
+HWY_INLINE void clear(PerRow* sums, int count) {
+  FALCHION_UNROLL
+  for (int i = 0; i < count; ++i) sums[i].side[0] = sums[i].side[1] = hn::Zero(kFloats);
+}
 
 using ByteTable = std::array<uint8_t, 16>;
 

@@ -1,5 +1,5 @@
 // Tokens by one group of rows, in two ways. With very few tokens, weights are multiplied as they are decoded. With
-// more, each K block of a tile is decoded once into a panel that stays in the L1 cache, and the tokens pass over it.
+// more, a few steps of a tile are decoded once into a panel that stays in the L1 cache, and the tokens pass over it.
 
 /// Of a slice of 16 columns, and of a K block.
 template <class Arithmetic>
@@ -19,7 +19,9 @@ HWY_NOINLINE void multiply_step(const Decoder& decoder, const Word* tokens, PerR
   constexpr int kChains = Tokens == 1 ? 2 : 1;  // four sums in all hide the latency of adding to one
   FALCHION_UNROLL
   for (int slice = 0; slice < kStepSlices; ++slice) {
-    PerRow sums[Tokens][kChains] = {};
+    PerRow sums[Tokens][kChains];
+    FALCHION_UNROLL
+    for (auto& chains : sums) clear(chains, kChains);
     FALCHION_ONCE_IN_CODE
     for (int quarter = 0; quarter < 4; ++quarter) {
       const Word* const words = tokens + slice * kSliceWords<Arithmetic> + quarter * Arithmetic::kPairWords;
@@ -58,12 +60,12 @@ HWY_INLINE void widen_step(const Word* pairs, Word (&floats)[Tokens][kBlockColum
 
 template <class Engine, int Tokens, class Decoder>
 HWY_INLINE void multiply_directly(const GroupProduct& product, Decoder& decoder) {
-  // The tokens are as the engine wants them. Its arithmetic serves here too if it is fast, and takes the pairs as they
-  // are.
+  // Tokens come as the engine wants them. BF16 arithmetic pays here only if it is fast and the decoder gives BF16.
   using Stored = Engine::Arithmetic;
   using Arithmetic = Either<Engine::kHasFastVectors && Decoder::kScaling != Scaling::kAlready, Stored, Fp32Arithmetic>;
   const int tiles = ceil_div(product.rows(), kTileRows);
-  PerRow totals[kTiles][Tokens] = {};
+  PerRow totals[kTiles][Tokens];
+  for (auto& tile : totals) clear(tile, Tokens);
   // Memory is read in the order in which it lies, with as few streams as the layout allows.
   const int steps = product.steps();
   const int stretch = Decoder::kIsRowMajor ? steps : 1;
@@ -150,8 +152,7 @@ class VectorEngine {
   template <int Tokens>
   static void pass_of(const Panel<VectorEngine>& panel, const Word* tokens, PerRow* totals) {
     PerRow sums[Tokens];
-    FALCHION_UNROLL
-    for (int token = 0; token < Tokens; ++token) sums[token] = PerRow::all(0);
+    clear(sums, Tokens);
     for (int k = 0; k < panel.depth; ++k) {
       const Words even = panel.words[k][0];
       const Words odd = panel.words[k][1];
@@ -177,7 +178,8 @@ HWY_INLINE void multiply_by_panels(const GroupProduct& product, Decoder& decoder
   constexpr int kSteps = Decoder::kScaling == Scaling::kInSums ? 2 : Engine::kPanelSteps;
   const int tiles = ceil_div(product.rows(), kTileRows);
   const int count = product.tokens.count;
-  auto totals = Matrix<PerRow>::zeros(tiles, count);
+  Matrix<PerRow> totals(tiles, count);
+  clear(totals[0], tiles * count);
   const Engine engine;
   Panel<Engine> panel;
   for (int first = 0, steps = product.steps(); first < steps; first += kSteps) {
