@@ -17,7 +17,8 @@ const Family<QuantizeProblem>& quantize_family();
 std::vector<const Family<GemmProblem>*> gemm_families();
 const Family<GemmProblem>& hopper_gemm_family();
 const Family<GemmProblem>& portable_gemm_family();
-/// The same families, which first gather the tokens if a weight has an order of columns. They are never freed.
+/// The same families, which first gather the tokens if a weight has an order of columns. It is for start-up, on one
+/// thread.
 std::vector<const Family<GemmProblem>*> with_column_order(std::vector<const Family<GemmProblem>*> families);
 
 /// For the weight's gradient. Without that no workspace is needed.

@@ -1,6 +1,7 @@
 // Act-order on a GPU. It wraps every family of GEMM, so that none of them needs to know of it.
 #include "core/column_order.hpp"
 
+#include <deque>
 #include <memory>
 
 #include "cuda/ops/literal.hpp"
@@ -97,7 +98,8 @@ class WithColumnOrder final : public Family<GemmProblem> {
 }  // namespace
 
 std::vector<const Family<GemmProblem>*> with_column_order(std::vector<const Family<GemmProblem>*> families) {
-  for (const Family<GemmProblem>*& family : families) family = new WithColumnOrder(*family);
+  static std::deque<WithColumnOrder> wrappers;
+  for (const Family<GemmProblem>*& family : families) family = &wrappers.emplace_back(*family);
   return families;
 }
 
