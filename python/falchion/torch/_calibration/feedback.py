@@ -7,6 +7,7 @@ contiguous.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from falchion._ops.formats import FORMATS
 from falchion._ops.quantized import QuantizedTensor, dequantize
 from falchion._ops.tensors import DType, Tensor
 from falchion.torch._calibration.grid import Grid, Scales
+from falchion.torch._calibration.replay import replayed
 
 UNSEEN, FEW_TOKENS, SINGULAR, NOT_FINITE = (
     "no token reached it",
@@ -138,15 +140,17 @@ def _round(
     """The elements, and each block's scales."""
     _, hessians, lower, pivots = factors
     elements, errors, scales = torch.empty_like(weights), torch.empty_like(weights), []
+    in_turn = replayed(partial(_in_turn, grid))
 
     def sweep(start: int, own: Scales, couplings: Tensor, is_first: bool) -> None:
         """Each column goes where the errors of the others pull it. Those outside a step come in one product."""
         for first in range(start, start + block, _WIDEST_STEP):
             step = slice(first, min(first + _WIDEST_STEP, start + block))
             others = slice(first if is_first else None)
-            origin = weights[:, step] / own.value if is_first else elements[:, step].clone()
+            origin = weights[:, step] / own.value if is_first else elements[:, step]
             targets = (couplings[:, step, others] @ errors[:, others]).div_(own.value).add_(origin)
-            _sweep(elements[:, step], origin, targets, couplings[:, step, step], grid, own.zero_point)
+            zero_point = () if own.zero_point is None else (own.zero_point,)
+            elements[:, step] = in_turn(origin, targets, couplings[:, step, step], *zero_point)
             torch.addcmul(weights[:, step], elements[:, step], own.value, value=-1, out=errors[:, step])
 
     starts = range(0, weights.shape[1], block)
@@ -169,7 +173,7 @@ def _round(
     return elements, scales
 
 
-def _sweep(out: Tensor, origin: Tensor, targets: Tensor, couplings: Tensor, grid: Grid, zero: Tensor | None) -> None:
+def _in_turn(grid: Grid, origin: Tensor, targets: Tensor, couplings: Tensor, zero: Tensor | None = None) -> Tensor:
     """Rounds each target in turn, after moving it by how far the columns before it have ended from their origin."""
     moves = torch.empty_like(targets)
     columns = zip(*(each.split(1, 1) for each in (origin, targets, couplings, moves)), strict=True)
@@ -177,7 +181,7 @@ def _sweep(out: Tensor, origin: Tensor, targets: Tensor, couplings: Tensor, grid
     for j, (start, target, coupling, move) in enumerate(columns):
         elements.append(grid.nearest(torch.baddbmm(target, coupling[..., :j], moves[:, :j]) if j else target, zero))
         torch.sub(start, elements[-1], out=move)
-    out.copy_(torch.cat(elements, 1))
+    return torch.cat(elements, 1)
 
 
 def _rows(matrices: Tensor, order: Tensor) -> Tensor:
