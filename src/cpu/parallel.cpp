@@ -54,16 +54,16 @@ class Job {
  public:
   Job(int64_t count, const std::function<void(int64_t)>& task) : task_(task), count_(count), unfinished_(count) {}
 
-  /// Returns how many tasks this thread ran.
-  int64_t work() {
+  /// Takes one of `shares` of the remaining tasks at a time, or a single task. Neighbouring tasks read neighbouring
+  /// memory, and the last to be taken are short. Returns how many this thread ran.
+  int64_t work(int64_t shares = INT64_MAX) {
     const DefaultFloatMode mode;
     int64_t ran = 0;
-    for (int64_t i = next_++; i < count_; i = next_++, ++ran) {
-      try {
-        task_(i);
-      } catch (...) {  // an exception may not leave an OpenMP region, or a thread
-        if (!failed_.test_and_set()) failure_ = std::current_exception();
-      }
+    for (int64_t first = next_; first < count_;) {
+      const int64_t end = first + greater((count_ - first) / shares, 1);
+      if (!next_.compare_exchange_weak(first, end)) continue;
+      ran += end - first;
+      for (; first < end; ++first) run(first);
     }
     if (ran > 0 && unfinished_.fetch_sub(ran) == ran) finished_.raise_to(1);
     return ran;
@@ -77,6 +77,14 @@ class Job {
   }
 
  private:
+  void run(int64_t index) {
+    try {
+      task_(index);
+    } catch (...) {  // an exception may not leave an OpenMP region, or a thread
+      if (!failed_.test_and_set()) failure_ = std::current_exception();
+    }
+  }
+
   const std::function<void(int64_t)>& task_;
   int64_t count_;
   std::atomic<int64_t> next_ = 0;
@@ -156,16 +164,17 @@ class Crowding {
 };
 
 void run_with_openmp(Job& job, int threads, Crowding& crowding) {
+  const int shares = 2 * threads;
   const auto start = Clock::now();
   Clock::duration worked{};
   int64_t ran = 0;
 #pragma omp parallel num_threads(threads)
   if (omp_get_thread_num() == 0) {
     const auto begun = Clock::now();
-    ran = job.work();
+    ran = job.work(shares);
     worked = Clock::now() - begun;
   } else {
-    job.work();
+    job.work(shares);
   }
   // Waiting for as long as a task takes is no sign of anything.
   crowding.record(worked, Clock::now() - start - worked - worked / greater(ran, 1));

@@ -85,10 +85,10 @@ TEST_F(Process, AForkedChildComputesAsItsParentDid) {
 /// Whether tasks run once each, on as many threads as OpenMP is set to, and a failure comes out after the others.
 bool tasks_run_side_by_side() {
   std::latch all_threads(3);
+  detail::cpu::run_tasks(3, [&](int64_t /*task*/) { all_threads.arrive_and_wait(); });
   std::vector<std::atomic<int>> runs(100);
   try {
     detail::cpu::run_tasks(std::ssize(runs), [&](int64_t i) {
-      if (i < 3) all_threads.arrive_and_wait();
       ++runs[i];
       if (i == 50) throw std::length_error("a task failed");
     });

@@ -37,13 +37,13 @@ class AmxEngine {
   FALCHION_AMX HWY_NOINLINE void multiply(const Panel<AmxEngine>& panel, TokenBlocks tokens, PerRow* totals) const {
     std::atomic_signal_fence(std::memory_order_seq_cst);  // GCC does not know that a tile's load reads memory
     // A pass's sums are added in once the next pass is under way, so that neither unit waits for the other.
-    PerRow sums[2 * kTileTokens];
+    PerRow sums[kPassTokens];
     int waiting = 0;
     const auto add_waiting = [&](int end) HWY_ATTR {
       for (int i = 0; i < waiting; ++i) totals[end - waiting + i].add_product(sums[i], panel.scale);
     };
     for (int first = 0; first < tokens.count; first += waiting) {
-      const int size = lesser(tokens.count - first, 2 * kTileTokens);
+      const int size = lesser(tokens.count - first, kPassTokens);
       start_pass(panel, tokens, first, size > kTileTokens);
       add_waiting(first);
       _tile_stored(0, &sums[0].side[0], sizeof(PerRow));
@@ -59,6 +59,7 @@ class AmxEngine {
 
  private:
   static constexpr int kTileTokens = 16;
+  static constexpr int kPassTokens = 2 * kTileTokens;
   static constexpr int kTileWords = 16;
   static_assert(kTileTokens - 1 <= TokenBlocks::kOverrun);
 
@@ -71,7 +72,17 @@ class AmxEngine {
     _tile_zero(2);
     _tile_zero(3);
     for (int k = 0; k < panel.depth; k += kTileWords) {
-      const Word* const words = tokens.block(k / kWords) + first * kWords + k % kWords;
+      const int block = k / kWords;
+      const Word* const words = tokens.block(block) + first * kWords + k % kWords;
+      if (two_tiles) {
+        // The tokens lie in the L2 cache, and a tile cannot load while it is in use. So the next block's, or the next
+        // pass's, are fetched meanwhile.
+        const bool is_last = (block + 1) * kWords >= panel.depth;
+        const Word* const next =
+            is_last ? tokens.block(0) + (first + kPassTokens) * kWords : tokens.block(block + 1) + first * kWords;
+        FALCHION_UNROLL
+        for (int i = 0; i < kPassTokens; ++i) hwy::Prefetch(next + k % kWords * kPassTokens + i * kTileWords);
+      }
       _tile_loadd(4, words, kWords * sizeof(Word));
       _tile_loadd(6, &panel.words[k][0], sizeof(panel.words[k]));
       _tile_dpbf16ps(0, 4, 6);
