@@ -7,6 +7,7 @@
 
 #include "common/params/norm.hpp"
 #include "quantize/encode.cuh"
+#include "staged_row.cuh"
 
 namespace falchion::detail::norm {
 
@@ -29,6 +30,8 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
   using Weight = TypeOf<C.types.weight>;
   static constexpr Spread kSpread = C.spread;
   static constexpr Walk kWalk = kSpread.walk();
+  using Staged = StagedRow<T, kSpread>;
+  constexpr bool kStaged = is_staged(kSpread) && !C.adds && !C.quantizes;
   // Weights are asked for a few chunks before their turn, the first of them with the row. More would cost registers.
   constexpr bool kRoomy = kWalk.chunks <= 4 && kWalk.access == RowAccess::kAligned;
   constexpr int kAhead = C.types.has_weight ? lesser(kWalk.chunks, kRoomy ? 4 : 2) : 0;
@@ -48,9 +51,13 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
   auto weights = weight.template request<0>();
   float squares = 0;
   team.sweep(params.x.width, [&](int64_t column) {
-    const auto xs = x.at(column).request();
+    const auto xs = x.at(column).template request<kStaged ? 0 : kWalk.chunks>();
     const auto residuals = residual.at(column).template request<C.adds ? kWalk.chunks : 0>();
     if constexpr (!kSpread.streaming) weights = weight.template request<kAhead>();
+    if constexpr (kStaged) {
+      Staged(params.x, place.row + Staged::kRowsAhead).prefetch();
+      Staged(params.x, place.row).load_all(held);
+    }
     FALCHION_UNROLL
     for (int i = 0; i < kWalk.chunks; ++i) {
       if constexpr (C.adds) {
@@ -58,7 +65,7 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
         const auto b = residuals.take(i);
         held[i] = Chunk<Total, kWalk.length>::from([&](int e) { return a[e] + b[e]; });
         total.at(column).store(i, held[i]);
-      } else {
+      } else if constexpr (!kStaged) {
         held[i] = xs.take(i);
       }
       squares += sum_of_squares(held[i]);
@@ -88,6 +95,11 @@ FALCHION_DEVICE void rms_norm(const NormParams& params) {
     quantize::store_row<C.format, T>(team, params.quantized, params.rounding, place, [&](int64_t column, auto& values) {
       normalise(column, [&](int i, const auto& chunk) { values[i] = chunk; });
     });
+  } else if constexpr (kStaged) {
+    const Staged staged(params.out, place.row);
+    __syncwarp();  // a team of one warp agrees with no barrier
+    normalise(0, [&](int i, const auto& chunk) { staged.put(i, chunk); });
+    staged.store_all();
   } else {
     team.sweep(params.x.width, [&](int64_t column) {
       normalise(column, [&](int i, const auto& chunk) { out.at(column).store(i, chunk); });

@@ -27,7 +27,9 @@ Spread spread_of(int64_t width, DType dtype, RowAccess access, const Machine& ma
   Spread spread{.access = access, .length = chunk_length(dtype)};
   const auto chunks = uint64_t(ceil_div(greater(width, 1), spread.length));
   const auto cta_chunks = uint64_t(kUsualThreads) * limits.most_chunks;
-  const uint64_t ctas = std::bit_ceil(ceil_div(chunks, cta_chunks));
+  uint64_t ctas = std::bit_ceil(ceil_div(chunks, cta_chunks));
+  // Clusters of more than two leave SMs idle. Twice the threads fill an SM as well as two CTAs, if nearly all are used.
+  if (limits.persistent && ctas > 2 && 8 * chunks >= 7 * ctas * cta_chunks) ctas /= 2;
   spread.cluster = ctas == 1 ? 1 : int(lesser(ctas, machine.largest_cluster()));
   const uint64_t per_cta = ceil_div(chunks, spread.cluster);
   const uint64_t threads =

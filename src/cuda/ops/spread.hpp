@@ -28,6 +28,7 @@ struct SpreadLimits {
   int usual_chunks;
   int most_chunks;
   int smallest_cta;
+  bool persistent = false;  ///< its CTAs stay, so all clusters must find room at once
 };
 
 inline constexpr SpreadLimits kForwardLimits{.usual_chunks = 4, .most_chunks = 8, .smallest_cta = 128};

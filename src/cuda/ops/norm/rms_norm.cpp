@@ -32,10 +32,17 @@ KernelSource forward_source(const NormConfig& c) {
           .threads = c.spread.threads * c.spread.rows};
 }
 
+/// Rows of an odd width are shifted, which costs each thread so much that it pays to give it more chunks.
+Spread forward_spread(int64_t width, DType dtype, RowAccess access, const Machine& machine) {
+  SpreadLimits limits = kForwardLimits;
+  if (width % chunk_length(dtype) != 0) limits.usual_chunks = 6;
+  return spread_of(width, dtype, access, machine, limits);
+}
+
 NormConfig config_for(const NormParams& p, const Machine& machine) {
   const NormTypes types = types_of(p.x, p.adds ? p.total : p.x, p.weight);
   const RowAccess access = common_access(chunk_length(types.total), p.x, p.out, p.residual, p.total, p.quantized);
-  return {types, p.adds, p.quantizes, p.quantized.format, spread_of(p.x.width, types.total, access, machine)};
+  return {types, p.adds, p.quantizes, p.quantized.format, forward_spread(p.x.width, types.total, access, machine)};
 }
 
 class RmsNorm final : public Family<NormParams> {
@@ -57,7 +64,7 @@ class RmsNorm final : public Family<NormParams> {
 };
 
 /// A column takes four times the forward pass's registers.
-constexpr SpreadLimits kBackwardLimits{.usual_chunks = 2, .most_chunks = 2, .smallest_cta = 256};
+constexpr SpreadLimits kBackwardLimits{.usual_chunks = 2, .most_chunks = 2, .smallest_cta = 256, .persistent = true};
 
 KernelSource backward_source(const NormBackwardConfig& c) {
   return {.name = concat(c.has_d_total || c.has_d_residual ? "falchion_add_" : "falchion_", "rms_norm_backward_",
@@ -137,7 +144,7 @@ std::vector<KernelSource> rms_norm_catalog(int sm) {
   std::vector<KernelSource> sources = {reduce_source(kBFloat16)};
   const auto add = [&](const NormTypes& types, bool adds, std::optional<Format> format, int64_t width,
                        RowAccess access) {
-    const Spread spread = spread_of(width, types.total, access, Machine(sm));
+    const Spread spread = forward_spread(width, types.total, access, Machine(sm));
     sources.push_back(forward_source({types, adds, format.has_value(), format.value_or(Format{}), spread}));
   };
   const auto add_backward = [&](const NormTypes& types, bool adds, int64_t width, RowAccess access) {
