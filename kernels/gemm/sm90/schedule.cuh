@@ -30,20 +30,19 @@ class Schedule {
  public:
   FALCHION_DEVICE explicit Schedule(const GemmParams& params) : params_(params) {}
 
-  /// By whole warps. Under split-K, a cluster has one tile. Otherwise CTAs are persistent, and take tiles in turn.
-  /// Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
+  /// By whole warps. Under split-K, a cluster has one tile at most. Otherwise CTAs are persistent, and take tiles in
+  /// turn. Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
   template <class Visit>
   FALCHION_DEVICE void for_each(Visit visit) const {
     if (C.in_fp8() && !C.grouped && params_.gate.flag) {
       ptx::wait_for_previous_kernel();
       if (ptx::uniform(*params_.gate.flag) != params_.gate.value) return;
     }
-    if constexpr (kSplit) {
-      visit(part());
-    } else if constexpr (C.grouped) {
+    if constexpr (C.grouped) {
       ptx::wait_for_previous_kernel();
-      GroupFinder<C.tile.tokens()> finder;
-      for (uint32_t index = blockIdx.x;; index += gridDim.x) {
+      // A few tokens among hundreds of groups would wait for little but the search.
+      GroupFinder<C.tile.tokens(), (C.tile.width > 8 ? 1 : C.widens() ? 4 : 8)> finder;
+      for (uint32_t index = kSplit ? blockIdx.x / params_.split : blockIdx.x;; index += gridDim.x) {
         const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
         if (group.index < 0) return;
         Work<C> work = tile(index - group.first_tile * params_.row_tiles,
@@ -51,8 +50,11 @@ class Schedule {
         work.tokens.row += group.first_token;
         work.weights.matrix = group.index;
         work.end_token = group.end_token;
+        if constexpr (kSplit) return visit(part_of(work));
         visit(work);
       }
+    } else if constexpr (kSplit) {
+      visit(part_of(of_batch(blockIdx.x / params_.split)));
     } else if constexpr (C.stream_k) {
       stream(visit);
     } else {
@@ -99,8 +101,7 @@ class Schedule {
     }
   }
 
-  [[nodiscard]] FALCHION_DEVICE Work<C> part() const {
-    Work<C> work = of_batch(blockIdx.x / params_.split);
+  [[nodiscard]] FALCHION_DEVICE Work<C> part_of(Work<C> work) const {
     work.first_k_block = int(uint32_t(params_.k_blocks) * rank() / params_.split);
     work.k_blocks = int(uint32_t(params_.k_blocks) * (rank() + 1) / params_.split) - work.first_k_block;
     return work;
