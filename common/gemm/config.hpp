@@ -42,7 +42,8 @@ inline constexpr int kLongSumKBlocks = 3;
 
 /// Whether gemm/decode/ has a decoder for a format in the packed layout. The portable kernel reads the others.
 FALCHION_HOST_DEVICE constexpr bool has_decoder(Format format) {
-  return has_packed_layout(format) && info_of(format).block == (info_of(format).is_mx() ? 32 : 16);
+  const FormatInfo info = info_of(format);
+  return info.is_integer() || (has_packed_layout(format) && info.block == (info.is_mx() ? 32 : 16));
 }
 
 /// An FP8 wgmma takes 32 columns, so only a power of two that covers them all can be moved into the codes.
@@ -50,13 +51,9 @@ FALCHION_HOST_DEVICE constexpr bool decodes_to_fp8(Format format) {
   return info_of(format).is_mx() && info_of(format).block == kSliceBytes;
 }
 
-/// Smaller blocks, whose scales are not powers of two, reach FP8 only if a prepass rounds each weight.
+/// Formats whose scales are not powers of two reach FP8 only if each weight is rounded.
 FALCHION_HOST_DEVICE constexpr bool rounds_to_fp8(Format format) {
   return has_decoder(format) && !info_of(format).is_mx();
-}
-
-FALCHION_HOST_DEVICE constexpr bool reaches_fp8(Format format) {
-  return decodes_to_fp8(format) || rounds_to_fp8(format);
 }
 
 /// 4-bit MX codes have room to spare in FP8, so their scales move into them with no rounding.
@@ -76,8 +73,27 @@ struct GemmSide {
   DType element;
   Format format;  ///< if packed
   StageScales scales;
+  // What an integer format leaves open.
+  DType scale = DType::kFloat32;
+  bool has_zero_points = false;
 
   bool operator==(const GemmSide&) const = default;
+
+  FALCHION_HOST_DEVICE static constexpr GemmSide packed(const PackedLayout& layout) {
+    const bool open = is_integer_format(layout.format);
+    return {Feed::kPacked,      info_of(layout.format).element,        layout.format,
+            StageScales::kNone, open ? layout.scale : DType::kFloat32, layout.has_zero_points};
+  }
+
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr IntegerUnit unit() const { return {format, scale, has_zero_points}; }
+
+  /// What 64 packed rows need for either step of a k-block, and where that begins for the second.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int step_bytes() const {
+    return is_integer_format(format) ? unit().step_bytes() : PackedLayout::unit_bytes(format);
+  }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int second_step_offset() const {
+    return is_integer_format(format) ? unit().code_bytes() : step_bytes();
+  }
 
   /// Floats in a stage, for a side of so many rows.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int scale_slots(int rows) const {
@@ -149,8 +165,25 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool has_stage_scales() const {
     return left.scales != StageScales::kNone || right.scales != StageScales::kNone;
   }
+  /// The accumulators are converted in place from one k-block's weight scales to the next one's.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool rescales() const {
+    return widens() && right.element == DType::kBFloat16 && has_stage_scales() && right.scales == StageScales::kNone;
+  }
   /// The tensor cores sum each k-block from zero, and that sum is scaled and added to the accumulators in FP32.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const { return in_fp8() || has_stage_scales(); }
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
+    return in_fp8() || (has_stage_scales() && !rescales());
+  }
+  /// Long sums this wide are promoted into BF16 numbers. That takes more instructions, which pays only where a wider
+  /// tile saves decoding.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool carries() const {
+    return long_sums && packed() && tile.width > 160;
+  }
+  /// A group's last tile is multiplied in a multiple of this. Each width is a loop of its own, and the widest tile has
+  /// the registers for only two. Long sums of packed weights have them for only one, and are bound by decoding anyway.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int width_step() const {
+    if (!grouped || tile.width < (long_sums && packed() ? 192 : 128)) return tile.width;
+    return tile.width == 256 || carries() ? 128 : 64;
+  }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
     const bool large = !long_sums && (width > 128 || width < tile.width);
@@ -172,7 +205,7 @@ struct GemmConfig {
     return tile.width * columns * bytes_of(right.element);
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int left_bytes(int columns) const {
-    return packed() ? tile.warpgroups * columns / kStepColumns * PackedLayout::unit_bytes(left.format)
+    return packed() ? tile.warpgroups * (left.step_bytes() + (columns > kStepColumns ? left.second_step_offset() : 0))
                     : tile.height() * columns * bytes_of(left.element);
   }
   /// Two lines halve the work at the barriers, where that still leaves five stages.
@@ -226,12 +259,19 @@ struct GemmConfig {
   /// The registers that hold accumulators, with those for one k-block's sums and scales if the loop promotes.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int accumulators() const {
     const int scales = right.scales == StageScales::kEach ? part_width(tile.width) / 4 : 0;
-    return (tile.width + (promotes() ? part_width(tile.width) : 0)) / 2 + scales;
+    const int second = carries() ? tile.width / 2 : promotes() ? part_width(tile.width) : 0;
+    return (tile.width + second) / 2 + scales;
+  }
+  /// What decoding needs in the loop that has fewest to spare. Only INT4 with one block in a unit fits the widest tile.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int carrying_registers() const {
+    if (info_of(left.format).elements_per_byte() == 1) return 32;
+    return is_integer_format(left.format) && left.unit().blocks() <= 1 ? 8 : 16;
   }
   /// With fewer a consumer spills.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()           ? 0
-                        : widens()                     ? (promotes() ? 56 : 48)
+                        : widens()                     ? (has_stage_scales() ? 56 : 48)
+                        : carries()                    ? carrying_registers()
                         : long_sums                    ? (is_exact_in_fp8(left.format) ? 24 : 40)
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8

@@ -1,4 +1,4 @@
-// FP32 functions that are one instruction each.
+// FP32 functions of one instruction, or a few.
 #pragma once
 
 #include "falchion/common/base.hpp"
@@ -14,6 +14,13 @@ FALCHION_DEVICE float exp2(float x) {
 FALCHION_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+/// Of normal numbers, within a unit in the last place and with no bias.
+FALCHION_DEVICE float divide(float a, float b) {
+  const float inverse = reciprocal(b);
+  const float quotient = a * inverse;
+  return fmaf(fmaf(-quotient, b, a), inverse, quotient);
 }
 
 /// Unlike fmaxf and fminf, these keep a NaN.

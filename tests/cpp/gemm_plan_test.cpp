@@ -56,7 +56,9 @@ TEST(GemmPlan, EveryPlanOfAnyShapeFitsTheMachine) {
     for (const GemmPlan& plan : plans) {
       const auto [token_tiles, row_tiles] = tile_counts(shape, plan.config.tile, plan.multicast);
       ASSERT_LE(plan.resident * (plan.config.shared_bytes(plan.stages) + 1024), kH100.shared_bytes_per_sm);
-      ASSERT_TRUE(plan.split == 1 || plan.ctas == token_tiles * row_tiles * plan.split);
+      // Split-K has a cluster for every tile that the offsets can lead to.
+      const int64_t most_token_tiles = lesser(token_tiles + shape.groups, shape.m);
+      ASSERT_TRUE(plan.split == 1 || plan.ctas == most_token_tiles * row_tiles * plan.split);
       ASSERT_TRUE(shape.groups > 0 || plan.config.stream_k ||
                   plan.ctas <= token_tiles * row_tiles * plan.split * plan.multicast);
       ASSERT_TRUE(plan.ctas > 0 && plan.ctas % plan.multicast == 0);

@@ -42,11 +42,11 @@ std::map<std::string, Sample> plans_by_name(GemmShape shape) {
   const auto tile = [](DType element, StageScales scales = kNone) {
     return GemmSide{Feed::kTile, element, {}, scales};
   };
-  const auto packed = [](Format format) { return GemmSide{Feed::kPacked, info_of(format).element, format, kNone}; };
+  const auto packed = [](Format format) { return GemmSide::packed({.format = format, .scale = kBFloat16}); };
   std::map<std::string, Sample> plans;
   for (const GemmSide x : {tile(kBFloat16), tile(kFloat8E4M3FN), tile(kFloat8E4M3FN, kEach)}) {
     for (const GemmSide w : {tile(kBFloat16), tile(kFloat8E4M3FN), tile(kFloat8E5M2), tile(kFloat8E4M3FN, kShared),
-                             packed(Format::kNvfp4), packed(Format::kMxfp4)}) {
+                             packed(Format::kNvfp4), packed(Format::kMxfp4), packed(Format::kInt4Block1x128)}) {
       shape.x = x;
       shape.w = w;
       for (const GemmPlan& plan : rank_plans(shape, kH100)) plans.try_emplace(plan.name(), Sample{shape, plan});

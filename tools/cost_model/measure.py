@@ -26,10 +26,11 @@ EXPERTS = [(32, 5760, 2880), (32, 2880, 2880), (128, 1536, 2048), (128, 2048, 76
 
 # Tokens, weights, precision, and the share of all the cases that is timed.
 OPERANDS = [
-    ("bfloat16", "nvfp4", "fp8", 1.0),
-    ("bfloat16", "fp8_row", "fp8", 0.6),
-    ("bfloat16", "mxfp4", "fp8", 0.4),
-    ("bfloat16", "fp8_128x128", "fp8", 0.25),
+    ("bfloat16", "nvfp4", "fp8", 0.8),
+    ("bfloat16", "fp8_row", "fp8", 0.5),
+    ("bfloat16", "mxfp4", "fp8", 0.6),
+    ("bfloat16", "int4_1x128", "fp8", 0.3),
+    ("bfloat16", "fp8_128x128", "fp8", 0.4),
     ("bfloat16", "bfloat16", "exact", 0.2),
     ("fp8_1x128", "fp8_128x128", "exact", 0.15),
     ("fp8_1x128", "mxfp4", "exact", 0.15),
@@ -53,7 +54,7 @@ def cases() -> list[Case]:
     for x, w, precision, share in OPERANDS:
         dense = itertools.product([1, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096], FITTED)
         found += [Case(m, n, k, 0, x, w, precision) for m, (n, k) in dense if draw.random() < share]
-        grouped = itertools.product([8, 128, 1024, 8192, 32768], EXPERTS)
+        grouped = itertools.product([8, 128, 1024, 4096, 8192, 32768], EXPERTS)
         found += [Case(m, n, k, g, x, w, precision) for m, (g, n, k) in grouped if draw.random() < share]
     for w, m, (n, k) in itertools.product(["nvfp4", "fp8_row"], [5, 20, 56, 112, 300, 800], HELD_OUT):
         found.append(Case(m, n, k, 0, "bfloat16", w, "exact" if w == "nvfp4" else "fp8", held_out=True))
@@ -63,9 +64,9 @@ def cases() -> list[Case]:
 def plausible(found: list[Plan], case: Case) -> Iterator[int]:
     """The best few for each pair of types that the tensor cores may be fed."""
     seen: collections.Counter[str] = collections.Counter()
-    most = 24 if case.held_out else 4 if case.groups or case.m > 512 else 9
+    most = 24 if case.held_out else 4 if case.m > 512 * max(case.groups, 1) else 6 if case.groups else 8
     for index, plan in enumerate(found):
-        types = re.sub(r"_\d+x\d+t?_[a-z].*", "", plan.name)
+        types = re.sub(r"_\d+x\d+t?_(direct|staged|reduce).*", "", plan.name)
         seen[types] += 1
         if seen[types] <= most and plan.predicted_microseconds < 1.4 * found[0].predicted_microseconds:
             yield index
@@ -74,7 +75,7 @@ def plausible(found: list[Plan], case: Case) -> Iterator[int]:
 def prepass_bytes(case: Case, name: str) -> tuple[int, int]:
     """What a plan's prepasses move, of the tokens and of the weights."""
     rounds_tokens = case.x == "bfloat16" and "gemm_float8" in name
-    rounds_weights = case.w.endswith("fp4") and case.w not in name
+    rounds_weights = "4" in case.w and case.w not in name
     return rounds_tokens * 3 * case.m * case.k, rounds_weights * int(1.55 * case.n * case.k)
 
 
@@ -86,11 +87,12 @@ def measure(case: Case, warm: bool) -> None:
     x, stored = normal(case.x, case.m, case.k), normal(case.w, *[case.groups] * (case.groups > 0), case.n, case.k)
     sets = 1 if warm or case.groups else input_sets(stored.nbytes, 2 if case.m > 512 else 16)
     weights = [stored.clone() if case.w == "bfloat16" else fc.pack(stored) for _ in range(sets)]
-    out, offsets = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16), None
+    out, offsets = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16), [None]
     if case.groups:
-        chosen = torch.randint(case.groups, (case.m,), generator=torch.Generator().manual_seed(0))
-        offsets = torch.bincount(chosen, minlength=case.groups).cumsum(0).int().cuda()
-    by_weight = [plans(x, w, None, out, offsets, precision=case.precision) for w in weights]
+        routings = 1 if warm or case.m > 32 else 16  # a few tokens would find their experts in the cache
+        chosen = torch.randint(case.groups, (routings, case.m), generator=torch.Generator().manual_seed(0))
+        offsets = [torch.bincount(each, minlength=case.groups).cumsum(0).int().cuda() for each in chosen]
+    by_weight = [plans(x, w, None, out, ends, precision=case.precision) for w in weights for ends in offsets]
     entrants = {by_weight[0][i].name: [each[i].run for each in by_weight] for i in plausible(by_weight[0], case)}
     if warm:
         for calls in entrants.values():

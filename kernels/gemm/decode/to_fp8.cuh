@@ -13,31 +13,37 @@
 
 namespace falchion::detail::gemm {
 
-/// A lane's part of a k-block, as an 8-bit wgmma wants it.
+/// A lane's codes of one step, as an 8-bit wgmma wants them: half of the words of each of two neighbouring lanes.
 template <Format F>
-struct Fp8KBlock {
-  static constexpr int kWords = kStepSlices / FormatTraits<F>::kPerByte;  // in one half of a lane's registers
+struct Fp8StepCodes {
+  static constexpr int kWords = kStepSlices / FormatTraits<F>::kPerByte;
 
   struct alignas(4 * kWords) Half {
     uint32_t word[kWords];
   };
 
-  Half codes[2][2];  ///< by step and by lane
+  Half first;
+  Half second;
+
+  FALCHION_DEVICE static Fp8StepCodes load(const uint8_t* codes, int lane) {
+    const auto half = [&](int i) {
+      const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
+      return *reinterpret_cast<const Half*>(codes + offset);
+    };
+    return {half(0), half(1)};
+  }
+};
+
+/// A lane's part of a k-block.
+template <Format F>
+struct Fp8KBlock {
+  Fp8StepCodes<F> codes[2];
   LaneScales<F> scales[2];
 
   FALCHION_DEVICE static Fp8KBlock load(const uint8_t* units, int lane) {
-    Fp8KBlock k_block;
-    FALCHION_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      const uint8_t* const unit = units + step * PackedLayout::unit_bytes(F);
-      FALCHION_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const int offset = LaneCodes<F>::offset((lane & ~3) + lane % 2 * 2 + i, lane % 4 / 2 * kWords);
-        k_block.codes[step][i] = *reinterpret_cast<const Half*>(unit + offset);
-      }
-      k_block.scales[step] = LaneScales<F>::load(unit, lane);
-    }
-    return k_block;
+    const uint8_t* const next = units + PackedLayout::unit_bytes(F);
+    return {{Fp8StepCodes<F>::load(units, lane), Fp8StepCodes<F>::load(next, lane)},
+            {LaneScales<F>::load(units, lane), LaneScales<F>::load(next, lane)}};
   }
 };
 
@@ -58,7 +64,7 @@ class ToFp8Source {
 
  public:
   using Element = TypeOf<to_fp8_type(F)>;
-  using KBlock = Fp8KBlock<F>;
+  using Codes = Fp8KBlock<F>;
 
   /// The widest RowSummary::exponent_range that fits. MXFP4 then loses nothing. MXFP8 fills its type already, so any
   /// shift may round its smallest codes.
@@ -74,20 +80,16 @@ class ToFp8Source {
     return kBlockwise ? 1 : power_of_two(lesser((kNibbles ? kUnitField : kTopField) - 127 - to_field_[row], 127));
   }
 
-  FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
-    return KBlock::load(reader.left(stage), reader.thread.lane);
-  }
-
-  FALCHION_DEVICE static float scale(const KBlock& k_block, int row, int slice) {
+  FALCHION_DEVICE static float scale(const Codes& k_block, int row, int slice) {
     return float(Float8E8M0FNU::from_bits(k_block.scales[slice / 2].get(row, slice % 2)));
   }
 
-  FALCHION_DEVICE void decode(const KBlock& k_block, int slice, ptx::Fragment& fragment) const {
+  FALCHION_DEVICE void decode(const Codes& k_block, int slice, ptx::Fragment& fragment) const {
     const auto& [first, second] = k_block.codes[slice / 2];
     const int block = slice % 2;
     FALCHION_UNROLL
     for (int row = 0; row < 2; ++row) {
-      const int field = k_block.scales[slice / 2].get(row, block) + to_field_[row];
+      const int field = ptx::add_byte(to_field_[row], k_block.scales[slice / 2].word[0], 2 * row + block);
       if constexpr (kNibbles) {
         const uint32_t codes = ptx::pick_bytes(first.word[block], second.word[block], row == 0 ? 0x6420 : 0x7531);
         look_up(codes,

@@ -1,20 +1,20 @@
-// The main loops in which the tensor cores accumulate over all of K. They cover the first `Width` rows on the right.
+// The main loops in which the tensor cores keep the sums. They cover the first `Width` rows on the right, and add to
+// the sums that they are given unless told to start from zero.
 #pragma once
 
-#include "gemm/decode/to_16bit.cuh"
-#include "gemm/sm90/reader.cuh"
-#include "ptx/fp8.cuh"
-#include "ptx/tma.cuh"
+#include "gemm/sm90/sources.cuh"
+#include "ptx/math.cuh"
 #include "ptx/warp_mma.cuh"
 
 namespace falchion::detail::gemm {
 
 /// Both operands come straight from shared memory.
-template <int Width, GemmConfig C, class Accumulator>
-FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int k_blocks, Accumulator (&accumulators)[C.tile.width / 2]) {
+template <int Width, GemmConfig C, class Sum, int Sums>
+FALCHION_DEVICE void accumulate(Reader<C>& reader, TileSource<C> /*source*/, int k_blocks, Sum (&sums)[Sums],
+                                bool from_zero = false) {
   using Product = ptx::Wgmma<Width, TypeOf<C.left.element>, typename Reader<C>::Right>;
   int in_flight = -1;  // the stage that the last group of wgmmas reads
-  ptx::pin(accumulators);
+  ptx::pin(sums);
   FALCHION_ROLLED
   for (int i = 0; i < k_blocks * Reader<C>::kStagesPerKBlock; ++i) {
     const int stage = reader.ring.next_to_read();
@@ -23,7 +23,7 @@ FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int k_blocks, Accumulat
     ptx::wgmma_fence();
     FALCHION_UNROLL
     for (int slice = 0; slice < Reader<C>::kSlices; ++slice) {
-      Product::start(accumulators, left.slice(slice), right.slice(slice), true);
+      Product::start(sums, left.slice(slice), right.slice(slice), !from_zero || slice > 0 || in_flight >= 0);
     }
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
@@ -31,115 +31,115 @@ FALCHION_DEVICE void accumulate_tiles(Reader<C>& reader, int k_blocks, Accumulat
     in_flight = stage;
   }
   ptx::wgmma_wait<0>();
-  ptx::pin(accumulators);
+  ptx::pin(sums);
   reader.ring.release(in_flight);
 }
 
-/// Starts the products of 64 columns, whose left operand is in registers.
-template <int Width, class T, int Sums>
-FALCHION_DEVICE void start_step(float (&accumulators)[Sums], Fragment (&left)[kStepSlices], auto right,
-                                int first_slice) {
+/// Starts a group of wgmmas whose left operands are in registers.
+template <int Width, class Left, class Right, int Slices>
+FALCHION_DEVICE void start_group(float* sums, Fragment (&left)[Slices], auto right, int first_slice, bool adds = true) {
   FALCHION_UNROLL
-  for (Fragment& fragment : left) ptx::pin(fragment);
+  for (int i = 0; i < Slices; ++i) ptx::pin(left[i]);
   ptx::wgmma_fence();
   FALCHION_UNROLL
-  for (int slice = 0; slice < kStepSlices; ++slice) {
-    ptx::Wgmma<Width, T, T>::start(accumulators, left[slice], right.slice(first_slice + slice), true);
+  for (int i = 0; i < Slices; ++i) {
+    ptx::Wgmma<Width, Left, Right>::start(sums, left[i], right.slice(first_slice + i), adds || i > 0);
   }
   ptx::wgmma_commit();
 }
 
-/// Decodes one step of packed weights to 16 bits while the tensor cores work on the one before.
-template <int Width, GemmConfig C, Format F, class T>
-FALCHION_DEVICE void accumulate_decoded(Reader<C>& reader, const Decoder<F, T>& decode, int k_blocks,
-                                        Accumulators<C>& accumulators) {
-  constexpr int kStageSteps = C.stage_columns() / kStepColumns;
-  Fragment fragments[2][kStepSlices];
+/// Decodes half a k-block into registers while the tensor cores work on the half before. Smaller groups of wgmmas,
+/// opening the next stage earlier, and making the warpgroups take turns each measured 1 to 10% slower.
+template <int Width, GemmConfig C, class Source, int Sums>
+  requires(C.left_in_registers())
+FALCHION_DEVICE void accumulate(Reader<C>& reader, const Source& source, int k_blocks, float (&sums)[Sums],
+                                bool from_zero = false) {
+  constexpr int kGroups = 2 / Reader<C>::kStagesPerKBlock;  // in a stage
+  constexpr int kSlices = Reader<C>::kSlices / kGroups;
+  Fragment fragments[2][kSlices];
   int in_flight = -1;
-  ptx::pin(accumulators);
+  ptx::pin(sums);
   ptx::wgmma_fence();
-  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+  FALCHION_ROLLED
+  for (; k_blocks > 0; --k_blocks) {
     FALCHION_UNROLL
-    for (int first = 0; first < 2; first += kStageSteps) {
+    for (int step = 0; step < Reader<C>::kStagesPerKBlock; ++step) {
       const int stage = reader.ring.next_to_read();
       const auto right = reader.right(stage);
-      PackedStep<F> packed[kStageSteps];
+      const auto codes = load_codes<Source>(reader, stage, step);
       FALCHION_UNROLL
-      for (int i = 0; i < kStageSteps; ++i) packed[i] = PackedStep<F>::load(reader.left(stage), i, reader.thread.lane);
-      FALCHION_UNROLL
-      for (int i = 0; i < kStageSteps; ++i) {
+      for (int group = 0; group < kGroups; ++group) {
+        auto& left = fragments[(step * kGroups + group) % 2];
         FALCHION_UNROLL
-        for (int slice = 0; slice < kStepSlices; ++slice) decode(packed[i], slice, fragments[first + i][slice]);
-        start_step<Width, T>(accumulators, fragments[first + i], right, i * kStepSlices);
-        ptx::wgmma_wait<1>();  // the step before is done: its fragments, and perhaps its stage, are free
-        if (i == 0 && in_flight >= 0) reader.ring.release(in_flight);
+        for (int i = 0; i < kSlices; ++i) source.decode(codes, group * kSlices + i, left[i]);
+        start_group<Width, typename Source::Element, typename Reader<C>::Right>(
+            sums, left, right, group * kSlices, !from_zero || group > 0 || in_flight >= 0);
+        ptx::wgmma_wait<1>();  // the group before is done: its fragments, and perhaps its stage, are free
+        if (group == 0 && in_flight >= 0) reader.ring.release(in_flight);
       }
       in_flight = stage;
     }
   }
   ptx::wgmma_wait<0>();
-  ptx::pin(accumulators);
+  ptx::pin(sums);
   reader.ring.release(in_flight);
 }
 
-/// A tile of FP8, for 16-bit tokens.
-template <GemmConfig C>
-struct WideningSource {
-  using Element = Reader<C>::Right;
+/// An FP32 scale as a power of two, which BF16 weights take with no rounding, times a rest that is near 1.
+struct SplitScale {
+  uint32_t power;  ///< in both halves. A scale that is zero or not finite is here whole
+  float rest;
 
-  struct KBlock {
-    uint16_t pair[Reader<C>::kSlices][4];
-  };
-
-  FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) {
-    const uint8_t* const tile = reader.left(stage);
-    const int mine = ptx::swizzled(reader.thread.left_row(0), reader.thread.lane % 4 * 2);
-    KBlock k_block;
-    FALCHION_UNROLL
-    for (int i = 0; i < 4 * Reader<C>::kSlices; ++i) {
-      const uint8_t* const slice = tile + (mine ^ i / 4 * 16);
-      k_block.pair[i / 4][i % 4] = *reinterpret_cast<const uint16_t*>(slice + i % 2 * 8 * kLineBytes + i % 4 / 2 * 8);
-    }
-    return k_block;
-  }
-
-  FALCHION_DEVICE static void decode(const KBlock& k_block, int slice, Fragment& fragment) {
-    FALCHION_UNROLL
-    for (int r = 0; r < 4; ++r) {
-      fragment[r] = ptx::widen_fp8<TypeOf<C.left.element>>(k_block.pair[slice][r]);
-      if constexpr (kSame<Element, BFloat16>) {
-        const float2 values = ptx::widen<Float16>(fragment[r]);
-        fragment[r] = ptx::narrow<BFloat16>(values.x, values.y);
-      }
-    }
+  FALCHION_DEVICE explicit SplitScale(float scale) {
+    // Beyond these the weights would leave BF16's range. The rest then takes more of the scale.
+    const int exponent = lesser(greater(int(magnitude_bits(scale) >> 23) - 127, -117), 111);
+    const bool ordinary = scale != 0 && fabsf(scale) < float_of(0x7F800000);
+    power = ordinary ? both_halves((127 + exponent) << BFloat16::kMantissaBits) : ptx::narrow<BFloat16>(scale, scale);
+    rest = ordinary ? scale * float_of((127 - exponent) << 23) : 1;
   }
 };
 
-/// Widens half a stage of FP8 weights while the tensor cores work on the half before.
+/// FP8 weights whose FP32 scales change with each k-block, by BF16 tokens. The sums are kept in units of the current
+/// scale's rest, and converted in place when it changes. Promoting would need a second set, and so a narrower tile.
 template <int Width, GemmConfig C>
-FALCHION_DEVICE void accumulate_widened(Reader<C>& reader, int k_blocks, Accumulators<C>& accumulators) {
+FALCHION_DEVICE void accumulate_rescaled(Reader<C>& reader, int k_blocks, Accumulators<C>& accumulators) {
   using Source = WideningSource<C>;
   Fragment fragments[2][kStepSlices];
+  float units[2] = {1, 1};
   int in_flight = -1;
-  ptx::pin(accumulators);
-  ptx::wgmma_fence();
-  for (int k_block = 0; k_block < k_blocks; ++k_block) {
+  const auto convert = [&](const float (&factors)[2]) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(accumulators);
+    if (in_flight >= 0) reader.ring.release(in_flight);
+    FALCHION_UNROLL
+    for (int i = 0; i < Width / 2; ++i) accumulators[i] *= factors[i / 2 % 2];
+    ptx::pin(accumulators);
+  };
+
+  FALCHION_ROLLED
+  for (; k_blocks > 0; --k_blocks) {
     const int stage = reader.ring.next_to_read();
-    const auto right = reader.right(stage);
     const auto codes = Source::load(reader, stage);
+    const SplitScale scales[] = {SplitScale(reader.left_scale(stage, 0)), SplitScale(reader.left_scale(stage, 1))};
+    const float factors[] = {ptx::divide(units[0], scales[0].rest), ptx::divide(units[1], scales[1].rest)};
     FALCHION_UNROLL
     for (int half = 0; half < 2; ++half) {
+      units[half] = scales[half].rest;
       FALCHION_UNROLL
-      for (int i = 0; i < kStepSlices; ++i) Source::decode(codes, half * kStepSlices + i, fragments[half][i]);
-      start_step<Width, typename Source::Element>(accumulators, fragments[half], right, half * kStepSlices);
-      ptx::wgmma_wait<1>();  // the half before is done: its fragments, and perhaps its stage, are free
-      if (half == 0 && in_flight >= 0) reader.ring.release(in_flight);
+      for (int i = 0; i < kStepSlices; ++i) {
+        Fragment& fragment = fragments[half][i];
+        Source::decode(codes, half * kStepSlices + i, fragment);
+        FALCHION_UNROLL
+        for (int r = 0; r < 4; ++r) fragment[r] = ptx::multiply<BFloat16>(fragment[r], scales[r % 2].power);
+        ptx::pin(fragment);
+      }
+      if (half == 0) convert(factors);
+      start_group<Width, BFloat16, BFloat16>(accumulators, fragments[half], reader.right(stage), half * kStepSlices);
     }
+    ptx::wgmma_wait<1>();
     in_flight = stage;
   }
-  ptx::wgmma_wait<0>();
-  ptx::pin(accumulators);
-  reader.ring.release(in_flight);
+  convert(units);
 }
 
 /// For MX rows whose exponent range is too wide for 16 bits. TF32 holds MX values and 16-bit tokens as they are, and

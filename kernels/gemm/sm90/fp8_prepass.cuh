@@ -44,10 +44,10 @@ FALCHION_DEVICE void judge_rows(const Fp8PrepassParams& params) {
 }
 
 /// A CTA is one warpgroup, and takes a few k-blocks of one group of rows.
-template <Format F>
+template <GemmSide W>
 FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
-  using Source = Either<rounds_to_fp8(F), RoundingSource<F>, ToFp8Source<F, Exponents::kClamped>>;
-  const PackedLayout& layout = params.layout;
+  using Source = decltype(fp8_source<W, Exponents::kClamped>({}, nullptr, 0, 0));
+  const PackedLayout layout{W.format, params.layout.rows, params.layout.columns, W.scale, W.has_zero_points};
   const int lane = int(threadIdx.x);
   const auto k_blocks = uint32_t(layout.steps() / 2);
   const uint32_t across = ceil_div(k_blocks, Fp8PrepassParams::kKBlocks);
@@ -57,14 +57,15 @@ FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  typename Source::KBlock packed[Fp8PrepassParams::kKBlocks];
+  typename Source::Codes packed[Fp8PrepassParams::kKBlocks];
   FALCHION_UNROLL
   for (int i = 0; i < Fp8PrepassParams::kKBlocks; ++i) {
-    packed[i] = Source::KBlock::load(
+    packed[i] = Source::Codes::load(
         params.packed + layout.unit_offset(group, 2 * int64_t{lesser(first_k_block + i, k_blocks - 1)}), lane);
   }
-  const SummaryPair summary = *reinterpret_cast<const SummaryPair*>(params.packed + layout.summary_offset(first_row));
-  const Source source(summary);
+  const uint8_t* const summaries = params.packed + layout.summary_offset(0);
+  const auto summary = reinterpret_cast<const SummaryPair*>(summaries)[first_row / 2];
+  const Source source = fp8_source<W, Exponents::kClamped>(summary, summaries, int(layout.rows), int(first_row));
 
   FALCHION_UNROLL
   for (int step = 0; step < 2 * Fp8PrepassParams::kKBlocks; ++step) {
@@ -89,7 +90,7 @@ FALCHION_DEVICE void fp8_prepass(const Fp8PrepassParams& params) {
       params.scales[first_row + h] = summary.unless_nan(h, scale);
     }
   }
-  if constexpr (decodes_to_fp8(F)) {
+  if constexpr (decodes_to_fp8(W.format)) {
     if (blockIdx.x == 0) judge_rows<Source>(params);
   }
 }

@@ -14,8 +14,8 @@ namespace falchion::detail::gemm {
 
 template <class Storer, GemmConfig C, class StoreParams>
 FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
-  Store<C>::begin();
   Schedule<C>(params).for_each([&](const Work<C>& work) {
+    Store<C>::begin();
     ptx::wait_for_previous_kernel();
     ScaleBias<C> scale_bias(params, work, reader.thread);
     const bool sends_partials = C.stream_k && work.first_k_block + work.k_blocks < params.k_blocks;

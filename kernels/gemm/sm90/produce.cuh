@@ -56,9 +56,9 @@ class Producer {
   struct Units {
     const uint8_t* next[C.tile.warpgroups];
 
-    FALCHION_DEVICE void advance(int columns) {
+    FALCHION_DEVICE void advance(int bytes) {
       FALCHION_UNROLL
-      for (const uint8_t*& units : next) units += kKBlockBytes * columns / kKBlockColumns;
+      for (const uint8_t*& units : next) units += bytes;
     }
   };
 
@@ -79,6 +79,7 @@ class Producer {
       Units units = units_of(work);
       ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_k_block);
       ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_k_block);
+      if (C.packed() && ptx::elect_one()) prefetch_summaries(work.weights);
       if (!waited) {
         if (!C.tile.tokens_left && ptx::elect_one()) prefetch(work, units);
         ptx::wait_for_previous_kernel();
@@ -93,7 +94,7 @@ class Producer {
           load_left(work.left(), units, column, stage);
           load_right(work.right(), column, stage);
         }
-        units.advance(C.stage_columns());
+        units.advance(stage_stride(column));
         if constexpr (C.has_stage_scales()) {
           left_scales.copy_next(shared_.left_scales(stage));
           right_scales.copy_next(shared_.right_scales(stage));
@@ -107,22 +108,30 @@ class Producer {
   }
 
  private:
+  /// From the packed weights of the stage that begins at `column` to the next one's.
+  FALCHION_DEVICE static int stage_stride(int column) {
+    if constexpr (!C.packed() || C.stage_columns() == kKBlockColumns) return kKBlockBytes;
+    return column % kKBlockColumns == 0 ? C.left.second_step_offset() : kKBlockBytes - C.left.second_step_offset();
+  }
+
+  /// The consumers load these themselves, and some cannot begin a tile without them.
+  FALCHION_DEVICE void prefetch_summaries(Origin at) const {
+    FALCHION_UNROLL
+    for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
+      ptx::prefetch_to_l2(matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes, kSummaryBytes,
+                          left_policy_);
+    }
+  }
+
   /// Under PDL the previous kernel may still be writing the weights, so they are fetched into the L2 and no further.
   FALCHION_DEVICE void prefetch(const Work<C>& work, Units units) const {
     const Origin at = work.weights;
-    if constexpr (C.packed()) {
-      FALCHION_UNROLL
-      for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-        ptx::prefetch_to_l2(matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes, kSummaryBytes,
-                            left_policy_);
-      }
-    }
     FALCHION_ROLLED
     for (int k_block = 0; k_block < lesser(work.k_blocks, params_.prefetch_k_blocks); ++k_block) {
       if constexpr (C.packed()) {
         FALCHION_UNROLL
         for (const uint8_t* from : units.next) ptx::prefetch_to_l2(from, kKBlockBytes, left_policy_);
-        units.advance(kKBlockColumns);
+        units.advance(kKBlockBytes);
       } else {
         for_each_box<C.left, C.tile.height(), kKBlockColumns>(
             at, (work.first_k_block + k_block) * kKBlockColumns, 0, C.tile.height(),

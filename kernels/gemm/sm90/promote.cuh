@@ -6,61 +6,23 @@
 
 #include "gemm/decode/to_fp8.cuh"
 #include "gemm/sm90/accumulate.cuh"
-#include "gemm/sm90/reader.cuh"
-#include "ptx/tma.cuh"
 
 namespace falchion::detail::gemm {
-
-// Sources of the left operand. load() takes a thread's part of a stage, and decode() makes one slice's fragment of it.
-
-/// The tensor cores read the tile themselves.
-template <GemmConfig C>
-struct TileSource {
-  using Element = TypeOf<C.left.element>;
-  using KBlock = Reader<C>::LeftTile;
-
-  FALCHION_DEVICE static KBlock load(const Reader<C>& reader, int stage) { return reader.left_tile(stage); }
-};
-
-/// Packed weights, for 16-bit tokens.
-template <Format F, class T>
-struct DecodingSource {
-  using Element = T;
-
-  struct KBlock {
-    PackedStep<F> step[2];
-  };
-
-  const Decoder<F, T>& decoder;
-
-  FALCHION_DEVICE static KBlock load(const auto& reader, int stage) {
-    const uint8_t* const units = reader.left(stage);
-    return {PackedStep<F>::load(units, 0, reader.thread.lane), PackedStep<F>::load(units, 1, reader.thread.lane)};
-  }
-
-  FALCHION_DEVICE void decode(const KBlock& k_block, int slice, Fragment& fragment) const {
-    decoder(k_block.step[slice / kStepSlices], slice % kStepSlices, fragment);
-  }
-};
 
 /// What a thread takes from a stage before it multiplies: all but the scales that each right row has to itself.
 template <GemmConfig C, class Source>
 struct OpenStage {
   int index;
   Reader<C>::RightTile right;
-  Source::KBlock left;
+  Source::Codes left;
   float left_scales[2] = {1, 1};
   float right_scales[2] = {1, 1};  ///< of 128 rows each
 
   FALCHION_DEVICE explicit OpenStage(Reader<C>& reader)
-      : index(reader.ring.next_to_read()), right(reader.right(index)), left(Source::load(reader, index)) {
-    const ConsumerThread<C> thread = reader.thread;
-    const float* const lefts = reader.shared.left_scales(index);
+      : index(reader.ring.next_to_read()), right(reader.right(index)), left(load_codes<Source>(reader, index)) {
     FALCHION_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (C.left.scales == StageScales::kEach)
-        left_scales[i] = lefts[thread.warpgroup * kGroupRows + thread.left_row(i)];
-      if (C.left.scales == StageScales::kShared) left_scales[i] = lefts[thread.warpgroup];
+      if (C.left.scales != StageScales::kNone) left_scales[i] = reader.left_scale(index, i);
       if (C.right.scales == StageScales::kShared) right_scales[i] = reader.shared.right_scales(index)[2 * i];
     }
   }
@@ -151,54 +113,49 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_bloc
   }
 }
 
-/// As promote(), for FP8 with no scales along K, but several k-blocks are summed between promotions. Within those a
-/// warpgroup does not wait for its products: it decodes half a stage while the tensor cores work on the half before.
+/// For FP8 with no scales along K. Several k-blocks are summed between promotions, and within those a warpgroup does
+/// not wait for its products.
 template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void promote_seldom(Reader<C>& reader, const Source& source, int k_blocks,
                                     Accumulators<C>& accumulators) {
-  using Product = ptx::Wgmma<Width, typename Source::Element, typename Reader<C>::Right>;
-  constexpr int kGroups = C.left_in_registers() ? 2 : 1;  // of wgmmas, in a stage
-  constexpr int kSlices = Reader<C>::kSlices / kGroups;
-  Fragment fragments[kGroups][kSlices];
   float part[Width / 2];
   FALCHION_ROLLED
   for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
-    int in_flight = -1;
-    ptx::pin(part);
-    FALCHION_ROLLED
-    for (int left = lesser(k_blocks, kLongSumKBlocks); left > 0; --left) {
-      const OpenStage<C, Source> stage(reader);
-      FALCHION_UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        if constexpr (C.left_in_registers()) {
-          FALCHION_UNROLL
-          for (int i = 0; i < kSlices; ++i) source.decode(stage.left, group * kSlices + i, fragments[group][i]);
-          FALCHION_UNROLL
-          for (Fragment& fragment : fragments[group]) ptx::pin(fragment);
-        }
-        ptx::wgmma_fence();
-        FALCHION_UNROLL
-        for (int i = 0; i < kSlices; ++i) {
-          const int slice = group * kSlices + i;
-          const bool adds = slice > 0 || in_flight >= 0;
-          if constexpr (C.left_in_registers()) {
-            Product::start(part, fragments[group][i], stage.right.slice(slice), adds);
-          } else {
-            Product::start(part, stage.left.slice(slice), stage.right.slice(slice), adds);
-          }
-        }
-        ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();  // the group before is done: its fragments, and perhaps its stage, are free
-        if (group == 0 && in_flight >= 0) reader.ring.release(in_flight);
-      }
-      in_flight = stage.index;
-    }
-    ptx::wgmma_wait<0>();
-    ptx::pin(part);
-    reader.ring.release(in_flight);
+    accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), part, true);
     FALCHION_UNROLL
     for (int i = 0; i < Width / 2; ++i) accumulators[i] += part[i];
   }
+}
+
+/// As promote_seldom(), for a tile that leaves no room for two FP32 numbers a sum. The leading bits of each sum are
+/// carried out into a BF16 number, and the remainder stays with the tensor cores. Nothing is rounded away, and the
+/// remainder is too small to cost the next products their low bits.
+template <int Width, GemmConfig C, class Source>
+FALCHION_DEVICE void carry_seldom(Reader<C>& reader, const Source& source, int k_blocks,
+                                  Accumulators<C>& accumulators) {
+  uint32_t carried[Width / 4];
+  // The second value is read with the first as more of its mantissa. That saves a mask, and what is read is what
+  // counts.
+  const auto add_carried = [&](int i, float sign) {
+    accumulators[2 * i] += sign * float_of(carried[i] << 16);
+    accumulators[2 * i + 1] += sign * float_of(carried[i]);
+  };
+  ptx::clear(carried);
+  FALCHION_ROLLED
+  for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
+    accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), accumulators);
+    if (k_blocks <= kLongSumKBlocks) continue;
+    FALCHION_UNROLL
+    for (int i = 0; i < Width / 4; ++i) {
+      add_carried(i, 1);
+      carried[i] = ptx::narrow<BFloat16>(accumulators[2 * i], accumulators[2 * i + 1]);
+      add_carried(i, -1);
+    }
+  }
+  ptx::pin(carried);
+  FALCHION_UNROLL
+  for (int i = 0; i < Width / 4; ++i) add_carried(i, 1);
+  ptx::pin(accumulators);
 }
 
 /// For MX rows whose exponent range is too wide for FP8: each block is summed alone, and promoted under its scale.

@@ -68,6 +68,12 @@ struct Reader {
   [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, thread.warpgroup); }
   [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return {shared.right(0), stage * C.tile_bytes()}; }
   [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const { return {left(0), stage * C.tile_bytes()}; }
+
+  /// The stage scale of the thread's left row h.
+  [[nodiscard]] FALCHION_DEVICE float left_scale(int stage, int h) const {
+    const bool each = C.left.scales == StageScales::kEach;
+    return shared.left_scales(stage)[each ? thread.warpgroup * kGroupRows + thread.left_row(h) : thread.warpgroup];
+  }
 };
 
 }  // namespace falchion::detail::gemm

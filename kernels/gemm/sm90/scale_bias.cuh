@@ -10,6 +10,7 @@ namespace falchion::detail::gemm {
 template <GemmConfig C>
 class ScaleBias {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
+  static constexpr bool kMayScaleLeft = !C.packed() || info_of(C.left.format).has_global_scale;
   // The widest promoting loops have few registers to spare, or none.
   static constexpr bool kEarlyBias = C.accumulators() <= 144;
   static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
@@ -51,19 +52,17 @@ class ScaleBias {
     return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_k_block == 0);
   }
 
-  /// Packed MX weights never have one, and need no registers for it.
-  [[nodiscard]] FALCHION_DEVICE bool has_left_scale() const {
-    return (!C.packed() || info_of(C.left.format).has_global_scale) && params_.left.scale.data;
-  }
+  [[nodiscard]] FALCHION_DEVICE bool has_left_scale() const { return kMayScaleLeft && params_.left.scale.data; }
 
   FALCHION_DEVICE void load_scales() {
-    if (has_left_scale()) load<true>(params_.left.scale, left_scales_);
+    if constexpr (kMayScaleLeft) load<true>(params_.left.scale, left_scales_);
     load<false>(params_.right.scale, right_scales_);
   }
 
   template <bool Left, int N>
   FALCHION_DEVICE void load(const PerRow& values, uint32_t (&bits)[N]) const {
-    if (!values.data) return;
+    // Left unset, they would count as the last tile's, and hold their registers through the main loop.
+    if (!values.data) return ptx::clear(bits);
     const Origin at = Left ? work_.left() : work_.right();
     const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
     const uint8_t* const matrix = values.data + at.matrix * values.matrix_stride;

@@ -31,7 +31,7 @@ class Store {
     }
   }
 
-  /// By every consumer, once the barriers are ready.
+  /// By every consumer, before a tile. A cluster that has none must not arrive: it would exit with the barrier open.
   FALCHION_DEVICE static void begin() {
     if constexpr (C.store == GemmStore::kReduce && !C.inbox_reuses_stages()) ptx::cluster_arrive();
   }

@@ -74,7 +74,7 @@ def experts(
             met = q.nbytes * min(m * layer.top_k, layer.experts) // layer.experts
             offsets = [_routed(layer, m, device) for _ in range(input_sets(met, 32))]
             x = torch.randn(m * layer.top_k, layer.k, device=device, dtype=torch.bfloat16)
-            run = partial(fc.grouped_linear, x, packed, precision=precision)
+            run = partial(fc.grouped_linear, x, packed, precision=precision, out=x.new_empty(len(x), layer.n))
             out = run(offsets[0])
             check("experts", out, torch._grouped_mm(x, values.mT, offsets[0]), _TOLERANCE[precision])
             entrants: dict[str, Calls] = {

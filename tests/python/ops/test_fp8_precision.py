@@ -22,8 +22,9 @@ def one_of_each_loop(x, w, bias, out, offsets=None, **options):
     """The best plan for each pair of types that the tensor cores are fed, and for each kind of tile."""
     found = {}
     for plan in plans(x, w, bias, out, offsets, **FP8, **options):
-        types, orientation = re.match(r"(.*)_\d+x\d+(t?)_", plan.name).groups()
-        found.setdefault((types, orientation, "streamed" in plan.name, "_long" in plan.name), plan)
+        types, tokens, orientation = re.match(r"(.*)_(\d+)x\d+(t?)_[dsr]", plan.name).groups()
+        long_sums = "_long" in plan.name and ("wide" if int(tokens) > 160 else "narrow")
+        found.setdefault((types, orientation, "streamed" in plan.name, long_sums), plan)
     return found.values()
 
 

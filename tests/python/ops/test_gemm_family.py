@@ -6,7 +6,7 @@ import torch
 from falchion._ops.plans import kernel_name, plans
 from hypothesis import given
 from hypothesis import strategies as st
-from layers import LOOPS, operand, spread_one_row
+from layers import LOOPS, grouped_reference, offsets_of, operand, spread_one_row
 from operands import BF16, E4M3, FP16, FP32, SLACK, slack_for, type_name
 from reference import (
     ALL_FORMATS,
@@ -96,6 +96,21 @@ def test_every_plan_of_groups(pair, gated):
         y = result.take()
         assert_rounded(y[:-5], expected, error)
         assert y[-5:].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("w_kind", [BF16, "mxfp4"], ids=type_name)
+def test_a_few_grouped_tokens_split_k(w_kind):
+    sizes = [0, 1, *[0] * 40, 9, 2, 0]
+    (x, x_values), (w, w_values) = operand(BF16, 14, 1440, device="cuda"), operand(w_kind, 45, 100, 1440, device="cuda")
+    bias, result = torch.randn(45, 100, device="cuda"), Guarded(14, 100, BF16, "cuda")
+    split = [plan for plan in plans(x, w, bias, result.out, offsets_of(sizes, "cuda")) if "_reduce" in plan.name]
+    assert len(split) >= 7
+    for plan in split:
+        plan.run()
+        y = result.take()
+        assert_rounded(y[:12], *grouped_reference(x_values, w_values, sizes, bias))
+        assert y[12:].isnan().all()
 
 
 @pytest.mark.gpu

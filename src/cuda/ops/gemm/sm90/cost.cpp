@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 namespace falchion::detail::cuda {
 namespace {
 
 LoopCost loop_cost(const GemmConfig& config, const CostModel& model) {
+  if (config.carries()) return rounds_to_fp8(config.left.format) ? model.rounding : model.carrying;
+  if (config.rescales()) return model.rescaling;
   if (config.packed() && config.in_fp8()) return config.long_sums ? model.to_fp8_long : model.to_fp8;
   if (config.left_in_registers() && config.promotes()) return model.widening_promoted;
   if (config.left_in_registers()) return config.packed() ? model.decoding : model.widening;
@@ -36,6 +39,18 @@ struct Amount {
   float width;  ///< that is multiplied, on average
 };
 
+/// How many pieces of a size a group needs after its first, on average. Routers are a little less even than chance.
+float further_pieces(float mean, float size) {
+  const float deviation = std::sqrt(mean) + 0.05F * mean;
+  if (deviation > size / 2) return greater(mean / size - 0.5F, 0.0F);
+  const int certain = greater(int(mean / size) - 2, 0);
+  auto pieces = float(certain);
+  for (int i = certain + 1; i <= certain + 5; ++i) {
+    pieces += std::erfc((float(i) * size + 0.5F - mean) / (std::numbers::sqrt2_v<float> * deviation)) / 2;
+  }
+  return pieces;
+}
+
 Amount amount_of(const GemmShape& shape, const GemmPlan& plan) {
   const GemmTile& tile = plan.config.tile;
   const auto whole = float(shape.batches * tile_counts(shape, tile, plan.multicast).tokens);
@@ -43,9 +58,9 @@ Amount amount_of(const GemmShape& shape, const GemmPlan& plan) {
   if (shape.groups == 0) return {float(shape.batches), whole, width};
   const auto groups = float(shape.groups);
   const float used = greater(groups * (1 - std::pow(1 - 1 / groups, float(shape.m))), 1.0F);
-  const float tiles = greater(used, float(shape.m) / width + used / 2);
-  // A group's last tile, if wide, leaves out some of its products.
-  return {used, tiles, tile.width < 128 ? width : lesser((float(shape.m) + 0.4F * used * width) / tiles, width)};
+  const auto pieces = [&](int size) { return used + groups * further_pieces(float(shape.m) / groups, float(size)); };
+  const int step = plan.config.width_step();
+  return {used, pieces(tile.width), lesser(float(step) * pieces(step) / pieces(tile.width), width)};
 }
 
 /// CTAs that the busiest SM runs, at once or in turn.

@@ -19,8 +19,11 @@ struct CostModel {
   LoopCost decoding{259.9F, 0.1581F, 164.6F, 2.132F};
   LoopCost widening{171.4F, 1.154F, 208.8F, 2.152F};
   LoopCost widening_promoted{373.5F, 1.439F, 199.1F, 3.922F};
+  LoopCost rescaling{330.0F, 1.300F, 240.0F, 2.450F};
   LoopCost to_fp8{252.6F, 1.613F, 180.0F, 1.580F};
   LoopCost to_fp8_long{263.8F, 0.6355F, 179.7F, 1.331F};
+  LoopCost carrying{264.0F, 1.000F, 200.0F, 1.420F};
+  LoopCost rounding{300.0F, 1.000F, 240.0F, 1.420F};
 
   float own_scale = 0.3779F;          ///< more for each right row that has its own scale
   float fill = 0.003335F;             ///< per byte from the L2 into an SM

@@ -1,7 +1,8 @@
 #include "cuda/ops/gemm/sm90/fp8_prepass.hpp"
 
 #include "core/strides.hpp"
-#include "cuda/ops/literal.hpp"
+#include "cuda/ops/gemm/sm90/kernel.hpp"
+#include "cuda/ops/gemm/sm90/plan.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -32,14 +33,14 @@ Fp8Prepass::Fp8Prepass(const GemmOperand& packed, WorkspaceParts& workspace)
 
 void Fp8Prepass::prepare(const Queue& queue) const {
   const PackedLayout& layout = params_.layout;
-  kernel_for(queue, layout.format, fp8_prepass_source)
+  kernel_for(queue, GemmSide::packed(layout), fp8_prepass_source)
       .launch(queue, {layout.groups() * ceil_div(layout.steps() / 2, Fp8PrepassParams::kKBlocks)}, params_);
 }
 
-KernelSource fp8_prepass_source(const Format& format) {
-  return {.name = concat("falchion_fp8_prepass_", info_of(format).name),
+KernelSource fp8_prepass_source(const GemmSide& weights) {
+  return {.name = concat("falchion_fp8_prepass_", label(weights)),
           .header = "gemm/sm90/fp8_prepass.cuh",
-          .function = concat("gemm::fp8_prepass<", literal(format), ">"),
+          .function = concat("gemm::fp8_prepass<", literal(weights), ">"),
           .params = "Fp8PrepassParams",
           .threads = kGroupLanes};
 }

@@ -7,7 +7,7 @@
 
 namespace falchion::detail::cuda {
 
-KernelSource fp8_prepass_source(const Format& format);
+KernelSource fp8_prepass_source(const GemmSide& weights);
 
 /// Room for a matrix or a stack of FP8 rows, as many and as wide as those of `like`, with an FP32 scale for each.
 GemmOperand fp8_rows(const GemmOperand& like, DType element, WorkspaceParts& workspace);
@@ -23,7 +23,7 @@ class Fp8Prepass {
   [[nodiscard]] const int* all_fit() const { return params_.all_fit; }
 
   [[nodiscard]] float bytes_moved() const { return float(params_.layout.bytes() + operand_.rows * params_.pitch); }
-  [[nodiscard]] KernelSource source() const { return fp8_prepass_source(params_.layout.format); }
+  [[nodiscard]] KernelSource source() const { return fp8_prepass_source(GemmSide::packed(params_.layout)); }
 
   void prepare(const Queue& queue) const;
 

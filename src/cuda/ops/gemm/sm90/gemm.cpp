@@ -15,9 +15,6 @@ namespace {
 /// The tile for weights that the prepass has decoded to FP8.
 constexpr TileShape kFp8PrepassTile{128, 256};
 
-/// Fewer wait for the weights' bytes, so a faster multiplication cannot pay for a prepass.
-constexpr int kFewestRoundedTokens = 32;
-
 std::vector<GemmConfig> configs_for(const GemmShape& shape, TileShape wanted) {
   std::vector<GemmConfig> configs;
   for (const GemmTile& tile : gemm_tiles()) {
@@ -39,7 +36,7 @@ class HopperPlan final : public Plan {
         rounded_(rounding ? std::make_shared<RoundedOperands>(given, rounding, start_) : nullptr),
         problem_(rounded_ ? rounded_->problem() : given),
         machine_(machine),
-        operand_plan_(problem_),
+        operand_plan_(problem_, rounding.tokens),
         after_shared_(start_),
         after_operands_(start_) {
     const GemmProblem& problem = problem_;
@@ -113,7 +110,7 @@ class HopperPlan final : public Plan {
       shape.w = {Feed::kTile, to_fp8_type(problem_.b.format), {}, StageScales::kNone};
       shape.may_stream = false;
       add(kFp8PrepassTile);
-      sources.push_back(fp8_prepass_source(problem_.b.format));
+      sources.push_back(fp8_prepass_source(shape_.w));
     }
     if (rounded_) rounded_->add_kernels(sm, sources);
     WorkspaceParts none(nullptr);
@@ -215,8 +212,7 @@ class HopperGemm final : public Family<GemmProblem> {
       return {std::move(plan)};
     }
     std::optional<HopperPlan> best;
-    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
-      if (best && problem.out.count < kFewestRoundedTokens) break;
+    for (const Fp8Rounding rounding : useful_roundings(problem)) {
       HopperPlan plan(problem, rounding, machine, offer.data);
       if (!plan.choose_schedule(wanted, offer)) continue;
       if (!best || (offer.allows(plan.workspace_bytes()) && plan.microseconds() < best->microseconds())) {
@@ -257,8 +253,7 @@ class HopperGemm final : public Family<GemmProblem> {
   /// Every plan, under its predicted time.
   static std::multimap<float, HopperPlan> by_time(const GemmProblem& problem, const Machine& machine, void* workspace) {
     std::multimap<float, HopperPlan> plans;
-    for (const Fp8Rounding rounding : fp8_roundings(problem)) {
-      if (!plans.empty() && problem.out.count < kFewestRoundedTokens) break;
+    for (const Fp8Rounding rounding : useful_roundings(problem)) {
       HopperPlan plan(problem, rounding, machine, workspace);
       for (const GemmPlan& schedule : rank_plans(plan.shape(), Planner::of(machine).machine())) {
         plan.set_schedule(schedule);

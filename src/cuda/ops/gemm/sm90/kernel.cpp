@@ -8,19 +8,26 @@
 namespace falchion::detail::cuda {
 namespace {
 
-std::string literal(const GemmSide& s) {
-  return concat("{.feed = Feed(", int(s.feed), "), .element = ", cuda::literal(s.element),
-                ", .format = ", cuda::literal(s.format), ", .scales = StageScales(", int(s.scales), ")}");
-}
-
 std::string literal(const GemmConfig& c) {
-  return concat("GemmConfig{.left = ", literal(c.left), ", .right = ", literal(c.right),
+  return concat("GemmConfig{.left = ", cuda::literal(c.left), ", .right = ", cuda::literal(c.right),
                 ", .tile = {.width = ", c.tile.width, ", .warpgroups = ", c.tile.warpgroups,
                 ", .resident = ", c.tile.resident, ", .tokens_left = ", cuda::literal(c.tile.tokens_left),
                 "}, .store = GemmStore(", int(c.store), "), .out = ", cuda::literal(c.out),
                 ", .activation = Activation(", int(c.activation), "), .grouped = ", cuda::literal(c.grouped),
                 ", .stream_k = ", cuda::literal(c.stream_k), ", .long_sums = ", cuda::literal(c.long_sums), "}");
 }
+
+/// Between them they have each size of block and of code, each type of scale, and zero points or none.
+std::vector<GemmSide> integer_sides() {
+  constexpr DType kScales[] = {DType::kFloat16, DType::kFloat32, DType::kBFloat16};
+  std::vector<GemmSide> sides;
+  for (const Format format : kIntegerFormats) {
+    sides.push_back(GemmSide::packed({format, 0, 0, kScales[sides.size() % 3], sides.size() % 2 == 0}));
+  }
+  return sides;
+}
+
+constexpr bool has_float_decoder(Format format) { return has_decoder(format) && is_float_format(format); }
 
 /// Each pair of operands that has a main loop or a feed of its own.
 std::vector<GemmShape> catalog_shapes() {
@@ -29,7 +36,7 @@ std::vector<GemmShape> catalog_shapes() {
   const auto tile = [](DType element, StageScales scales = kNone) {
     return GemmSide{Feed::kTile, element, {}, scales};
   };
-  const auto packed = [](Format format) { return GemmSide{Feed::kPacked, info_of(format).element, format, kNone}; };
+  const auto packed = [](Format format) { return GemmSide::packed({format}); };
   const GemmSide bf16 = tile(kBFloat16);
   const GemmSide down{Feed::kTransposed, kFloat16, {}, kNone};
   const GemmSide fp8 = tile(kFloat8E4M3FN, kEach);
@@ -43,7 +50,7 @@ std::vector<GemmShape> catalog_shapes() {
         {.x = x, .w = w, .out = out, .store = bytes_of(out) == 2 ? GemmStore::kStaged : GemmStore::kDirect});
   };
   // FP16 tokens change only constants in the decoders, so one type of element stands for them.
-  for (const Format format : kFormatsWhere<has_decoder>) {
+  for (const Format format : kFormatsWhere<has_float_decoder>) {
     add(info_of(format).element == kFloat8E4M3FN ? tile(kFloat16) : bf16, packed(format));
   }
   add(bf16, bf16);
@@ -58,7 +65,7 @@ std::vector<GemmShape> catalog_shapes() {
     if (info_of(format).element != kFloat8E5M2) add(fp8, packed(format));  // it shares E4M3's loop
   }
   add(bf16, squares);
-  for (const Format format : kFormatsWhere<has_decoder>) {
+  for (const Format format : kFormatsWhere<has_float_decoder>) {
     if (!info_of(format).is_mx()) add(scaled_bf16, packed(format));
   }
   add(scaled_bf16, bf16);
@@ -69,10 +76,19 @@ std::vector<GemmShape> catalog_shapes() {
   };
   add_long(tile(kFloat8E4M3FN));
   for (const Format format : kFormatsWhere<is_exact_in_fp8>) add_long(packed(format));
+  const GemmSide int4 = GemmSide::packed({Format::kInt4Block1x128, 0, 0, kBFloat16, true});
+  add(bf16, int4);
+  add_long(int4);
   return shapes;
 }
 
 }  // namespace
+
+std::string literal(const GemmSide& s) {
+  return concat("GemmSide{.feed = Feed(", int(s.feed), "), .element = ", literal(s.element),
+                ", .format = ", literal(s.format), ", .scales = StageScales(", int(s.scales),
+                "), .scale = ", literal(s.scale), ", .has_zero_points = ", literal(s.has_zero_points), "}");
+}
 
 KernelSource hopper_source(const HopperKernel& kernel) {
   const GemmConfig& config = kernel.config;
@@ -89,7 +105,19 @@ KernelSource hopper_source(const HopperKernel& kernel) {
 /// Every tile of every pair. The other variants take turns, so that each pair has them all on some tile.
 std::vector<KernelSource> hopper_gemm_catalog() {
   std::vector<KernelSource> sources = {probe_source()};
-  for (const Format format : kFormatsWhere<reaches_fp8>) sources.push_back(fp8_prepass_source(format));
+  for (const Format format : kFormatsWhere<has_float_decoder>) {
+    sources.push_back(fp8_prepass_source(GemmSide::packed({format})));
+  }
+  // The other integer weights differ only in their decoders, so one tile stands for each.
+  for (const GemmSide& w : integer_sides()) {
+    sources.push_back(fp8_prepass_source(w));
+    for (const DType x : {DType::kBFloat16, DType::kFloat16, DType::kFloat8E4M3FN}) {
+      const GemmShape shape{
+          .x = {Feed::kTile, x}, .w = w, .out = DType::kBFloat16, .store = GemmStore::kStaged, .may_sum_long = true};
+      if (const auto config = config_for(shape, {bytes_of(x) == 2 ? 256 : 192, 2, 1}))
+        sources.push_back(hopper_source({*config}));
+    }
+  }
   for (int turn = 0; const GemmShape& plain : catalog_shapes()) {
     for (const GemmTile& tile : gemm_tiles()) {
       GemmShape shape = plain;

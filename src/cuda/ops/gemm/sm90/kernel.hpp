@@ -17,4 +17,7 @@ struct HopperKernel {
 
 KernelSource hopper_source(const HopperKernel& kernel);
 
+/// As device source spells it.
+std::string literal(const GemmSide& side);
+
 }  // namespace falchion::detail::cuda

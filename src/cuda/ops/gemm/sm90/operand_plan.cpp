@@ -90,7 +90,7 @@ Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem) {
   }
   if (const auto refusal = refusal_of<&GemmProblem::a>(problem)) return refusal;
   if (const auto refusal = refusal_of<&GemmProblem::b>(problem)) return refusal;
-  if (is_integer(x) || is_integer(w)) {
+  if (is_integer(x) || (is_integer(w) && !problem.b.has_integer_format())) {
     if (problem.accumulator == kInt32) return nullptr;
     return [](P p) { return concat("integers need int32 sums, but ", types_of(p), ", with ", p.accumulator, " sums"); };
   }
@@ -109,10 +109,10 @@ Refusal<GemmProblem> hopper_refusal(const GemmProblem& problem) {
   };
 }
 
-OperandPlan::OperandPlan(const GemmProblem& p) : x_element(p.a.data.dtype) {
+OperandPlan::OperandPlan(const GemmProblem& p, bool tokens_rounded) : x_element(p.a.data.dtype) {
   const DType w_element = p.b.data.dtype;
   const bool may_transpose = bytes_of(x_element) == 2 && x_element == w_element;
-  const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b);
+  const bool takes_fp8 = is_fp8(p.b) || is_mx(p.b) || tokens_rounded;
   const bool fast = p.precision != Precision::kExact;
   if (is_block_scaled(p.b)) {
     if (!p.b.is_packed) w = Prepass::kPack;

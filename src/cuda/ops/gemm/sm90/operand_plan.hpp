@@ -21,8 +21,8 @@ enum class Prepass : uint8_t {
 
 /// The products are in FP8 if both sides can be. Otherwise tokens take the weights' type, or BF16.
 struct OperandPlan {
-  /// For a problem that is not refused.
-  explicit OperandPlan(const GemmProblem& problem);
+  /// For a problem that is not refused. Tokens that were rounded to FP8 for it meet any weights as FP8.
+  explicit OperandPlan(const GemmProblem& problem, bool tokens_rounded = false);
 
   Prepass x = Prepass::kNone;
   Prepass w = Prepass::kNone;

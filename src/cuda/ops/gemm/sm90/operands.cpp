@@ -31,8 +31,7 @@ HopperOperand::HopperOperand(const GemmOperand& given, Prepass prepass, DType el
   params.rows = int(given.rows);
   if (given.is_packed || prepass == Prepass::kPack) {
     const int64_t bytes = given.packed_layout().bytes();
-    side.feed = Feed::kPacked;
-    side.format = given.format;
+    side = GemmSide::packed(given.packed_layout());
     data = {.data = given.is_packed ? given.data.data : workspace.take(given.matrices * bytes),
             .matrices = given.matrices,
             .matrix_stride = bytes};

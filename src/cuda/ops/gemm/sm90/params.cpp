@@ -15,7 +15,8 @@ TensorMap map_of(const HopperOperand& operand, int box_rows) {
 
 /// The tiles that run together touch the fewest bytes when their tokens and their weights weigh the same.
 int band_tokens(const GemmShape& shape) {
-  return shape.w.element == DType::kFloat4E2M1FNx2 && bytes_of(shape.x.element) == 2 ? 1024 : 2048;
+  const bool nibbles = shape.w.feed == Feed::kPacked && info_of(shape.w.format).elements_per_byte() == 2;
+  return nibbles && bytes_of(shape.x.element) == 2 ? 1024 : 2048;
 }
 
 }  // namespace

@@ -67,7 +67,8 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
 
 bool fits(const GemmConfig& config) {
   const int width = config.tile.width;
-  const bool halves = width >= 128 && ((config.promotes() && !config.long_sums) || config.grouped);
+  const bool halves =
+      width >= 128 && (config.long_sums ? config.grouped && !config.packed() : config.promotes() || config.grouped);
   const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
   // The loop for a wide exponent range takes 32 rows at a time.
   const bool by_32 = width > 64 && config.packed() && config.in_fp8();
@@ -80,13 +81,16 @@ bool fits(const GemmConfig& config) {
          config.shared_bytes(kFewestStages) <= kH100.shared_bytes(1);
 }
 
+}  // namespace
+
 std::string label(const GemmSide& side) {
   constexpr const char* kScales[] = {"", "_128x128", "_1x128"};
-  if (side.feed == Feed::kPacked) return info_of(side.format).name;
-  return concat(side.element, side.feed == Feed::kTransposed ? "_down" : "", kScales[int(side.scales)]);
+  if (side.feed != Feed::kPacked) {
+    return concat(side.element, side.feed == Feed::kTransposed ? "_down" : "", kScales[int(side.scales)]);
+  }
+  if (!is_integer_format(side.format)) return info_of(side.format).name;
+  return concat(side.scale, side.has_zero_points ? "_offset_" : "_scaled_", info_of(side.format).name);
 }
-
-}  // namespace
 
 std::span<const GemmTile> gemm_tiles() { return kTiles; }
 
@@ -104,8 +108,9 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
   } else if (config.right.scales == StageScales::kShared) {
     config.right.scales = StageScales::kEach;
   }
-  const bool keeps_k_whole = config.grouped || shape.batch_invariant || shape.store == GemmStore::kProgram;
-  if (cut != KCut::kNone && keeps_k_whole) return std::nullopt;
+  if (cut != KCut::kNone && (shape.batch_invariant || shape.store == GemmStore::kProgram)) return std::nullopt;
+  // Groups leave SMs idle only when there are a few tokens in all.
+  if (cut != KCut::kNone && config.grouped && (cut == KCut::kStream || tile.width > 8)) return std::nullopt;
   if (cut == KCut::kCluster) config.store = GemmStore::kReduce;
   if (cut == KCut::kStream) {
     if (!shape.may_stream || tile.tokens() <= kMostUnstreamedTokens || tile.warpgroups == 1) return std::nullopt;
@@ -116,6 +121,9 @@ std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& til
 
   config.long_sums = shape.may_sum_long && config.in_fp8() && !config.has_stage_scales();
   if (config.long_sums && !fits(config)) config.long_sums = false;
+  // Rounding integers takes so many instructions that it beats 16 bits only where many tokens share them.
+  const bool rounds = config.packed() && config.in_fp8() && rounds_to_fp8(config.left.format);
+  if (rounds && !config.carries()) return std::nullopt;
   return fits(config) ? std::optional(config) : std::nullopt;
 }
 

@@ -96,6 +96,7 @@ enum class KCut : uint8_t {
 /// The kernel for a tile, if there is one. That does not depend on the number of tokens.
 std::optional<GemmConfig> config_for(const GemmShape& shape, const GemmTile& tile, KCut cut = KCut::kNone);
 std::string kernel_name(const GemmConfig& config);
+std::string label(const GemmSide& side);
 
 /// Every plan that can run a shape with no empty side, the fastest first: with one tile, or for zeros with any.
 std::vector<GemmPlan> rank_plans(const GemmShape& shape, const GemmMachine& machine, TileShape only = {});

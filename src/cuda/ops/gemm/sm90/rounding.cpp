@@ -15,11 +15,18 @@ std::vector<Fp8Rounding> fp8_roundings(const GemmProblem& p) {
   if (p.batch_invariant) return {{.tokens = tokens && is_fp8(p.b)}};
 
   std::vector<Fp8Rounding> roundings = {{}};
-  // NVFP4 takes so many instructions to round that in the main loop it is slower than in 16 bits.
-  if (tokens && (is_fp8(p.b) || is_mx(p.b))) roundings.push_back({.tokens = true});
+  // NVFP4 takes so many instructions to round that in the main loop it is no faster than in 16 bits, on any tile.
+  if (tokens && (is_fp8(p.b) || is_mx(p.b) || p.b.has_integer_format())) roundings.push_back({.tokens = true});
   // A prepass would lose the infinities that E5M2 may hold.
   const bool one_matrix = p.b.matrices == 1 && !p.groups;
   if (p.b.is_packed && one_matrix && p.b.data.dtype != DType::kFloat8E5M2) roundings.push_back({tokens, true});
+  return roundings;
+}
+
+std::vector<Fp8Rounding> useful_roundings(const GemmProblem& p) {
+  constexpr int kFewestTokens = 32;  // fewer wait for the weights' bytes, however fast they are multiplied
+  std::vector<Fp8Rounding> roundings = fp8_roundings(p);
+  if (p.out.count < kFewestTokens) roundings.resize(1);
   return roundings;
 }
 

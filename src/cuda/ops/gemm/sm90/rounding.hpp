@@ -10,7 +10,7 @@
 
 namespace falchion::detail::cuda {
 
-/// Which operands a prepass rounds. MX weights that it leaves are decoded to FP8 in the main loop.
+/// Which operands a prepass rounds. Where it rounds only the tokens, packed weights become FP8 in the main loop.
 struct Fp8Rounding {
   bool tokens = false;
   bool weights = false;
@@ -20,6 +20,9 @@ struct Fp8Rounding {
 
 /// The ways in which a problem may run with some number of tokens, the one with least rounding first.
 std::vector<Fp8Rounding> fp8_roundings(const GemmProblem& problem);
+
+/// Those that may pay with the tokens that it has.
+std::vector<Fp8Rounding> useful_roundings(const GemmProblem& problem);
 
 class RoundedOperands {
  public:
