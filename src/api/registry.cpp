@@ -120,7 +120,9 @@ template <class Problem>
 int64_t Dispatch<Problem>::workspace_bytes(Operator<Problem> op) const {
   if (!op.family) return 0;
   std::optional<cuda::Queue> queue;
-  const cuda::Machine machine = machine_for(device_, op.family->info().sm, queue);
+  const cuda::FamilyInfo& info = op.family->info();
+  const int sm = sm_of(device_).value_or(info.sm);
+  const cuda::Machine machine = machine_for(device_, info.runs_on(sm) ? sm : info.sm, queue);
   return op.family->plan(problem_, machine, {.can_grow = true}, op.tile).plan->workspace_bytes();
 }
 

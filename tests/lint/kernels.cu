@@ -4,6 +4,7 @@
 #include "copy.cuh"
 #include "gather.cuh"
 #include "gemm/portable/gemm.cuh"
+#include "gemm/sm80/gemm.cuh"
 #include "gemm/sm90/fp8_prepass.cuh"
 #include "gemm/sm90/program.cuh"
 #include "moe/combine.cuh"
@@ -81,6 +82,15 @@ __device__ void row_families(const NormParams& rows, const NormBackwardParams& g
   quantize::quantize_squares<QuantizeConfig{Format::kFp8Block128x128, kBf16, kStrip}>(values);
   quantize::quantize_rows<Format::kFp8Row, kBf16, kLong>(values);
   quantize::dequantize<QuantizeConfig{Format::kMxfp4, kFp32, kStrip}>(values);
+}
+
+__device__ void ampere_family(const AmpereParams& product) {
+  constexpr AmpereTile kTile{64, 128, 64, 32, 2, 1};
+  constexpr GemmSide kFp8Blocks{Feed::kTile, DType::kFloat8E4M3FN, {}, StageScales::kEach};
+  gemm::sm80::ampere<AmpereConfig{kBf16, {Feed::kTile, kBf16, {}, StageScales::kNone}, kTile, 2}>(product);
+  gemm::sm80::ampere<AmpereConfig{kBf16, kFp8Blocks, kTile, 3}>(product);
+  gemm::sm80::ampere<AmpereConfig{kFp16, GemmSide::packed({Format::kMxfp4}), kTile, 3, true}>(product);
+  gemm::sm80::ampere<AmpereConfig{kFp16, GemmSide::packed({Format::kInt4Row}), kTile, 3}>(product);
 }
 
 __device__ void portable_family(const PortableParams& product, const ReduceParams& partials) {

@@ -9,6 +9,9 @@
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
 struct uint3 {
   unsigned x, y, z;
 };
@@ -39,6 +42,8 @@ __device__ unsigned __reduce_max_sync(unsigned, unsigned);
 __device__ unsigned __reduce_min_sync(unsigned, unsigned);
 __device__ void __syncwarp();
 __device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ void* __cvta_shared_to_generic(unsigned long);
+__device__ int __syncthreads_or(int);
 __device__ unsigned atomicMax(unsigned*, unsigned);
 __device__ int atomicMax(int*, int);
 __device__ int atomicMin(int*, int);

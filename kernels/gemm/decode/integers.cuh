@@ -93,8 +93,11 @@ struct IntegerStep {
   }
 };
 
+/// A row whose RowSummary::top is no higher has scales below 256, and so no weight that is too large for FP16.
+inline constexpr int kHighestSafeTop = 127 + 7;
+
 /// Decodes a thread's two weight rows.
-template <IntegerUnit U, class T>
+template <IntegerUnit U, class T, bool MayOverflow = kSame<T, Float16>>
 struct IntegerDecoder {
   using Scale = TypeOf<U.scale>;
 
@@ -110,7 +113,7 @@ struct IntegerDecoder {
       const uint32_t word = step.codes.word(LaneCodes<U.format>::word_of(slice, r));
       fragment[r] = scaled(Differences<U, T>::of(word, slice, r, block.zero_points), block.scales, r % 2);
       // A weight saturates, and quantizing one near FP16's largest does give such codes and scales.
-      if constexpr (kSame<T, Float16>) fragment[r] = ptx::saturate_halves(fragment[r]);
+      if constexpr (MayOverflow) fragment[r] = ptx::saturate_halves(fragment[r]);
     }
   }
 

@@ -22,7 +22,7 @@ def kernel_name(
 
 @dataclass(frozen=True)
 class Plan:
-    """One way to run a `linear` or `grouped_linear` call with Hopper's kernel."""
+    """One way to run a `linear` or `grouped_linear` call with a tuned kernel."""
 
     name: str
     predicted_microseconds: float
@@ -34,7 +34,7 @@ class Plan:
 def plans(
     x: Operand, w: Operand, bias: Tensor | None, out: Tensor, offsets: Tensor | None = None, **options: Any
 ) -> list[Plan]:
-    """Every plan for a call, the cost model's choice first. Other devices have none."""
+    """Every plan for a call, the cost model's choice first. The CPU and the portable kernel have none."""
     arguments = linear_arguments(x, w, bias, out, offsets, **options)
     found = native.linear_plans(*arguments, None)
     size = max((size for _, _, size in found), default=0)

@@ -1,4 +1,4 @@
-"""Every plausible plan of the Hopper GEMM, timed against the others."""
+"""Every plausible plan of a GEMM, timed against the others."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ import torch
 
 import falchion as fc
 from falchion._ops.formats import FORMATS
-from falchion._ops.native import native
 from falchion._ops.operand import Operand
 from falchion._ops.plans import Plan, plans
 from falchion._ops.tensors import Tensor
@@ -42,8 +41,6 @@ def sweep(
     activation: str | None = None,
 ) -> Iterator[Sweep]:
     """Plans are plausible if the cost model does not expect them to take half as long again as its choice."""
-    if native.sm_of(0) != 90:
-        raise ValueError(f"{command}: plans need a Hopper GPU")
     for n, k in layers:
         first = _operand(format, n, k, packed=True)
         weights = [first, *(_operand(format, n, k, packed=True) for _ in range(input_sets(first.nbytes) - 1))]
@@ -53,7 +50,7 @@ def sweep(
             out = torch.empty_like(expected)
             by_weight = [plans(x, w, None, out, activation=activation) for w in weights[: weight_sets(m)]]
             if not by_weight[0]:
-                raise ValueError(f"{command}: Hopper's kernel does not multiply {x_kind} by {format}")
+                raise ValueError(f"{command}: this GPU has no plans to choose from for {x_kind} by {format}")
             limit = 1.5 * by_weight[0][0].predicted_microseconds
             plausible = [same for same in zip(*by_weight, strict=True) if same[0].predicted_microseconds < limit]
             for same in plausible:
@@ -67,7 +64,7 @@ def sweep(
 def choices(device: str, format: str, layers: Shapes | None, tokens: Sequence[int] | None) -> Iterator[Measurement]:
     """The cost model's choice against the fastest plan."""
     if device != "cuda":
-        raise ValueError("bench: plans need a Hopper GPU")
+        raise ValueError("bench: plans need a GPU")
     for each in sweep("bench", format, layers or FIVE_LAYERS, tokens or TOKENS):
         times = {"falchion": each.microseconds[each.usual.name], "best plan": each.microseconds[each.fastest.name]}
         yield Measurement(each.shape, times, format)

@@ -24,7 +24,7 @@ from falchion.vllm._stored import Stored, beyond_vllm, is_quantized, stored_as
 _Shared = tuple[str, str, str, bool]
 """The fields that every kind of Call has."""
 
-_TUNED_GPUS = (90,)
+_OLDEST_GPU, _HOPPER = 80, 90
 
 # Of a dense checkpoint, these are small or sensitive, and are quantized only if the user adds them.
 _ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate|weights_proj)(\.|$)")
@@ -57,11 +57,13 @@ def _our_method(startup: Startup, config: Any, layer: Any, prefix: str, theirs: 
     is_added = startup.names(settings.add, prefix, config.packed_modules_mapping)
     if startup.names(settings.ignore, prefix, config.packed_modules_mapping):
         return "ignored"
-    if reason := _obstacle(layer, prefix, has_no_rival=bool(beyond_vllm(config, layer, prefix))):
+    if reason := _obstacle(layer, prefix):
         return reason
     stored = stored_as(config, theirs, layer, prefix) if theirs else None
     if isinstance(stored, str):
         return stored
+    if stored and _has_unused_hardware(_capability(), stored.format):
+        return f"sm_{_capability()} has tensor cores for {stored.format}"
     if stored is None:
         if not is_added and (reason := "not quantized" if theirs else _why_left_dense(layer, prefix)):
             return reason
@@ -79,10 +81,22 @@ def _our_method(startup: Startup, config: Any, layer: Any, prefix: str, theirs: 
     return build(startup, layer, prefix, stored, shared)
 
 
-def _obstacle(layer: Any, prefix: str, has_no_rival: bool) -> str | None:
+def _capability() -> int:
+    """0 where the device is not NVIDIA's."""
     gpu = current_platform.get_device_capability() if current_platform.is_cuda() else None
-    if gpu is None or not (has_no_rival or gpu.to_int() in _TUNED_GPUS):
-        return f"no tuned kernel for {f'sm_{gpu.to_int()}' if gpu else current_platform.device_name}"
+    return int(gpu.to_int()) if gpu else 0
+
+
+def _has_unused_hardware(sm: int, format: str) -> bool:
+    """Off Hopper, Falchion multiplies in 16 bits. Ada has FP8 tensor cores, and Blackwell block-scaled ones too."""
+    if sm == _HOPPER or FORMATS[format].is_integer:
+        return False
+    return sm >= (89 if FORMATS[format].scale_type == "float32" else 100)
+
+
+def _obstacle(layer: Any, prefix: str) -> str | None:
+    if (sm := _capability()) < _OLDEST_GPU:
+        return f"no kernel for {f'sm_{sm}' if sm else current_platform.device_name}"
     if _dtype_of(layer) not in ("bfloat16", "float16"):
         return f"computes in {_dtype_of(layer)}"
     if _READ_DIRECTLY.search(prefix):

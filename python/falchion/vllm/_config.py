@@ -32,7 +32,7 @@ class FalchionConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def get_min_capability(cls) -> int:
-        return 0  # a GPU with no tuned kernel keeps vLLM's
+        return 0  # a GPU that is too old keeps vLLM's
 
     @staticmethod
     def get_config_filenames() -> list[str]:

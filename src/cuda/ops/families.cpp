@@ -4,7 +4,7 @@
 namespace falchion::detail::cuda {
 
 std::vector<const Family<GemmProblem>*> gemm_families() {
-  return with_column_order({&hopper_gemm_family(), &portable_gemm_family()});
+  return with_column_order({&hopper_gemm_family(), &ampere_gemm_family(), &portable_gemm_family()});
 }
 
 std::vector<KernelSource> catalog(int sm) {
@@ -15,6 +15,7 @@ std::vector<KernelSource> catalog(int sm) {
   append(pack_catalog());
   append(prepare_catalog(sm));
   append(column_order_catalog());
+  append(ampere_gemm_catalog(sm));
   append(portable_gemm_catalog());
   if (hopper_gemm_family().info().runs_on(sm)) append(hopper_gemm_catalog());
   return sources;

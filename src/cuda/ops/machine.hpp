@@ -20,6 +20,14 @@ class Machine {
   [[nodiscard]] int sm() const { return sm_; }
   [[nodiscard]] int multiprocessors() const { return queue_ ? queue_->partition().multiprocessors : 132; }
 
+  /// For each of so many CTAs on an SM. It is never more than the compute capability promises, since kernels that were
+  /// compiled ahead count on that.
+  [[nodiscard]] int shared_bytes(int resident) const {
+    constexpr int kReserved = 1024;  // for each CTA
+    const int usual = shared_bytes_per_cta(sm_) + kReserved;
+    return (queue_ ? lesser(queue_->gpu().shared_bytes_per_sm, usual) : usual) / resident - kReserved;
+  }
+
   /// The largest power of two of CTAs that can be a cluster, if each needs a whole SM. Asking loads the probe.
   [[nodiscard]] int largest_cluster() const;
 

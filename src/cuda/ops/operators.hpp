@@ -16,6 +16,7 @@ const Family<QuantizeProblem>& quantize_family();
 /// One that takes a problem is faster than those after it.
 std::vector<const Family<GemmProblem>*> gemm_families();
 const Family<GemmProblem>& hopper_gemm_family();
+const Family<GemmProblem>& ampere_gemm_family();
 const Family<GemmProblem>& portable_gemm_family();
 /// The same families, which first gather the tokens if a weight has an order of columns. It is for start-up, on one
 /// thread.
@@ -70,6 +71,7 @@ std::vector<KernelSource> pack_catalog();
 std::vector<KernelSource> prepare_catalog(int sm);
 std::vector<KernelSource> column_order_catalog();
 std::vector<KernelSource> hopper_gemm_catalog();
+std::vector<KernelSource> ampere_gemm_catalog(int sm);
 std::vector<KernelSource> portable_gemm_catalog();
 
 }  // namespace falchion::detail::cuda

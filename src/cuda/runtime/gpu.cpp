@@ -1,6 +1,7 @@
 #include "cuda/runtime/gpu.hpp"
 
 #include <atomic>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -72,11 +73,23 @@ Partition partition_of(const Gpu& gpu, Stream stream) {
 
 std::atomic<int> pretended_sm = 0;
 
+int sm_from_environment() {
+  const char* const setting = std::getenv("FALCHION_AS_SM");
+  const std::string_view value = setting ? setting : "";
+  if (value.empty()) return 0;
+  for (const int sm : {80, 86, 89}) {
+    if (value == concat(sm)) return sm;
+  }
+  fail_at_run_time("FALCHION_AS_SM must be 80, 86 or 89, but is '", value, "'");
+}
+
 const Gpu& as_earlier(const Gpu& real, int sm) {
   static std::mutex mutex;
   static std::map<std::pair<int, int>, Gpu> earlier;
   Gpu copy = real;
   copy.sm = sm;
+  copy.shared_bytes_per_cta = lesser(real.shared_bytes_per_cta, shared_bytes_per_cta(sm));
+  copy.shared_bytes_per_sm -= real.shared_bytes_per_cta - copy.shared_bytes_per_cta;
   const std::scoped_lock lock(mutex);
   return earlier.try_emplace({real.index, sm}, std::move(copy)).first->second;
 }
@@ -103,7 +116,9 @@ const Gpu& gpu(int index) {
     fail_at_run_time("Falchion needs sm_80 or later, but the ", found.name, " is sm_", found.sm,
                      ": use the CPU, or a later GPU");
   }
-  const int sm = pretended_sm.load(std::memory_order_relaxed);
+  static const int usual = sm_from_environment();
+  const int pretended = pretended_sm.load(std::memory_order_relaxed);
+  const int sm = pretended != 0 ? pretended : usual;
   return sm == 0 || sm >= found.sm ? found : as_earlier(found, sm);
 }
 

@@ -25,12 +25,17 @@ constexpr bool has_clusters(int sm) { return sm >= 90; }
 /// Only the data-centre GPUs go past the portable size.
 constexpr int largest_cluster(int sm) { return !has_clusters(sm) ? 1 : sm < 110 ? 16 : 8; }
 
+/// The most that one CTA can have. An SM has 1 KiB more, since it keeps so much for each CTA.
+constexpr int shared_bytes_per_cta(int sm) {
+  return 1024 * (sm == 80 || sm == 87 ? 163 : sm >= 90 && sm < 120 ? 227 : 99);
+}
+
 /// Throws if there is no driver or no GPU.
 const std::vector<Gpu>& gpus();
 const Gpu& gpu(int index);
 
-/// From now on, gpu() describes later GPUs as of this compute capability, or for 0 as they are. They then run the
-/// kernels of an earlier generation, which is how those are tested.
+/// From now on, gpu() describes later GPUs as of this compute capability, or for 0 as FALCHION_AS_SM has it. They
+/// then run the kernels of an earlier generation, within its shared memory, which is how those are tested.
 void pretend_sm(int sm);
 
 /// The compute capability of a GPU, or nothing if there is no such GPU or no driver.

@@ -17,7 +17,14 @@ KERNELS = [
     (target, name)
     for target, pattern in WANTED.items()
     for name in dict.fromkeys(native.kernel_names(target))
-    if re.search(pattern, name)
+    if re.search(pattern, name) and "ampere_gemm" not in name
+]
+# Those take turns among the targets. EVERY_KERNEL=1 compiles them all for each.
+STRIDE = 1 if os.environ.get("EVERY_KERNEL") else 23
+KERNELS += [
+    (target, name)
+    for turn, target in enumerate((80, 89, 100, 120))
+    for name in [name for name in native.kernel_names(target) if "ampere_gemm" in name][3 * turn % STRIDE :: STRIDE]
 ]
 
 

@@ -15,7 +15,7 @@ from falchion._ops.native import native
 from falchion._ops.norm_backward import gradients
 from falchion._ops.plans import plans
 from guards import map_tensors, moved
-from layers import LOOPS, offsets_of, operand, spread_one_row
+from layers import LOOPS, as_generation, offsets_of, operand, spread_one_row
 from operands import BF16, FP16, FP32, INT8, INT32, matrix
 from reference import ALL_FORMATS, HALF_TYPES, by_columns, normal, offset_copy, random_integers, varied
 
@@ -43,7 +43,7 @@ def each_kind_of_plan(x, w, bias, out, offsets=None, **options):
         kinds.setdefault("pair" if "pair=2" in settings else kernel.rpartition("_")[2], plan)
     for plan in kinds.values():
         plan.run()
-    if not kinds:  # only Hopper has plans
+    if not kinds:  # the CPU and the portable kernel have no plans
         if offsets is None:
             fc.linear(x, w, bias, out=out, **options)
         else:
@@ -180,6 +180,22 @@ def reducing(dtype):
 @family
 def program():
     yield reducing(BF16)
+
+
+def each_plan_on_ampere(x, w, bias, out, offsets=None, **options):
+    with as_generation(80):
+        for plan in plans(x, w, bias, out, offsets, **options):
+            plan.run()
+
+
+@family
+def ampere():
+    """Every tile and schedule, on each way in which weights are copied and read."""
+    for kind in (BF16, "mxfp4", "fp8_1x128", "int4_1x32"):
+        x, w = make(BF16, 70, 1440), spread_one_row(make(kind, 200, 1440))[0]
+        yield each_plan_on_ampere, (x, w, make(FP16, 200), torch.zeros(70, 200, dtype=BF16)), {}
+    x, w, offsets = make(FP16, 23, 288), make("nvfp4", 4, 82, 288, packed=True), offsets_of([3, 0, 17, 1], "cpu")
+    yield each_plan_on_ampere, (x, w, make(FP32, 4, 82), torch.zeros(23, 41), offsets), {"activation": "swiglu"}
 
 
 @family

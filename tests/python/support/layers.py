@@ -1,18 +1,30 @@
 """FP64 references for the layers that are built on products, with bounds on what a kernel may differ by."""
 
 import itertools
+from contextlib import contextmanager
 
 import falchion as fc
 import pytest
 import torch
+from falchion._ops.native import native
 from operands import BF16, FP16
 from reference import MX_FORMATS, ROW_FORMATS, values_of, varied
 from torch.nn import functional
 
-# An older generation reaches the portable kernel, and one of them is enough: each costs a compile.
+# An older generation reaches the mma.sync kernels, and one of them is enough: each costs a compile.
 _GPUS = [pytest.param(sm, marks=pytest.mark.gpu) for sm in ("sm_90", "sm_80")]
 on_both_gpu_kernels = pytest.mark.parametrize("any_generation", _GPUS, indirect=True)
 on_every_kernel = pytest.mark.parametrize("any_generation", ["cpu", *_GPUS], indirect=True)
+
+
+@contextmanager
+def as_generation(sm):
+    """A later GPU runs the kernels of this compute capability, within its shared memory."""
+    native.pretend_sm(sm)
+    try:
+        yield
+    finally:
+        native.pretend_sm(0)
 
 
 def gpt_oss_swiglu(z):

@@ -79,13 +79,16 @@ def is_hoppers(operator):
 def each_operator(args):
     """Runs the operators that take the arguments, and yields after each.
 
-    Hopper's many tiles each take a second to compile, so of those only the first choice and the largest run here.
+    Hopper's many tiles each take a second to compile, so of those only the first choice and the largest run here,
+    and of Ampere's only the first choice.
     """
     operators = ops.get_operators(args)
     assert operators, ops.explain(args)
     hopper = [operator for operator in operators if is_hoppers(operator)]
     kept = hopper[:1] + sorted(hopper, key=lambda operator: min(operator.metadata.design.tile_shape))[-1:]
-    for operator in (operator for operator in operators if operator in kept or operator not in hopper):
+    ampere = [operator for operator in operators if operator.metadata.operator_name.startswith("ampere")]
+    kept += ampere[:1]
+    for operator in (operator for operator in operators if operator in kept or operator not in hopper + ampere):
         operator.run(args)
         yield operator
 

@@ -1,9 +1,19 @@
 """Random sweeps over linear, grouped_linear and moe."""
 
 import falchion as fc
+import pytest
 import torch
 from guards import as_integers
-from layers import ACTIVATIONS, GATED, assert_moe, grouped_reference, layer_reference, moe_reference, offsets_of
+from layers import (
+    ACTIVATIONS,
+    GATED,
+    as_generation,
+    assert_moe,
+    grouped_reference,
+    layer_reference,
+    moe_reference,
+    offsets_of,
+)
 from operands import BF16, FP16, FP32, SLACK, slack_for
 from reference import ALL_FORMATS, FLOAT_TYPES, ROW_FORMATS, assert_rounded, normal, relative_error
 from sweep import LAYOUTS, assert_same_bytes, mix, quantize_by, sweep
@@ -162,8 +172,7 @@ def some_rows(x, rows):
     return x._with(data=x.data[rows], scale=x.scale[rows]) if isinstance(x, fc.QuantizedTensor) else x[rows]
 
 
-@sweep(mix(6, pair=[*PAIRS[:3], *PAIRS[8:10], PAIRS[-1]], size=["prompt"], **OPTIONS))
-def test_batch_invariance(case, v):
+def check_batch_invariance(case, v):
     layer = Layer(case, v, flat=True)
     call, x, w, bias = layer.call
     options = {**layer.options, "batch_invariant": True, "out_dtype": FP32}
@@ -176,8 +185,12 @@ def test_batch_invariance(case, v):
         assert_same_bytes(case.on_device(call, some_rows(x, rows), w, bias, **options), whole[rows])
 
 
-@sweep(mix(13, pair=PAIRS, size=["shallow", "batch", "prompt"], **OPTIONS, out=FLOAT_TYPES), cases=36)
-def test_grouped_linear(case, v):
+@sweep(mix(6, pair=[*PAIRS[:3], *PAIRS[8:10], PAIRS[-1]], size=["prompt"], **OPTIONS))
+def test_batch_invariance(case, v):
+    check_batch_invariance(case, v)
+
+
+def check_grouped_linear(case, v):
     """M's range is that of a group, of which a third are empty."""
     kinds, (_, n, k, width) = kinds_of(v.pair), sizes_of(case, v)
     groups = case.size(1, 40 if v.size == "shallow" else 6)
@@ -197,8 +210,12 @@ def test_grouped_linear(case, v):
         assert (as_integers(y[sum(sizes) :]) == -1).all(), "a row of no group was written"
 
 
-@sweep(mix(7, pair=[*PAIRS[:6], PAIRS[-2]], tokens=[4, 40, 700], **OPTIONS), cases=36)
-def test_moe(case, v):
+@sweep(mix(13, pair=PAIRS, size=["shallow", "batch", "prompt"], **OPTIONS, out=FLOAT_TYPES), cases=36)
+def test_grouped_linear(case, v):
+    check_grouped_linear(case, v)
+
+
+def check_moe(case, v):
     (dtype, kind), experts, top_k = kinds_of(v.pair), case.size(1, 24), case.size(1, 6)
     k, hidden, width = (case.width(32, 200, v.ragged, even="fp4" in v.pair) for _ in range(3))
     rows = case.axes(case.randint(0, v.tokens), fewest=1)
@@ -212,3 +229,31 @@ def test_moe(case, v):
     expected = moe_reference(x, first, second, ids, weights, **options)
     for y in case.on_both(case.choice([fc.moe, packed_moe]), x, gate_up, down, ids, weights, **options):
         assert_moe(y, expected)
+
+
+@sweep(mix(7, pair=[*PAIRS[:6], PAIRS[-2]], tokens=[4, 40, 700], **OPTIONS), cases=36)
+def test_moe(case, v):
+    check_moe(case, v)
+
+
+# Pairs that the GEMM for sm_80 and later takes, if K is not ragged.
+EARLIER = {"sm": [80, 89], **OPTIONS, "ragged": [False], "out": FLOAT_TYPES}
+EARLIER["pair"] = [*PAIRS[:6], "float16*fp8_row", "bfloat16*fp8_1x128"]
+CHECKS = {"linear": check_linear, "invariance": check_batch_invariance, "grouped": check_grouped_linear}
+
+
+@pytest.mark.gpu
+@sweep(
+    mix(12, **EARLIER, size=["decode", "shallow", "batch"], check=["linear", "linear", "grouped"])
+    + mix(2, **EARLIER, size=["prompt"], check=["invariance"])
+)
+def test_earlier_gpus(case, v):
+    with as_generation(v.sm):
+        CHECKS[v.check](case, v)
+
+
+@pytest.mark.gpu
+@sweep(mix(2, **EARLIER | {"pair": PAIRS[2:4]}, tokens=[4, 40]))
+def test_moe_on_earlier_gpus(case, v):
+    with as_generation(v.sm):
+        check_moe(case, v)

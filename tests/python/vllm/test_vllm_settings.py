@@ -64,17 +64,35 @@ def test_settings_are_refused_before_a_weight_is_read(layout, settings, message,
 
 
 @forked
-def test_another_gpu_and_another_release_keep_vllms_kernels(tmp_path, monkeypatch):
+def test_an_old_gpu_and_another_release_keep_vllms_kernels(tmp_path, monkeypatch):
     from falchion.vllm import _choice, _config
 
-    monkeypatch.setattr(_choice, "_TUNED_GPUS", ())
+    monkeypatch.setattr(_choice, "_capability", lambda: 75)
     monkeypatch.setattr(_config, "TESTED_RELEASES", ("0.1",))
     checkpoint = Checkpoint(tmp_path, "llama", "nvfp4", rounded="none")
     engine = Engine(checkpoint.folder)
     warning, line = engine.log
     assert warning.startswith("Falchion is tested with vLLM 0.1, but")
-    assert line == "Falchion runs 0 layers. vLLM runs 9 (9 no tuned kernel for sm_90)."
+    assert line == "Falchion runs 0 layers. vLLM runs 9 (9 no kernel for sm_75)."
     assert checkpoint.error(engine.logprobs()) < TOLERANCE
+
+
+@forked
+def test_a_stored_format_stays_where_the_gpu_has_tensor_cores_for_it(tmp_path, monkeypatch):
+    from falchion.vllm import _choice
+
+    def stop(startup, prefix, reason, method):
+        """vLLM's own kernels would need a GPU."""
+        raise LookupError(f"{prefix}: {reason}")
+
+    monkeypatch.setattr(_choice, "_capability", lambda: 89)
+    monkeypatch.setattr(_choice.Startup, "leave", stop)
+    with pytest.raises(LookupError, match="qkv_proj: sm_89 has tensor cores for fp8_row"):
+        Engine(Checkpoint(tmp_path, "llama", "compressed fp8 rows").folder)
+
+    formats = "fp8_row", "fp8_128x128", "nvfp4", "mxfp8", "int4_1x128"
+    for sm, left in {80: 0, 86: 0, 89: 2, 90: 0, 100: 4, 120: 4}.items():
+        assert tuple(format for format in formats if _choice._has_unused_hardware(sm, format)) == formats[:left]
 
 
 @forked

@@ -64,8 +64,12 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
           .swiglu_limit = p.swiglu_limit};
 }
 
-StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
+uint64_t stream_password() {
   static const uint64_t password = uint64_t{std::random_device()()} << 32 | std::random_device()() | 1;
+  return password;
+}
+
+StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
   if (!plan.config.stream_k) return {};
   const int64_t threads = int64_t{plan.ctas} * plan.config.tile.consumers();
   return {
@@ -73,7 +77,7 @@ StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace) {
       .share = uint32_t(plan.share),
       .partials = reinterpret_cast<float*>(workspace.take(threads * plan.config.tile.width / 2 * int{sizeof(float)})),
       .flags = reinterpret_cast<uint64_t*>(workspace.take(threads / 32 * int{sizeof(uint64_t)})),
-      .password = password};
+      .password = stream_password()};
 }
 
 }  // namespace falchion::detail::cuda

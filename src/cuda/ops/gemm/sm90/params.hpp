@@ -11,4 +11,7 @@ GemmParams params_for(const GemmProblem& problem, const HopperOperands& operands
 /// Over a null workspace it only counts.
 StreamParams stream_params(const GemmPlan& plan, WorkspaceParts& workspace);
 
+/// See StreamParams::password.
+uint64_t stream_password();
+
 }  // namespace falchion::detail::cuda
