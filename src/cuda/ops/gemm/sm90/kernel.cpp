@@ -21,6 +21,7 @@ std::string literal(const GemmConfig& c) {
 std::vector<GemmSide> integer_sides() {
   constexpr DType kScales[] = {DType::kFloat16, DType::kFloat32, DType::kBFloat16};
   std::vector<GemmSide> sides;
+  sides.reserve(std::size(kIntegerFormats));
   for (const Format format : kIntegerFormats) {
     sides.push_back(GemmSide::packed({format, 0, 0, kScales[sides.size() % 3], sides.size() % 2 == 0}));
   }
