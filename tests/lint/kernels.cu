@@ -33,17 +33,21 @@ __device__ void hopper_family(const ProgramParams& product, const Fp8PrepassPara
   constexpr GemmSide kNvfp4{Feed::kPacked, DType::kFloat4E2M1FNx2, Format::kNvfp4, StageScales::kNone};
   constexpr GemmSide kMxfp4{Feed::kPacked, DType::kFloat4E2M1FNx2, Format::kMxfp4, StageScales::kNone};
   constexpr GemmSide kMxfp8{Feed::kPacked, kFp8, Format::kMxfp8, StageScales::kNone};
+  constexpr GemmSide kInt4 = GemmSide::packed({Format::kInt4Block1x128, 0, 0, kFp16, true});
+  gemm::hopper<GemmConfig{kInt4, kHalves, {64, 2, 1}, kStaged, kBf16, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kNvfp4, kHalves, {256, 2, 1}, kStaged, kBf16, kSwiglu, true}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp4, kHalves, {16, 2, 2}, kReduce, kFp16, kGelu, false}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp4, kHalves, {128, 2, 1}, kStaged, kBf16, kNone, false, true}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp4, kRows, {8, 1, 4}, kDirect, kFp32, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kMxfp8, kRows, {64, 1, 2}, kStaged, kBf16, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kSquares, kHalves, {32, 1, 3}, kDirect, kBf16, kNone, false}>(product.gemm);
+  gemm::hopper<GemmConfig{kSquares, kHalves, {256, 2, 1}, kStaged, kBf16, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kRows, kSquares, {256, 2, 1, true}, kStaged, kBf16, kNone, false}>(product.gemm);
   gemm::hopper<GemmConfig{kBytes, kBytes, {64, 1, 2}, kReduce, DType::kInt32, kNone, false}>(product.gemm);
   gemm::hopper_with_program<GemmConfig{kDown, kDown, {128, 2, 1}, kProgram, kFp32, kNone, false},
                             Instruction{Op::kAccum, kFp32}, Instruction{Op::kStore, kFp32}>(product);
-  gemm::fp8_prepass<Format::kMxfp4>(weights);
+  gemm::fp8_prepass<kMxfp4>(weights);
+  gemm::fp8_prepass<kInt4>(weights);
 }
 
 __device__ void movers(const PackParams& layouts, const CopyPlan& views) {
