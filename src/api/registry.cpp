@@ -131,7 +131,6 @@ std::vector<cuda::KernelSource> Dispatch<Problem>::kernels(int target) const {
   return with_best_plan(check_, problem_, cuda::Machine(target), {}, [&](const auto& family, auto& /*plan*/) {
     std::vector<cuda::KernelSource> sources;
     for (int tile = 0; tile < std::ssize(family.info().tiles); ++tile) {
-      if (refusal_of({&family, tile}, problem_)) continue;
       std::ranges::move(family.kernels(problem_, tile, target), std::back_inserter(sources));
     }
     return sources;

@@ -73,6 +73,7 @@ class Family {
   }
 
   /// What a plan may launch for this problem with any number of rows, on any machine of this compute capability.
+  /// A tile that plan() refuses for these rows may still serve others.
   [[nodiscard]] virtual std::vector<KernelSource> kernels(const Problem& problem, int tile, int sm) const = 0;
 
  private:
