@@ -46,6 +46,10 @@ FALCHION_HOST_DEVICE constexpr bool has_decoder(Format format) {
   return info.is_integer() || (has_packed_layout(format) && info.block == (info.is_mx() ? 32 : 16));
 }
 
+FALCHION_HOST_DEVICE constexpr bool has_float_decoder(Format format) {
+  return has_decoder(format) && !is_integer_format(format);
+}
+
 /// An FP8 wgmma takes 32 columns, so only a power of two that covers them all can be moved into the codes.
 FALCHION_HOST_DEVICE constexpr bool decodes_to_fp8(Format format) {
   return info_of(format).is_mx() && info_of(format).block == kSliceBytes;

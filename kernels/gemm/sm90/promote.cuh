@@ -134,13 +134,13 @@ template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void carry_seldom(Reader<C>& reader, const Source& source, int k_blocks,
                                   Accumulators<C>& accumulators) {
   uint32_t carried[Width / 4];
+  ptx::clear(carried);
   // The second value is read with the first as more of its mantissa. That saves a mask, and what is read is what
   // counts.
   const auto add_carried = [&](int i, float sign) {
     accumulators[2 * i] += sign * float_of(carried[i] << 16);
     accumulators[2 * i + 1] += sign * float_of(carried[i]);
   };
-  ptx::clear(carried);
   FALCHION_ROLLED
   for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
     accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), accumulators);

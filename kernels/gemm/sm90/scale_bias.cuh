@@ -11,8 +11,10 @@ template <GemmConfig C>
 class ScaleBias {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
   static constexpr bool kMayScaleLeft = !C.packed() || info_of(C.left.format).has_global_scale;
-  // The widest promoting loops have few registers to spare, or none.
-  static constexpr bool kEarlyBias = C.accumulators() <= 144;
+  // The widest promoting loops have few registers to spare, or none. So has a narrow one on groups of 8-bit codes.
+  static constexpr bool kCrowded = C.grouped && C.packed() && info_of(C.left.format).elements_per_byte() == 1 &&
+                                   C.registers().consumer < C.least_registers() + 8;
+  static constexpr bool kEarlyBias = C.accumulators() <= 144 && !kCrowded;
   static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
 
  public:

@@ -60,9 +60,15 @@ class Layer:
         return mixed, q, codes, fc.dequantize(q, BF16), fc.linear(codes, self.q)
 
 
+def flat(operand):
+    """As an operator's arguments, where zero points take the global scale's place."""
+    data, scale, global_scale, *layout, zero_point = parts_of(operand)
+    return data, scale, global_scale if zero_point is None else zero_point, *layout
+
+
 def as_bytes(operand):
     """opcheck compares arguments with arithmetic that FP8 types lack."""
-    return [part.view(torch.uint8) if getattr(part, "itemsize", 0) == 1 else part for part in parts_of(operand)]
+    return [part.view(torch.uint8) if getattr(part, "itemsize", 0) == 1 else part for part in flat(operand)]
 
 
 OPTIONS = "exact", False
@@ -74,12 +80,13 @@ OPERATORS = {
     "quantize": lambda a: (a.x, "nvfp4", "up", None, True),
     "dequantize": lambda a: (*as_bytes(a.q), BF16),
     "pack": lambda a: as_bytes(a.q),
-    "unpack": lambda a: (*parts_of(a.w), [128, 8], False),
-    "linear": lambda a: (*parts_of(a.x), *parts_of(a.w), a.bias, "silu", *OPTIONS, None),
-    "linear_quantized": lambda a: (*parts_of(a.x), *parts_of(a.w), None, None, *OPTIONS, "fp8_row", "up", None, False),
-    "grouped_linear": lambda a: (*parts_of(a.x.detach()), *parts_of(a.down), None, None, *OPTIONS, None, a.offsets),
+    "unpack": lambda a: (*flat(a.w), [128, 8], False),
+    "unpack_integers": lambda a: (*flat(fc.pack(fc.quantize(a.x.detach(), "int4_1x64", symmetric=False))), [6, 2]),
+    "linear": lambda a: (*flat(a.x), *flat(a.w), a.bias, "silu", *OPTIONS, None),
+    "linear_quantized": lambda a: (*flat(a.x), *flat(a.w), None, None, *OPTIONS, "fp8_row", "up", None, False),
+    "grouped_linear": lambda a: (*flat(a.x.detach()), *flat(a.down), None, None, *OPTIONS, None, a.offsets),
     "moe": lambda a: (
-        *(a.x.detach(), *parts_of(a.gate_up), *parts_of(a.down)),
+        *(a.x.detach(), *flat(a.gate_up), *flat(a.down)),
         *(a.ids, a.x.detach()[:, :2].clone(), "swiglu", None, None),
     ),
 }

@@ -112,7 +112,7 @@ std::vector<KernelSource> prepare_catalog(int sm) {
       if (sm >= 90) sources.push_back(align_kernel(from));
     }
   }
-  for (const Format format : kFormatsWhere<has_decoder>) {
+  for (const Format format : kFormatsWhere<has_float_decoder>) {
     const GemmOperand from{.data = kinds[0], .columns = kinds[0].width, .has_format = true, .format = format};
     sources.push_back(widen_kernel(from, kBFloat16));
   }

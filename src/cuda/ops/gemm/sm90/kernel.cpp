@@ -28,8 +28,6 @@ std::vector<GemmSide> integer_sides() {
   return sides;
 }
 
-constexpr bool has_float_decoder(Format format) { return has_decoder(format) && is_float_format(format); }
-
 /// Each pair of operands that has a main loop or a feed of its own.
 std::vector<GemmShape> catalog_shapes() {
   using enum DType;
