@@ -11,6 +11,9 @@ inline constexpr int kBlockColumns = 2 * kStepColumns;
 /// The kernels take scales whose exponents lie within this of 0, and leave other rows to the plain loops.
 inline constexpr int kScaleExponentLimit = 32;
 
+/// So few tokens are multiplied as the weights are decoded, which adds their sums in another order.
+inline constexpr int kMostDirectTokens = 2;
+
 /// Tokens, as [K block][token][word]. A word is one FP32 column, or two in BF16. The last block is padded with zeros.
 struct TokenBlocks {
   static constexpr int kOverrun = 15;  ///< how many tokens past the last a kernel may read, and ignore
@@ -29,7 +32,7 @@ struct GroupProduct {
   TokenBlocks tokens;
   Word* sums;  ///< has room for a whole group, for each token
   int64_t sums_pitch;
-  bool batch_invariant;
+  bool as_many;  ///< however few the tokens, sums are added in the order that many would get
 
   [[nodiscard]] int rows() const { return int(lesser(weight.operand().rows - first_row, kGroupRows)); }
   [[nodiscard]] int steps() const { return int(ceil_div(weight.operand().columns, kStepColumns)); }

@@ -16,7 +16,7 @@ HWY_INLINE void store_sums(const GroupProduct& product, int token, int tile, con
 /// and not 16 times.
 template <class Arithmetic, int Tokens, class Decoder>
 HWY_NOINLINE void multiply_step(const Decoder& decoder, const Word* tokens, PerRow* totals) {
-  constexpr int kChains = Tokens == 1 ? 2 : 1;  // four sums in all hide the latency of adding to one
+  constexpr int kChains = 2;  // four sums for a token hide the latency of adding to one
   FALCHION_UNROLL
   for (int slice = 0; slice < kStepSlices; ++slice) {
     PerRow sums[Tokens][kChains];
@@ -201,11 +201,11 @@ template <class Engine, class Decoder>
 bool multiply_group(const GroupProduct& product) {
   Decoder decoder(product);
   if (!decoder.is_ordinary()) return false;
-  const int few = product.batch_invariant ? 0 : product.tokens.count;
+  const int few = product.as_many ? 0 : product.tokens.count;
   if (few == 1) {
     multiply_directly<Engine, 1>(product, decoder);
-  } else if (few == 2) {
-    multiply_directly<Engine, 2>(product, decoder);
+  } else if (few == kMostDirectTokens) {
+    multiply_directly<Engine, kMostDirectTokens>(product, decoder);
   } else {
     multiply_by_panels<Engine>(product, decoder);
   }

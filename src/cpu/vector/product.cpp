@@ -86,12 +86,13 @@ void VectorProduct::multiply(RowRange rows, const OperandMatrix& b, Matrix<Word>
   const int groups = ceil_div(n, kGroupRows);
   const int per_task = int(ceil_div(kTaskWeights, greater(kGroupRows * problem_.k() * rows.size(), 1)));
   const TokenBlocks tokens{blocks_[0] + rows.begin * block_words(), blocks_.width(), rows.size()};
+  // Strides can cut the tokens of one weight into small batches, and that must not change a bit.
+  const bool as_many = problem_.batch_invariant || (problem_.b.matrices == 1 && problem_.out.count > kMostDirectTokens);
   std::vector<uint8_t> refused(groups);
   const auto task = [&](int64_t index) {
     for (int group = int(index) * per_task, end = lesser(group + per_task, groups); group < end; ++group) {
       const int first = group * kGroupRows;
-      refused[group] =
-          !kernel_.multiply({b, first, tokens, sums[rows.begin] + first, sums.width(), problem_.batch_invariant});
+      refused[group] = !kernel_.multiply({b, first, tokens, sums[rows.begin] + first, sums.width(), as_many});
     }
   };
   run_tasks(ceil_div(groups, per_task), std::cref(task));

@@ -157,3 +157,11 @@ def test_offsets_past_32_bits():
     y = fc.linear(x[-1], fc.pack(fc.QuantizedTensor(data, scale, "mxfp4")))
     assert y[-1] == 4096
     assert not y[:-1].any()
+
+
+@pytest.mark.parametrize("leading", [(2, 1), (3, 1), (3, 2), (2, 3)], ids=str)
+def test_on_the_cpu_strides_that_cut_tokens_into_batches_change_no_bit(leading):
+    w = fc.pack(fc.quantize(torch.randn(70, 256), "nvfp4"))
+    x = torch.randn(leading[0], leading[1] + 1, 256)[:, 1:]
+    out = torch.empty(leading[0], leading[1] + 2, 70)[:, 2:]
+    assert torch.equal(fc.linear(x, w, out=out), fc.linear(x.contiguous(), w))
