@@ -46,7 +46,10 @@ struct IntegerBlock {
     const float scale =
         rounded_to(q.scale.dtype, half ? lesser(greater(step, power_of_two(-24)), float(Float16::largest()))
                                        : greater(step, power_of_two(-126)));
-    return {scale, symmetric ? kInfo.symmetric_zero_point() : IntegerBlock{scale, 0}.code_of<F>(below)};
+    const int zero_point = symmetric ? kInfo.symmetric_zero_point() : IntegerBlock{scale, 0}.code_of<F>(below);
+    // The outermost code may lie half a step past an extreme, and products do not saturate at the end of BF16's range.
+    const float limit = float(BFloat16::largest()) / float(greater(zero_point, kInfo.largest_code() - zero_point));
+    return {scale < limit ? scale : rounded_to(q.scale.dtype, limit * (1 - power_of_two(-7))), zero_point};
   }
 
   template <Format F>

@@ -106,6 +106,7 @@ def test_zeros_extremes_and_nan(device, dtype, symmetric):
     assert not back[:, 32:].any()
     assert ((back[1:3].double() - x[1:3]).abs() <= x[1:3, :1].double() / 7).all()
     assert back[3:, :32].isnan().all()
+    assert dtype == torch.float16 or back[1].abs().max() < torch.finfo(torch.bfloat16).max  # nothing saturated
     assert_same(q, fc.quantize(x.cpu(), "int4_1x32", symmetric=symmetric))
     y = fc.linear(torch.eye(64, dtype=dtype, device=device)[:2], fc.pack(q))
     assert y[:, 3:].isnan().all()
