@@ -42,16 +42,18 @@ class StagedRow {
   /// What lies past the row's end reads as zero.
   FALCHION_DEVICE void load_all(Values (&values)[S.chunks]) const {
     Values* const vectors = buffer();
+    const int last = (shift_ + bytes_) / kVector;
     FALCHION_UNROLL
     for (int i = 0; i < S.chunks; ++i) {
-      const int start = kVector * (slot(i) + 1) - shift_;
-      const int bytes = lesser(greater(bytes_ - start, 0), kVector);
-      ptx::copy_async(ptx::shared_address(vectors + slot(i) + 1), bytes > 0 ? row_ + start : row_ - shift_, bytes);
+      const int vector = slot(i) + 1;
+      ptx::copy_async_if<kVector>(vector != last, ptx::shared_address(vectors + vector),
+                                  row_ - shift_ + kVector * vector, vector > last);
     }
     ptx::commit_copies();
-    // The first vector may begin before the row.
-    if (const int byte = thread() * kSize; shift_ + byte < kVector) {
-      element(vectors, shift_ + byte) = byte < bytes_ ? element(row_, byte) : 0;
+    // The first vector may begin before the row, and the last end after it. A chunk's worth of lanes takes each.
+    if (thread() < (last > 0 ? 2 : 1) * S.length) {
+      const int byte = (thread() < S.length ? 0 : kVector * last) + thread() % S.length * kSize - shift_;
+      element(vectors, shift_ + byte) = byte >= 0 && byte < bytes_ ? element(row_, byte) : 0;
     }
     ptx::wait_for_copies<0>();
     __syncthreads();

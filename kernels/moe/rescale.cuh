@@ -19,7 +19,10 @@ FALCHION_DEVICE void rescale(const RescaleParams& params) {
   auto* const to = reinterpret_cast<To*>(params.to.data + row * params.to.level[0].stride);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  if (row >= params.rows()) return;
+  if (row >= params.rows()) {
+    if (threadIdx.x == 0) params.scales[row] = 1;  // the last group's tile reads it, and drops the result
+    return;
+  }
 
   uint32_t peak = 0;
   for (int i = int(threadIdx.x); i * kLength < width; i += MoeParams::kThreads) {
