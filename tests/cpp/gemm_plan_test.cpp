@@ -117,6 +117,17 @@ TEST(GemmPlan, StreamKEvensOutALastRoundThatIsHalfEmpty) {
   EXPECT_TRUE(rank_plans(shape, kH100).front().config.stream_k);
 }
 
+TEST(GemmPlan, FasterMemoryShortensOnlyWhatWaitsForIt) {
+  GemmMachine faster = kH100;
+  faster.memory_speed = 1.4F;
+  const auto gain = [&](int64_t m) {
+    const GemmShape shape = shape_of(m, 8192, 8192, {kBf16, kBf16});
+    return rank_plans(shape, kH100).front().microseconds / rank_plans(shape, faster).front().microseconds;
+  };
+  EXPECT_GT(gain(1), 1.15);
+  EXPECT_NEAR(gain(8192), 1, 0.01);
+}
+
 TEST(GemmShape, KeepsTheNameThatTuningFilesHold) {
   EXPECT_EQ(shape_of(1, 576, 1536, kPairs[4]).name(),
             "float8_e4m3fn_1x128 by mxfp4 576x1536 batches=1 groups=0 none bfloat16 staged");

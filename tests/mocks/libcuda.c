@@ -71,9 +71,18 @@ int cuDeviceGetName(char* name, int size) {
 }
 
 int cuDeviceGetAttribute(int* value, int attribute) {
-  enum { kMultiprocessors = 16, kMajor = 75, kMinor = 76, kSharedBytesPerSm = 81 };
+  enum {
+    kMultiprocessors = 16,
+    kMemoryKilohertz = 36,
+    kBusBits = 37,
+    kMajor = 75,
+    kMinor = 76,
+    kSharedBytesPerSm = 81
+  };
   switch (attribute) {
     case kMultiprocessors: return answer(value, kPrimary);
+    case kMemoryKilohertz: return answer(value, 2619000);
+    case kBusBits: return answer(value, 5120);
     case kMajor: return answer(value, SM / 10);
     case kMinor: return answer(value, SM % 10);
     case kSharedBytesPerSm: return answer(value, 228 * 1024);

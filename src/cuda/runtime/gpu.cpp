@@ -18,6 +18,8 @@ int handle_of(int index) {
 
 Gpu describe(int index) {
   constexpr int kMultiprocessors = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+  constexpr int kMemoryKilohertz = 36;  // CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE
+  constexpr int kBusBits = 37;          // CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH
   constexpr int kMajor = 75;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
   constexpr int kMinor = 76;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
   constexpr int kSharedPerSm = 81;      // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
@@ -41,7 +43,8 @@ Gpu describe(int index) {
           .multiprocessors = attribute(kMultiprocessors),
           .shared_bytes_per_sm = attribute(kSharedPerSm),
           .shared_bytes_per_cta = attribute(kSharedPerCta),
-          .memory_bytes = int64_t(memory)};
+          .memory_bytes = int64_t(memory),
+          .bytes_per_second = 2e3 * attribute(kMemoryKilohertz) * attribute(kBusBits) / 8};
 }
 
 /// Null, CU_STREAM_LEGACY and CU_STREAM_PER_THREAD stand for streams of whichever context is current.

@@ -18,6 +18,7 @@ struct Gpu {
   int shared_bytes_per_sm;
   int shared_bytes_per_cta;
   int64_t memory_bytes;
+  double bytes_per_second;  ///< of device memory, at its peak
 };
 
 constexpr bool has_clusters(int sm) { return sm >= 90; }
