@@ -119,7 +119,7 @@ TEST(GemmPlan, StreamKEvensOutALastRoundThatIsHalfEmpty) {
 
 TEST(GemmPlan, FasterMemoryShortensOnlyWhatWaitsForIt) {
   GemmMachine faster = kH100;
-  faster.memory_speed = 1.4F;
+  faster.bytes_per_second *= 1.4;
   const auto gain = [&](int64_t m) {
     const GemmShape shape = shape_of(m, 8192, 8192, {kBf16, kBf16});
     return rank_plans(shape, kH100).front().microseconds / rank_plans(shape, faster).front().microseconds;

@@ -32,6 +32,7 @@ struct Sample {
 /// The plans that were timed for one product.
 struct Contest {
   std::string label;
+  GemmMachine machine;
   std::vector<Sample> samples;
 };
 
@@ -65,11 +66,13 @@ std::vector<Contest> read_contests(std::istream& lines) {
     PrepassBytes prepass;
     std::string label;
     std::string name;
+    GemmMachine machine = kH100;
     double microseconds = 0;
-    fields >> label >> shape.m >> shape.n >> shape.k >> shape.groups >> prepass.tokens >> prepass.weights;
+    fields >> label >> machine.bytes_per_second;
+    fields >> shape.m >> shape.n >> shape.k >> shape.groups >> prepass.tokens >> prepass.weights;
     std::getline(fields >> microseconds >> std::ws, name);
     if (const std::string product = concat(label, shape.m, ' ', shape.n, ' ', shape.k); product != previous) {
-      contests.push_back({label});
+      contests.push_back({label, machine});
       plans = plans_by_name(shape);
       previous = product;
     }
@@ -85,8 +88,8 @@ std::vector<Contest> read_contests(std::istream& lines) {
 
 bool is_fitted(const Contest& contest) { return contest.label.starts_with("fitted"); }
 
-double log_prediction(const CostModel& model, const Sample& sample) {
-  return std::log(predict_nanoseconds(sample.shape, kH100, sample.plan, model) +
+double log_prediction(const CostModel& model, const Contest& contest, const Sample& sample) {
+  return std::log(predict_nanoseconds(sample.shape, contest.machine, sample.plan, model) +
                   predict_nanoseconds(sample.prepass, model));
 }
 
@@ -106,7 +109,7 @@ double loss(const Constants& constants, const std::vector<Contest>& contests) {
   for (const Contest& contest : contests) {
     if (!is_fitted(contest)) continue;
     predicted.clear();
-    for (const Sample& sample : contest.samples) predicted.push_back(log_prediction(model, sample));
+    for (const Sample& sample : contest.samples) predicted.push_back(log_prediction(model, contest, sample));
     const double first = std::ranges::min(predicted);
     const double best = least_log_time(contest);
     double chances = 0;
@@ -147,7 +150,7 @@ void report(const char* when, const Constants& constants, const std::vector<Cont
   std::map<std::string, std::vector<double>> regrets;
   for (const Contest& contest : contests) {
     const Sample chosen =
-        std::ranges::min(contest.samples, {}, [&](const Sample& each) { return log_prediction(model, each); });
+        std::ranges::min(contest.samples, {}, [&](const Sample& each) { return log_prediction(model, contest, each); });
     regrets[contest.label].push_back(100 * std::expm1(chosen.log_time - least_log_time(contest)));
   }
   for (const auto& [label, each] : regrets) {

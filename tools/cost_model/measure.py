@@ -98,9 +98,11 @@ def measure(case: Case, warm: bool) -> None:
         for calls in entrants.values():
             calls[0]()
         return
+    gpu = torch.cuda.get_device_properties()
+    bytes_per_second = 2000 * gpu.memory_clock_rate * gpu.memory_bus_width // 8
     for name, time in race(entrants, on_gpu=True, rounds=3).items():
         label = f"{'held_out' if case.held_out else 'fitted'}/{case.x}/{case.w}"
-        print(label, *case[:4], *prepass_bytes(case, name), f"{time:.2f}", name, sep="\t", flush=True)
+        print(label, bytes_per_second, *case[:4], *prepass_bytes(case, name), f"{time:.2f}", name, sep="\t", flush=True)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,8 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
       tile.tokens_left ? float(kKBlockColumns * bytes_of(shape.w.element)) : left_bytes / float(tile.height());
   const float memory = model.memory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
                                        float(shape.batches * shape.m * shape.k * bytes_of(shape.x.element)));
-  const float streaming = bottleneck<2>({on_chip, cache, memory / machine.memory_speed});
+  const auto slowness = float(kH100.bytes_per_second / machine.bytes_per_second);
+  const float streaming = bottleneck<2>({on_chip, cache, slowness * memory});
 
   const auto sums = float(tile.width * tile.warpgroups);
   const float round =

@@ -43,7 +43,7 @@ struct GemmMachine {
   /// clusters[r - 1][s - 1] clusters of s CTAs run at once when an SM holds r CTAs. A cluster must lie within one
   /// group of SMs, and the sizes of those groups differ from chip to chip. In a green context none may fit.
   std::array<std::array<int, kMaxSplit>, kMaxResident> clusters;
-  float memory_speed = 1;  ///< over that of the H100 to which the cost model is fitted. An H200 has about 1.4
+  double bytes_per_second = 3.35232e12;  ///< of device memory. This is an H100's, and an H200 has 1.4 times as many
 
   /// What each of `resident` CTAs can have. The driver keeps 1 KiB for itself in each.
   [[nodiscard]] int shared_bytes(int resident) const { return shared_bytes_per_sm / resident / 1024 * 1024 - 1024; }

@@ -8,8 +8,7 @@ namespace {
 
 GemmMachine machine_of(const Queue& queue) {
   GemmMachine machine{queue.partition().multiprocessors, queue.gpu().shared_bytes_per_sm, {}};
-  constexpr double kFittedSpeed = 3.35232e12;
-  if (const double speed = queue.gpu().bytes_per_second; speed > 0) machine.memory_speed = float(speed / kFittedSpeed);
+  if (queue.gpu().bytes_per_second > 0) machine.bytes_per_second = queue.gpu().bytes_per_second;
   for (int resident = 1; resident <= GemmMachine::kMaxResident; ++resident) {
     const int ctas = machine.clusters[resident - 1][0] = resident * machine.multiprocessors;
     for (int split = 2; split <= kMaxSplit; ++split) {
