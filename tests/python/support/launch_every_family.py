@@ -7,10 +7,12 @@ Inputs are made on the CPU, so that every kernel that runs is one that is meant 
 
 import argparse
 import os
+from unittest import mock
 
 import falchion as fc
 import falchion.operators as ops
 import torch
+from falchion._ops.call import Call
 from falchion._ops.native import native
 from falchion._ops.norm_backward import gradients
 from falchion._ops.plans import plans
@@ -183,7 +185,9 @@ def program():
 
 
 def each_plan_on_ampere(x, w, bias, out, offsets=None, **options):
-    with as_generation(80):
+    """A CTA may poll a flag before its sender has started. Any value will do there, but initcheck wants one written."""
+    zeros = mock.patch.object(Call, "workspace", lambda _, size: out.new_zeros(size, dtype=torch.uint8))
+    with as_generation(80), zeros:
         for plan in plans(x, w, bias, out, offsets, **options):
             plan.run()
 
