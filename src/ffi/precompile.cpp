@@ -12,8 +12,8 @@ using Sources = std::vector<cuda::KernelSource>;
 /// As plain values, which Python can compare and send to other processes.
 Any to_python(const Sources& sources) {
   Array<Any> all;
-  for (const auto& [name, header, function, params, threads, resident] : sources) {
-    all.push_back(Array<Any>{name, header, function, params, threads, resident});
+  for (const cuda::KernelSource& s : sources) {
+    all.push_back(Array<Any>{s.name, s.header, s.function, s.params, s.threads, s.resident});
   }
   return all;
 }

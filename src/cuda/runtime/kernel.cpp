@@ -125,6 +125,7 @@ std::filesystem::path compile_into(const std::filesystem::path& root, const Kern
 Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubin) : threads_(source.threads) {
   constexpr int kStaticSharedBytes = 1;      // CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
   constexpr int kMaxDynamicSharedBytes = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+  constexpr int kSharedPercent = 9;          // CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
   constexpr int kLargeClustersAllowed = 14;  // CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
 
   const RelaxedCapture relaxed;
@@ -135,6 +136,7 @@ Kernel::Kernel(const Queue& queue, const KernelSource& source, const Cubin& cubi
   int static_bytes = 0;
   driver().function_attribute(&static_bytes, kStaticSharedBytes, function_);
   driver().set_function_attribute(function_, kMaxDynamicSharedBytes, queue.gpu().shared_bytes_per_cta - static_bytes);
+  if (source.makes_room) driver().set_function_attribute(function_, kSharedPercent, 100);
   if (has_clusters(queue.gpu().sm)) driver().set_function_attribute(function_, kLargeClustersAllowed, 1);
 }
 

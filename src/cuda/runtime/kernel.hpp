@@ -21,6 +21,8 @@ struct KernelSource {
   std::string params;
   int threads;
   int resident = 1;  ///< CTAs that must fit in an SM's registers
+  /// Has its SMs set all their L1 aside as shared memory. The next kernel can then start on them early, even a GEMM.
+  bool makes_room = false;
 };
 
 /// Compiles for a compute capability such as 90, unless a cache has the result. The code uses the features of `sm`, and

@@ -16,7 +16,8 @@ KernelSource gather_source(const int& bytes) {
           .function = concat("gather_columns<", bytes, ">"),
           .params = "GatherParams",
           .threads = GatherParams::kThreads,
-          .resident = 3};
+          .resident = 3,
+          .makes_room = true};
 }
 
 /// The gathered tokens come first in the workspace, and the product has the rest.
