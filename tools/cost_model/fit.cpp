@@ -1,7 +1,8 @@
 // Fits the cost model's constants to the timings that measure.py prints, and rewrites them in their header.
 //
-//     fit_cost_model samples.tsv src/cuda/ops/gemm/sm90/cost_model.hpp
+//     fit_cost_model samples.tsv src/cuda/ops/gemm/sm90/cost_model.hpp [NAME...]
 //
+// Given names, it changes only those constants.
 // What counts is the choice, not the time. So it minimises the time that is lost when a plan is drawn with a
 // probability that falls with its predicted time, and only a little the predictions' own error.
 #include <algorithm>
@@ -13,6 +14,7 @@
 #include <map>
 #include <numeric>
 #include <regex>
+#include <set>
 #include <sstream>
 
 #include "cuda/ops/gemm/sm90/cost.hpp"
@@ -128,13 +130,13 @@ double loss(const Constants& constants, const std::vector<Contest>& contests) {
 }
 
 /// Moves one constant at a time, by a factor that grows while it helps and shrinks when it does not.
-Constants fitted(Constants constants, const std::vector<Contest>& contests) {
+Constants fitted(Constants constants, const std::vector<size_t>& free, const std::vector<Contest>& contests) {
   constexpr int kSweeps = 200;
   Constants steps;
   steps.fill(0.1F);
   double least = loss(constants, contests);
-  for (size_t turn = 0; turn < kSweeps * constants.size(); ++turn) {
-    const size_t i = turn % constants.size();
+  for (size_t turn = 0; turn < kSweeps * free.size(); ++turn) {
+    const size_t i = free[turn % free.size()];
     Constants moved = constants;
     moved[i] *= std::exp(steps[i]);
     const double now = loss(moved, contests);
@@ -159,8 +161,30 @@ void report(const char* when, const Constants& constants, const std::vector<Cont
   }
 }
 
+constexpr const char* kLiteral = R"(\b\d+\.\d*(e-?\+?\d+)?F)";
+
+/// Of the constants in the header's members with these names, or with no names of all.
+std::vector<size_t> indices_of(const std::vector<std::string>& names, const std::string& header) {
+  const std::regex member_or_literal(concat(R"((?:LoopCost|float) (\w+)|)", kLiteral));
+  std::vector<size_t> indices;
+  std::set<std::string> unknown(names.begin(), names.end());
+  std::string member;
+  size_t index = 0;
+  for (std::sregex_iterator each(header.begin(), header.end(), member_or_literal), end; each != end; ++each) {
+    if ((*each)[1].matched) {
+      member = (*each)[1];
+      unknown.erase(member);
+      continue;
+    }
+    if (names.empty() || std::ranges::count(names, member) > 0) indices.push_back(index);
+    ++index;
+  }
+  if (!unknown.empty()) throw std::runtime_error(concat("the cost model has no constant ", *unknown.begin()));
+  return indices;
+}
+
 std::string with_constants(std::string rest, const Constants& constants) {
-  const std::regex literal(R"(\b\d+\.\d*(e-?\+?\d+)?F)");
+  const std::regex literal(kLiteral);
   std::string text;
   std::smatch found;
   for (const float constant : constants) {
@@ -178,14 +202,14 @@ std::string with_constants(std::string rest, const Constants& constants) {
 
 int main(int count, char** arguments) try {
   using namespace falchion::detail::cuda;
-  std::ifstream samples(count == 3 ? arguments[1] : "");
+  std::ifstream samples(count >= 3 ? arguments[1] : "");
   std::stringstream header;
   if (!samples || !(header << std::ifstream(arguments[2]).rdbuf())) {
-    throw std::runtime_error("usage: fit_cost_model SAMPLES HEADER, which must both be readable");
+    throw std::runtime_error("usage: fit_cost_model SAMPLES HEADER [NAME...], with two readable files");
   }
   const std::vector<Contest> contests = read_contests(samples);
   const auto before = std::bit_cast<Constants>(CostModel{});
-  const Constants after = fitted(before, contests);
+  const Constants after = fitted(before, indices_of({arguments + 3, arguments + count}, header.str()), contests);
   report("before", before, contests);
   report("after", after, contests);
   const std::string text = with_constants(header.str(), after);
