@@ -182,11 +182,11 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool carries() const {
     return long_sums && packed() && tile.width > 160;
   }
-  /// A group's last tile is multiplied in a multiple of this. Each width is a loop of its own, and the widest tile has
-  /// the registers for only two. Long sums of packed weights have them for only one, and are bound by decoding anyway.
+  /// A group's last tile is multiplied in a multiple of this. Each width is a loop of its own, and most tiles have the
+  /// registers for only two. Long sums of packed weights have them for only one, and are bound by decoding anyway.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int width_step() const {
     if (!grouped || tile.width < (long_sums && packed() ? 192 : 128)) return tile.width;
-    return tile.width == 256 || carries() ? 128 : 64;
+    return (tile.width == 128 || tile.width == 192) && !carries() ? 64 : 128;
   }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
@@ -285,6 +285,12 @@ struct GemmConfig {
     const bool program = store == GemmStore::kProgram;
     const int crowded = program && left_in_registers() && promotes() ? 8 : 0;
     return accumulators() + 36 + greater(operand, program ? 32 : 0) + schedule + crowded;
+  }
+  /// A small product's last instructions take a tenth of its time, with nothing to hide them. So where registers allow,
+  /// threads work out where their results go while they wait for the first stage.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool prepares_store() const {
+    return (store == GemmStore::kDirect || store == GemmStore::kReduce) &&
+           registers().consumer >= least_registers() + 8;
   }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr GemmRegisters registers() const {
     const int wanted = lesser(least_registers() + (store == GemmStore::kProgram ? 52 : in_fp8() ? 8 : 0), 256);

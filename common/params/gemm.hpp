@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/gemm/config.hpp"
+#include "common/gemm/divisor.hpp"
 #include "common/gemm/epilogue.hpp"
 #include "common/gemm/groups.hpp"
 #include "common/params/tensor_map.hpp"
@@ -56,7 +57,7 @@ struct GemmParams {
   int k_blocks;
   int stages;
   int stage_bytes;  ///< that TMA brings. The right box stops at the last row: others feed only results that are dropped
-  int split;        ///< CTAs that share a tile under split-K, or else 1
+  Divisor split;    ///< CTAs that share a tile under split-K, or else 1
   int multicast;    ///< 2 if two CTAs share the loads of the right operand, or else 1
   int prefetch_k_blocks;  ///< of weights, fetched into the L2 while the previous kernel ends
   bool weights_read_once;
@@ -65,7 +66,7 @@ struct GemmParams {
 
   // Of each matrix. With multicast, two tiles of the left operand count as one.
   uint32_t token_tiles;
-  uint32_t row_tiles;
+  Divisor row_tiles;
   uint32_t band_tiles;
   uint32_t batches;
   GroupOffsets groups;

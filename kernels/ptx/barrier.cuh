@@ -12,7 +12,12 @@ FALCHION_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0
 
 FALCHION_DEVICE uint32_t shared_address(const void* pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
 
-/// Named barriers: `id` is 1 to 15.
+template <class T>
+FALCHION_DEVICE T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// Named barriers: `id` is below 16.
 FALCHION_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

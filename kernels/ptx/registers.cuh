@@ -35,6 +35,18 @@ FALCHION_DEVICE void pin(uint32_t (&registers)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
+/// The same value, worked out here and kept. Left alone, the compiler moves cheap arithmetic to where it is used: into
+/// every turn of a loop, or behind it.
+template <class T>
+FALCHION_DEVICE T kept(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 /// threadIdx.x, read here and now. What follows from it cannot be worked out earlier and kept in registers.
 FALCHION_DEVICE uint32_t thread_index_anew() {
   uint32_t index;

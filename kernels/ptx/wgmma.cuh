@@ -9,18 +9,33 @@ namespace falchion::detail::ptx {
 /// A thread's share of 64 rows by 32 bytes of the left operand.
 using Fragment = uint32_t[4];
 
+/// Where a tile lies in shared memory, as a descriptor counts it.
+struct TileAddress {
+  uint32_t field;
+
+  FALCHION_DEVICE static TileAddress of(uint32_t shared_address) { return {kept((shared_address & 0x3FFFF) >> 4)}; }
+};
+
 /// A tile of 128-byte lines under the 128-byte swizzle. The lines run along K, or if `Transposed` along 64 rows, with
 /// 64 such lines before the next 64 rows.
 template <bool Transposed>
 struct TileDescriptor {
-  uint32_t address_field;
+  uint64_t bits;
 
-  FALCHION_DEVICE static TileDescriptor at(uint32_t shared_address) { return {(shared_address & 0x3FFFF) >> 4}; }
-  [[nodiscard]] FALCHION_DEVICE TileDescriptor plus(int bytes) const { return {address_field + (bytes >> 4)}; }
-  [[nodiscard]] FALCHION_DEVICE uint64_t bits() const {
+  /// Of one among tiles that lie `Stride` bytes apart.
+  template <int Stride>
+  FALCHION_DEVICE static TileDescriptor at(TileAddress first, int index) {
     constexpr uint32_t kNextRows = Transposed ? 8192 >> 4 : 0;
-    return (address_field + (kNextRows << 16)) | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+    constexpr uint32_t kNextLinesAndSwizzle = 1024 >> 4 | 1 << 30;
+    TileDescriptor made;
+    asm("mov.b64 %0, {%1, %2};"
+        : "=l"(made.bits)
+        : "r"(first.field + index * (Stride >> 4) + (kNextRows << 16)), "n"(kNextLinesAndSwizzle));
+    return made;
   }
+
+  /// Adding to all 64 bits takes one instruction. Adding to the low half takes two more, to rejoin the halves.
+  [[nodiscard]] FALCHION_DEVICE TileDescriptor plus(int bytes) const { return {bits + (bytes >> 4)}; }
 };
 
 FALCHION_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -37,8 +52,10 @@ FALCHION_DEVICE void wgmma_wait() {
 #define FALCHION_SLOTS_8 "%0,%1,%2,%3"
 #define FALCHION_SLOTS_16 FALCHION_SLOTS_8 ",%4,%5,%6,%7"
 #define FALCHION_SLOTS_32 FALCHION_SLOTS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define FALCHION_SLOTS_64 FALCHION_SLOTS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define FALCHION_SLOTS_96 FALCHION_SLOTS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define FALCHION_SLOTS_48 FALCHION_SLOTS_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define FALCHION_SLOTS_64 FALCHION_SLOTS_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define FALCHION_SLOTS_80 FALCHION_SLOTS_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define FALCHION_SLOTS_96 FALCHION_SLOTS_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define FALCHION_SLOTS_128 FALCHION_SLOTS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define FALCHION_SLOTS_144 FALCHION_SLOTS_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
 #define FALCHION_SLOTS_160 FALCHION_SLOTS_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
@@ -51,7 +68,9 @@ FALCHION_DEVICE void wgmma_wait() {
 #define FALCHION_BIND_8(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3])
 #define FALCHION_BIND_16(c, i) FALCHION_BIND_8(c, i), FALCHION_BIND_8(c, (i) + 4)
 #define FALCHION_BIND_32(c, i) FALCHION_BIND_16(c, i), FALCHION_BIND_16(c, (i) + 8)
+#define FALCHION_BIND_48(c, i) FALCHION_BIND_32(c, i), FALCHION_BIND_16(c, (i) + 16)
 #define FALCHION_BIND_64(c, i) FALCHION_BIND_32(c, i), FALCHION_BIND_32(c, (i) + 16)
+#define FALCHION_BIND_80(c, i) FALCHION_BIND_64(c, i), FALCHION_BIND_16(c, (i) + 32)
 #define FALCHION_BIND_96(c, i) FALCHION_BIND_64(c, i), FALCHION_BIND_32(c, (i) + 32)
 #define FALCHION_BIND_128(c, i) FALCHION_BIND_64(c, i), FALCHION_BIND_64(c, (i) + 32)
 #define FALCHION_BIND_144(c, i) FALCHION_BIND_128(c, i), FALCHION_BIND_16(c, (i) + 64)
@@ -89,14 +108,14 @@ FALCHION_DEVICE void wgmma_wait() {
   struct Wgmma<n, A, B> {                                                                                         \
     FALCHION_DEVICE static void start(float* d, const Fragment& a, TileDescriptor<false> b, bool accumulate) {    \
       FALCHION_WGMMA_FLOATS(n, "%" #i0, "{%" #i1 ",%" #i2 ",%" #i3 ",%" #i4 "}, %" #i5, "0",                      \
-                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()));                           \
+                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                           \
     }                                                                                                             \
     template <class Sum, bool TransposedA, bool TransposedB>                                                      \
     FALCHION_DEVICE static void start(Sum* d, TileDescriptor<TransposedA> a, TileDescriptor<TransposedB> b,       \
                                       bool accumulate) {                                                          \
       FALCHION_WGMMA_FLOATS(n, "%" #i0, "%" #i1 ", %" #i2, "%" #i3 ", %" #i4,                                     \
-                            "l"(a.bits()), "l"(b.bits()), "n"(int{TransposedA}), "n"(int{TransposedB}));          \
-      FALCHION_WGMMA_OTHERS(n, "%" #i0, "%" #i1 ", %" #i2, "l"(a.bits()), "l"(b.bits()));                         \
+                            "l"(a.bits), "l"(b.bits), "n"(int{TransposedA}), "n"(int{TransposedB}));          \
+      FALCHION_WGMMA_OTHERS(n, "%" #i0, "%" #i1 ", %" #i2, "l"(a.bits), "l"(b.bits));                         \
     }                                                                                                             \
   }
 
@@ -108,7 +127,9 @@ struct Wgmma;
 FALCHION_WGMMA(8, 4, 5, 6, 7, 8, 9);
 FALCHION_WGMMA(16, 8, 9, 10, 11, 12, 13);
 FALCHION_WGMMA(32, 16, 17, 18, 19, 20, 21);
+FALCHION_WGMMA(48, 24, 25, 26, 27, 28, 29);
 FALCHION_WGMMA(64, 32, 33, 34, 35, 36, 37);
+FALCHION_WGMMA(80, 40, 41, 42, 43, 44, 45);
 FALCHION_WGMMA(96, 48, 49, 50, 51, 52, 53);
 FALCHION_WGMMA(128, 64, 65, 66, 67, 68, 69);
 FALCHION_WGMMA(144, 72, 73, 74, 75, 76, 77);

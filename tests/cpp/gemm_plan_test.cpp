@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 namespace falchion::detail::cuda {
@@ -115,6 +116,18 @@ TEST(GemmPlan, StreamKEvensOutALastRoundThatIsHalfEmpty) {
   EXPECT_FALSE(rank_plans(shape, kH100).front().config.stream_k);
   shape.may_stream = true;
   EXPECT_TRUE(rank_plans(shape, kH100).front().config.stream_k);
+}
+
+TEST(GemmPlan, NoCtaGetsOnlyTheNarrowTilesOfLikeGroups) {
+  GemmShape shape = shape_of(65536, 512, 7168);
+  shape.groups = 256;
+  int checked = 0;
+  for (const GemmPlan& plan : rank_plans(shape, kH100)) {
+    if (plan.config.width_step() == plan.config.tile.width) continue;
+    for (int tiles = 2; tiles <= 16; ++tiles) EXPECT_EQ(std::gcd(plan.ctas, tiles), 1) << plan.name();
+    ++checked;
+  }
+  EXPECT_GE(checked, 3);
 }
 
 TEST(GemmPlan, FasterMemoryShortensOnlyWhatWaitsForIt) {

@@ -23,12 +23,13 @@ FITTED = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1280, 8192)
 FITTED += [(8192, 3584), (8192, 8192), (5120, 2048), (2048, 4096), (10240, 5120), (8192, 28672)]
 HELD_OUT = [(5120, 13824), (7168, 7168), (12288, 3072), (4608, 3584)]
 EXPERTS = [(32, 5760, 2880), (32, 2880, 2880), (128, 1536, 2048), (128, 2048, 768), (256, 512, 7168), (256, 7168, 256)]
+EXPERTS += [(128, 2880, 2880), (64, 2816, 2048)]
 
 # Tokens, weights, precision, and the share of all the cases that is timed.
 OPERANDS = [
     ("bfloat16", "nvfp4", "fp8", 0.8),
     ("bfloat16", "fp8_row", "fp8", 0.5),
-    ("bfloat16", "mxfp4", "fp8", 0.6),
+    ("bfloat16", "mxfp4", "fp8", 0.8),
     ("bfloat16", "int4_1x128", "fp8", 0.3),
     ("bfloat16", "fp8_128x128", "fp8", 0.4),
     ("bfloat16", "bfloat16", "exact", 0.2),
@@ -54,7 +55,7 @@ def cases() -> list[Case]:
     for x, w, precision, share in OPERANDS:
         dense = itertools.product([1, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 4096], FITTED)
         found += [Case(m, n, k, 0, x, w, precision) for m, (n, k) in dense if draw.random() < share]
-        grouped = itertools.product([8, 128, 1024, 4096, 8192, 32768], EXPERTS)
+        grouped = itertools.product([8, 128, 512, 1024, 4096, 8192, 32768, 65536], EXPERTS)
         found += [Case(m, n, k, g, x, w, precision) for m, (g, n, k) in grouped if draw.random() < share]
     for w, m, (n, k) in itertools.product(["nvfp4", "fp8_row"], [5, 20, 56, 112, 300, 800], HELD_OUT):
         found.append(Case(m, n, k, 0, "bfloat16", w, "exact" if w == "nvfp4" else "fp8", held_out=True))
@@ -64,7 +65,7 @@ def cases() -> list[Case]:
 def plausible(found: list[Plan], case: Case) -> Iterator[int]:
     """The best few for each pair of types that the tensor cores may be fed."""
     seen: collections.Counter[str] = collections.Counter()
-    most = 24 if case.held_out else 4 if case.m > 512 * max(case.groups, 1) else 6 if case.groups else 8
+    most = 24 if case.held_out else 8 if case.m <= 512 * max(case.groups, 1) else 4
     for index, plan in enumerate(found):
         types = re.sub(r"_\d+x\d+t?_(direct|staged|reduce).*", "", plan.name)
         seen[types] += 1

@@ -17,6 +17,8 @@ FALCHION_DEVICE constexpr uint32_t both_halves(uint32_t bits) { return (bits & 0
 struct alignas(4) SummaryPair {
   RowSummary row[2];
 
+  FALCHION_DEVICE static SummaryPair of_bits(uint32_t bits) { return __builtin_bit_cast(SummaryPair, bits); }
+
   /// The decoders do not look for NaN. One NaN weight spoils every result of its row, so it enters with the row's
   /// scale.
   [[nodiscard]] FALCHION_DEVICE float unless_nan(int h, float scale) const {

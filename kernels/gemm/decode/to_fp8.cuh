@@ -73,7 +73,7 @@ class ToFp8Source {
   }
 
   FALCHION_DEVICE explicit ToFp8Source(SummaryPair summary)
-      : to_field_{kTopField - summary.row[0].top, kTopField - summary.row[1].top} {}
+      : to_field_{ptx::kept(kTopField - summary.row[0].top), ptx::kept(kTopField - summary.row[1].top)} {}
 
   /// What a row's accumulators must be multiplied by.
   [[nodiscard]] FALCHION_DEVICE float correction(int row) const {

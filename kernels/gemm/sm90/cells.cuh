@@ -48,10 +48,15 @@ struct Cells {
   }
 
   FALCHION_DEVICE static Position within(ConsumerThread<C> thread, int i) {
+    const int left = thread.left_row(0);
     const int right = thread.lane % 4 * 2;
-    if constexpr (C.tile.tokens_left) return {thread.left_row(i), right};
-    if constexpr (C.packed()) return {right + i, thread.left_row(0)};
-    return {right + thread.left_row(0) % 2, thread.left_row(i) & ~1};
+    if constexpr (C.tile.tokens_left) return Position{left, right} + to_cell(i);
+    return (C.packed() ? Position{right, left} : Position{right + left % 2, left & ~1}) + to_cell(i);
+  }
+
+  /// From an octet's first cell.
+  FALCHION_DEVICE static Position to_cell(int i) {
+    return C.tile.tokens_left ? Position{8 * i, 0} : C.packed() ? Position{i, 0} : Position{0, 8 * i};
   }
 };
 

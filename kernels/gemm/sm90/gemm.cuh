@@ -12,10 +12,22 @@
 
 namespace falchion::detail::gemm {
 
+/// A function that returns what `make` does. If `Now` that is made at once, and otherwise when it is asked for.
+template <bool Now, class Make>
+FALCHION_DEVICE auto now_or_later(Make make) {
+  if constexpr (Now) {
+    return [made = make()] { return made; };
+  } else {
+    return make;
+  }
+}
+
 template <class Storer, GemmConfig C, class StoreParams>
 FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
   Schedule<C>(params).for_each([&](const Work<C>& work) {
-    Store<C>::begin();
+    if constexpr (C.store == GemmStore::kReduce) SplitKReduction<C>::begin();
+    const auto storer = now_or_later<C.prepares_store()>(
+        [&] { return Storer(store_params, reader.shared, reader.thread.anew(), work); });
     ptx::wait_for_previous_kernel();
     ScaleBias<C> scale_bias(params, work, reader.thread);
     const bool sends_partials = C.stream_k && work.first_k_block + work.k_blocks < params.k_blocks;
@@ -28,7 +40,7 @@ FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_
       fixup.receive(work, accumulators);
     }
     if constexpr (!is_integer(C.right.element)) scale_bias.apply(correction, accumulators);
-    Storer(store_params, reader.shared, reader.thread.anew())(work, accumulators);
+    storer()(accumulators);
   });
   Store<C>::end();
 }
@@ -39,22 +51,22 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   extern __shared__ __align__(1024) uint8_t dynamic_shared[];
   const SharedMemory<C> shared{dynamic_shared, params.stages};
   const int warp = ptx::uniform(int(threadIdx.x / 32));
+  constexpr int kConsumerWarps = C.tile.consumers() / 32;
 
-  if (threadIdx.x == 0) {
-    Ring<C>::init(params, shared);
-    Store<C>::init(params, shared);
-    ptx::publish_barriers();
-  }
-  __syncthreads();
-  if (multicast_size<C>(params) > 1) ptx::sync_cluster();
-
-  if (warp >= C.tile.consumers() / 32) {
+  if (warp >= kConsumerWarps) {
     if constexpr (kRegisters.moved()) ptx::give_registers_down_to<kRegisters.producer>();
-    if (warp == C.tile.consumers() / 32) Producer<C>(params, shared).run();
+    warp == kConsumerWarps ? Producer<C>(params, shared).run() : await_barriers<C>(params);
   } else {
+    if (ptx::elect_one()) {
+      Ring<C>::init(params, shared, warp);
+      if constexpr (C.store == GemmStore::kReduce) {
+        if (warp == kConsumerWarps - 1) SplitKReduction<C>::init(params, shared);
+      }
+      ptx::publish_barriers();
+    }
+    await_barriers<C>(params);
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
-    const ConsumerThread<C> thread{warp / 4, int(threadIdx.x % kGroupLanes)};
-    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), thread});
+    consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), ConsumerThread<C>::of(warp)});
   }
 }
 

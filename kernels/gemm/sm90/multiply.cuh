@@ -48,12 +48,15 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
   const int row =
       lesser(work.weights.row + reader.thread.warpgroup * kGroupRows + reader.thread.left_row(0), rows - 1) & ~1;
   const uint8_t* const summaries = params.packed + work.weights.matrix * params.packed_stride + params.summaries_offset;
-  const auto summary = reinterpret_cast<const SummaryPair*>(summaries)[row / 2];
+  const uint32_t summary_bits = reinterpret_cast<const uint32_t*>(summaries)[row / 2];
+  const auto summary = SummaryPair::of_bits(summary_bits);
   const auto any_row_exceeds = [&](int exponent_range) {
     return reader.thread.any(greater(summary.row[0].exponent_range, summary.row[1].exponent_range) > exponent_range);
   };
   const auto corrected = [&](float first, float second) {
-    return Correction{summary.unless_nan(0, first), summary.unless_nan(1, second)};
+    // Taken apart only now, so that a loop which needs no summary does not wait for one.
+    const auto late = SummaryPair::of_bits(ptx::kept(summary_bits));
+    return Correction{late.unless_nan(0, first), late.unless_nan(1, second)};
   };
 
   if constexpr (C.in_fp8()) {

@@ -9,6 +9,9 @@ namespace falchion::detail::gemm {
 /// The CTA's shared memory, laid out as GemmConfig describes.
 template <GemmConfig C>
 struct SharedMemory {
+  /// From one stage's left operand to the next one's.
+  static constexpr int kLeftStride = C.packed() ? C.stage_bytes() - C.tile_bytes() : C.tile_bytes();
+
   uint8_t* base;
   int stages;
 
@@ -43,6 +46,13 @@ FALCHION_DEVICE int multicast_size(const GemmParams& params) {
   return C.can_multicast() ? params.multicast : 1;
 }
 
+/// Every warp calls this once, before it uses a barrier. Those that set barriers up have published them.
+template <GemmConfig C>
+FALCHION_DEVICE void await_barriers(const GemmParams& params) {
+  ptx::sync_threads(0, C.registers().threads);
+  if (multicast_size<C>(params) > 1) ptx::sync_cluster();
+}
+
 /// compute-sanitizer's racecheck does not see that __syncwarp() puts every lane's reads before one lane's arrival, and
 /// reports the other 31. Kernels that are compiled for it have each lane arrive as well.
 #ifdef FALCHION_RACECHECK
@@ -66,9 +76,11 @@ class Ring {
     to_release_ = __shfl_sync(ptx::kWholeWarp, mine, lane);
   }
 
-  /// By one thread. Scales come with an arrival from each of the producer's lanes.
-  FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared) {
-    for (int stage = 0; stage < shared.stages; ++stage) {
+  /// By one thread of each consumer warp, since a warp sets up only one barrier at a time. Scales come with an arrival
+  /// from each of the producer's lanes.
+  FALCHION_DEVICE static void init(const GemmParams& params, SharedMemory<C> shared, int warp) {
+    FALCHION_ROLLED
+    for (int stage = warp; stage < shared.stages; stage += C.tile.consumers() / 32) {
       shared.full(stage).init(C.has_stage_scales() ? 33 : 1);
       shared.empty(stage).init(multicast_size<C>(params) * C.tile.consumers() / 32 +
                                (kRacecheck ? C.tile.consumers() : 0));

@@ -35,7 +35,8 @@ class ScaleFeed {
     const int lane = int(threadIdx.x % 32);
     FALCHION_UNROLL
     for (int i = 0; i < kCopies; ++i) {
-      if (kSlots >= 32 || lane < kSlots) ptx::load_word(ptx::shared_address(to + 32 * i + lane), next_ + offsets_[i]);
+      const int slot = 32 * i + lane;
+      if (slot < kSlots) ptx::load_word(ptx::shared_address(to + slot), next_ + offsets_[i]);
     }
     next_ += k_block_stride_;
   }
@@ -74,16 +75,24 @@ class Producer {
     if constexpr (!C.packed()) ptx::prefetch_map(params_.left_map);
 
     Ring<C> ring(params_, shared_);
+    // The first tile's weights are asked for before anything is waited for. A group's are not known until then.
     bool waited = C.grouped;
+    if (waited) await_barriers<C>(params_);
     schedule_.for_each([&](const Work<C>& work) {
       Units units = units_of(work);
       ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_k_block);
       ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_k_block);
-      if (C.packed() && ptx::elect_one()) prefetch_summaries(work.weights);
       if (!waited) {
         if (!C.tile.tokens_left && ptx::elect_one()) prefetch(work, units);
+        await_barriers<C>(params_);
         ptx::wait_for_previous_kernel();
         waited = true;
+      } else if constexpr (C.packed()) {
+        // The consumers load these themselves, and some cannot begin a tile without them.
+        const int sector = int(threadIdx.x % 32);
+        if (sector < C.tile.warpgroups * kSummaryBytes / 32) {
+          ptx::prefetch_to_l1(summaries(work.weights, sector * 32 / kSummaryBytes) + sector * 32 % kSummaryBytes);
+        }
       }
       const int end = (work.first_k_block + work.k_blocks) * kKBlockColumns;
       FALCHION_ROLLED
@@ -102,6 +111,7 @@ class Producer {
         }
       }
     });
+    if (!waited) await_barriers<C>(params_);
     // From here on this kernel leaves device memory idle, and the next one's prefetch can use it.
     ptx::let_next_kernel_start();
     if (multicast_size<C>(params_) > 1) ring.drain();
@@ -112,15 +122,6 @@ class Producer {
   FALCHION_DEVICE static int stage_stride(int column) {
     if constexpr (!C.packed() || C.stage_columns() == kKBlockColumns) return kKBlockBytes;
     return column % kKBlockColumns == 0 ? C.left.second_step_offset() : kKBlockBytes - C.left.second_step_offset();
-  }
-
-  /// The consumers load these themselves, and some cannot begin a tile without them.
-  FALCHION_DEVICE void prefetch_summaries(Origin at) const {
-    FALCHION_UNROLL
-    for (int warpgroup = 0; warpgroup < C.tile.warpgroups; ++warpgroup) {
-      ptx::prefetch_to_l2(matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes, kSummaryBytes,
-                          left_policy_);
-    }
   }
 
   /// Under PDL the previous kernel may still be writing the weights, so they are fetched into the L2 and no further.
@@ -138,10 +139,18 @@ class Producer {
             [&](ptx::Corner corner, int) { ptx::prefetch_to_l2(params_.left_map, corner, left_policy_); });
       }
     }
+    if constexpr (C.packed()) {
+      FALCHION_UNROLL
+      for (int i = 0; i < C.tile.warpgroups; ++i) ptx::prefetch_to_l2(summaries(at, i), kSummaryBytes, left_policy_);
+    }
   }
 
   [[nodiscard]] FALCHION_DEVICE const uint8_t* matrix(Origin at) const {
     return params_.packed + at.matrix * params_.packed_stride;
+  }
+
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* summaries(Origin at, int warpgroup) const {
+    return matrix(at) + params_.summaries_offset + group(at, warpgroup) * kSummaryBytes;
   }
 
   /// A warpgroup past the last row repeats the last group, and its results are dropped.

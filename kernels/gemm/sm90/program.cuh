@@ -12,13 +12,15 @@ class ProgramStore {
   static constexpr int kSide = GemmConfig::kChunkColumns;
 
  public:
-  FALCHION_DEVICE ProgramStore(const ProgramParams& params, SharedMemory<C> shared, ConsumerThread<C> thread)
+  FALCHION_DEVICE ProgramStore(const ProgramParams& params, SharedMemory<C> shared, ConsumerThread<C> thread,
+                               const Work<C>& work)
       : params_(params),
         chunk_(reinterpret_cast<float*>(shared.store_buffer() + thread.warpgroup * C.chunk_bytes())),
-        thread_(thread) {}
+        thread_(thread),
+        work_(work) {}
 
-  FALCHION_DEVICE void operator()(const Work<C>& work, Accumulators<C>& accumulators) const {
-    const MatrixCoord extent(work.end_token, columns_of<C>(params_.gemm));
+  FALCHION_DEVICE void operator()(Accumulators<C>& accumulators) const {
+    const MatrixCoord extent(work_.end_token, columns_of<C>(params_.gemm));
     // The program may be long, so there is one copy of it for all the chunks.
     FALCHION_ROLLED
     for (int first = 0; first < C.tile.width; first += kSide) {
@@ -37,9 +39,9 @@ class ProgramStore {
       }
       thread_.sync();
       const Position patch{thread.lane / 64 * GemmConfig::kPatchRows, thread.lane & 32};
-      const Position corner = Cells<C>::corner(work, thread) + Cells<C>::along(first) + patch;
+      const Position corner = Cells<C>::corner(work_, thread) + Cells<C>::along(first) + patch;
       if (corner.token >= extent.row() || corner.column >= extent.column()) continue;
-      Patch<GemmConfig::kPatchRows, Program...>(params_.epilogue, work.tokens.matrix, {corner.token, corner.column},
+      Patch<GemmConfig::kPatchRows, Program...>(params_.epilogue, work_.tokens.matrix, {corner.token, corner.column},
                                                 extent)
           .run([&](int row) { return bits_of(*at(patch + Position{row, thread.lane % 32})); });
     }
@@ -54,6 +56,7 @@ class ProgramStore {
   const ProgramParams& params_;
   float* chunk_;
   ConsumerThread<C> thread_;
+  const Work<C>& work_;
 };
 
 template <GemmConfig C, Instruction... Program>

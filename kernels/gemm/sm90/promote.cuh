@@ -163,7 +163,7 @@ template <GemmConfig C>
 FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,
                                     Accumulators<C>& accumulators) {
   using Source = ToFp8Source<C.left.format, Exponents::kBlockwise>;
-  constexpr int kPart = C.tile.width > 64 ? 32 : C.tile.width;
+  constexpr int kPart = C.tile.width <= 64 ? C.tile.width : C.tile.width % 32 == 0 ? 32 : 16;
   const Source source(summary);
   float part[kPart / 2];
   FALCHION_ROLLED

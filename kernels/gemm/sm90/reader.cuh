@@ -19,6 +19,12 @@ struct ConsumerThread {
   int warpgroup;
   int lane;  ///< of 128
 
+  FALCHION_DEVICE static ConsumerThread of(int warp) {
+    const int lane = ptx::kept(int(threadIdx.x % kGroupLanes));
+    __builtin_assume(lane >= 0 && lane < kGroupLanes);
+    return {warp / 4, lane};
+  }
+
   /// Among its warpgroup's 64. The packed layout gives a thread two neighbours, where wgmma's own are eight apart.
   [[nodiscard]] FALCHION_DEVICE int left_row(int h) const {
     return C.packed() ? lane / 4 * 2 + h : lane / 32 * 16 + lane % 32 / 4 + 8 * h;
@@ -42,9 +48,6 @@ struct StageTile {
 
   Descriptor start;
 
-  FALCHION_DEVICE StageTile(const uint8_t* in_first_stage, int offset)
-      : start(Descriptor::at(ptx::shared_address(in_first_stage)).plus(offset)) {}
-
   [[nodiscard]] FALCHION_DEVICE Descriptor slice(int index, int first_row = 0) const {
     constexpr int kPerLine = kLineBytes / kSliceBytes;
     constexpr int kStride = Side.feed == Feed::kTransposed ? 16 * kLineBytes : kSliceBytes;
@@ -64,10 +67,20 @@ struct Reader {
   SharedMemory<C> shared;
   Ring<C> ring;
   ConsumerThread<C> thread;
+  // Of the first stage, so that the main loop finds any other in one instruction.
+  uint32_t first_left = ptx::kept(ptx::shared_address(shared.left(0, thread.warpgroup)));
+  ptx::TileAddress first_left_tile = ptx::TileAddress::of(first_left);
+  ptx::TileAddress first_right_tile = ptx::TileAddress::of(ptx::shared_address(shared.right(0)));
 
-  [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const { return shared.left(stage, thread.warpgroup); }
-  [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const { return {shared.right(0), stage * C.tile_bytes()}; }
-  [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const { return {left(0), stage * C.tile_bytes()}; }
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* left(int stage) const {
+    return ptx::shared_pointer<uint8_t>(first_left + stage * shared.kLeftStride);
+  }
+  [[nodiscard]] FALCHION_DEVICE RightTile right(int stage) const {
+    return {RightTile::Descriptor::template at<C.tile_bytes()>(first_right_tile, stage)};
+  }
+  [[nodiscard]] FALCHION_DEVICE LeftTile left_tile(int stage) const {
+    return {LeftTile::Descriptor::template at<C.tile_bytes()>(first_left_tile, stage)};
+  }
 
   /// The stage scale of the thread's left row h.
   [[nodiscard]] FALCHION_DEVICE float left_scale(int stage, int h) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/multiply.cuh"
+#include "ptx/tma.cuh"
 
 namespace falchion::detail::gemm {
 
@@ -11,36 +12,34 @@ template <GemmConfig C>
 class ScaleBias {
   static constexpr int kPerLane = ceil_div(C.tile.width, 32);
   static constexpr bool kMayScaleLeft = !C.packed() || info_of(C.left.format).has_global_scale;
-  // The widest promoting loops have few registers to spare, or none. So has a narrow one on groups of 8-bit codes.
-  static constexpr bool kCrowded = C.grouped && C.packed() && info_of(C.left.format).elements_per_byte() == 1 &&
-                                   C.registers().consumer < C.least_registers() + 8;
-  static constexpr bool kEarlyBias = C.accumulators() <= 144 && !kCrowded;
+  // The widest promoting loops have few registers to spare, or none.
+  static constexpr bool kEarlyBias = C.accumulators() <= 144;
   static constexpr bool kEarlyScales = kEarlyBias || (C.tile.tokens_left && C.right.scales == StageScales::kNone);
 
  public:
   FALCHION_DEVICE ScaleBias(const GemmParams& params, const Work<C>& work, ConsumerThread<C> thread)
       : params_(params), work_(work), thread_(thread) {
     if constexpr (kEarlyScales) load_scales();
-    if constexpr (kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
+    if constexpr (kEarlyBias) load_bias();
+    if constexpr (!kEarlyScales && kMayScaleLeft) prefetch<true>(params_.left.scale);
+    if constexpr (!kEarlyScales) prefetch<false>(params_.right.scale);
+    if constexpr (!kEarlyBias) prefetch<!C.tile.tokens_left>(params_.bias);
   }
 
   FALCHION_DEVICE void apply(Correction correction, Accumulators<C>& accumulators) {
     thread_ = thread_.anew();
     if constexpr (!kEarlyScales) load_scales();
-    if constexpr (!kEarlyBias) load<!C.tile.tokens_left>(params_.bias, biases_);
+    if constexpr (!kEarlyBias) load_bias();
     if (params_.right.scale.data) [[unlikely]] {
       for_each_sum(params_.right.scale, right_scales_, accumulators, [](float& sum, float scale) { sum *= scale; });
     }
     if (C.packed() || has_left_scale() || (!C.tile.tokens_left && has_bias())) {
+      const float2 scales = has_left_scale() ? of_left_rows(params_.left.scale, left_scales_) : float2{1, 1};
+      const float2 biases = !C.tile.tokens_left && has_bias() ? of_left_rows(params_.bias, biases_) : float2{0, 0};
       FALCHION_UNROLL
-      for (int h = 0; h < 2; ++h) {
-        const float scale = (has_left_scale() ? value(params_.left.scale, left_scales_[h]) : 1) * correction.row[h];
-        const float bias = !C.tile.tokens_left && has_bias() ? value(params_.bias, biases_[h]) : 0;
-        FALCHION_UNROLL
-        for (int i = 0; i < C.tile.width / 4; ++i) {
-          float& sum = accumulators[i / 2 * 4 + 2 * h + i % 2];
-          sum = fmaf(sum, scale, bias);
-        }
+      for (int i = 0; i < C.tile.width / 2; ++i) {
+        accumulators[i] = i / 2 % 2 == 0 ? fmaf(accumulators[i], scales.x * correction.row[0], biases.x)
+                                         : fmaf(accumulators[i], scales.y * correction.row[1], biases.y);
       }
     }
     if constexpr (C.tile.tokens_left) {
@@ -49,11 +48,7 @@ class ScaleBias {
   }
 
  private:
-  /// Under split-K, only the CTA with the first k-block adds the bias.
-  [[nodiscard]] FALCHION_DEVICE bool has_bias() const {
-    return params_.bias.data && (C.store != GemmStore::kReduce || work_.first_k_block == 0);
-  }
-
+  [[nodiscard]] FALCHION_DEVICE bool has_bias() const { return params_.bias.data; }
   [[nodiscard]] FALCHION_DEVICE bool has_left_scale() const { return kMayScaleLeft && params_.left.scale.data; }
 
   FALCHION_DEVICE void load_scales() {
@@ -61,17 +56,35 @@ class ScaleBias {
     load<false>(params_.right.scale, right_scales_);
   }
 
+  /// Under split-K, only the CTA with the first k-block adds the bias.
+  FALCHION_DEVICE void load_bias() {
+    if (C.store == GemmStore::kReduce && work_.first_k_block > 0) return ptx::clear(biases_);
+    load<!C.tile.tokens_left>(params_.bias, biases_);
+  }
+
+  /// Of the tile's row, or of the operand's last.
+  template <bool Left>
+  [[nodiscard]] FALCHION_DEVICE const uint8_t* address(const PerRow& values, int row) const {
+    const Origin at = Left ? work_.left() : work_.right();
+    const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
+    return values.data + at.matrix * values.matrix_stride + lesser(at.row + row, last) * values.stride;
+  }
+
+  /// For values that find no registers until the main loop is over. Eight rows usually share a sector.
+  template <bool Left>
+  FALCHION_DEVICE void prefetch(const PerRow& values) const {
+    constexpr int kRows = Left ? C.tile.height() : C.tile.width;
+    if (values.data) ptx::prefetch_to_l1(address<Left>(values, lesser(thread_.lane % 32 * 8, kRows - 1)));
+  }
+
   template <bool Left, int N>
   FALCHION_DEVICE void load(const PerRow& values, uint32_t (&bits)[N]) const {
     // Left unset, they would count as the last tile's, and hold their registers through the main loop.
     if (!values.data) return ptx::clear(bits);
-    const Origin at = Left ? work_.left() : work_.right();
-    const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
-    const uint8_t* const matrix = values.data + at.matrix * values.matrix_stride;
     FALCHION_UNROLL
     for (int i = 0; i < N; ++i) {
       const int row = Left ? thread_.warpgroup * kGroupRows + thread_.left_row(i) : 32 * i + thread_.lane % 32;
-      const uint8_t* const from = matrix + lesser(at.row + row, last) * values.stride;
+      const uint8_t* const from = address<Left>(values, row);
       bits[i] = values.dtype == DType::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
                                                 : *reinterpret_cast<const uint16_t*>(from);
     }
@@ -80,6 +93,10 @@ class ScaleBias {
   FALCHION_DEVICE static float value(const PerRow& values, uint32_t bits) {
     if (values.dtype == DType::kFloat16) return ptx::widen<Float16>(bits).x;
     return float_of(values.dtype == DType::kBFloat16 ? bits << 16 : bits);
+  }
+
+  FALCHION_DEVICE static float2 of_left_rows(const PerRow& values, const uint32_t* bits) {
+    return {value(values, bits[0]), value(values, bits[1])};
   }
 
   /// Calls visit(sum, the value of its right row).

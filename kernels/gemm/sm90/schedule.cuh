@@ -3,6 +3,7 @@
 
 #include "gemm/sm90/groups.cuh"
 #include "gemm/sm90/pipeline.cuh"
+#include "ptx/registers.cuh"
 
 namespace falchion::detail::gemm {
 
@@ -45,7 +46,7 @@ class Schedule {
       for (uint32_t index = kSplit ? blockIdx.x / params_.split : blockIdx.x;; index += gridDim.x) {
         const Group group = finder.find(params_.groups, int(index / params_.row_tiles));
         if (group.index < 0) return;
-        Work<C> work = tile(index - group.first_tile * params_.row_tiles,
+        Work<C> work = tile(index - group.first_tile * row_tiles(),
                             ceil_div(uint32_t(group.end_token - group.first_token), C.tile.tokens()));
         work.tokens.row += group.first_token;
         work.weights.matrix = group.index;
@@ -75,9 +76,9 @@ class Schedule {
     return ctas >> (multicast_size<C>(params_) - 1);
   }
 
-  [[nodiscard]] FALCHION_DEVICE uint32_t tiles() const {
-    return params_.batches * params_.token_tiles * params_.row_tiles;
-  }
+  [[nodiscard]] FALCHION_DEVICE uint32_t row_tiles() const { return params_.row_tiles.value; }
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t tiles() const { return params_.batches * params_.token_tiles * row_tiles(); }
 
   /// Stream-K: whole tiles first, then this CTA's share of the rest. The share is taken from its end, so that the
   /// partial sums that a later CTA waits for are sent early.
@@ -102,13 +103,14 @@ class Schedule {
   }
 
   [[nodiscard]] FALCHION_DEVICE Work<C> part_of(Work<C> work) const {
-    work.first_k_block = int(uint32_t(params_.k_blocks) * rank() / params_.split);
-    work.k_blocks = int(uint32_t(params_.k_blocks) * (rank() + 1) / params_.split) - work.first_k_block;
+    const auto start = [&](int rank) { return int(uint32_t(params_.k_blocks) * rank / params_.split); };
+    work.first_k_block = ptx::kept(start(rank()));
+    work.k_blocks = ptx::kept(start(rank() + 1) - work.first_k_block);
     return work;
   }
 
   [[nodiscard]] FALCHION_DEVICE Work<C> of_batch(uint32_t index) const {
-    const uint32_t tiles = params_.token_tiles * params_.row_tiles;
+    const uint32_t tiles = params_.token_tiles * row_tiles();
     const uint32_t batch = index < tiles ? 0 : index / tiles;
     Work<C> work = tile(index - batch * tiles, params_.token_tiles);
     work.tokens.matrix = int(batch);
@@ -121,9 +123,9 @@ class Schedule {
     uint32_t token_tile = 0;
     uint32_t row_tile = index;
     if (token_tiles > 1) {
-      const uint32_t band_start = index / (params_.band_tiles * params_.row_tiles) * params_.band_tiles;
+      const uint32_t band_start = index / (params_.band_tiles * row_tiles()) * params_.band_tiles;
       const uint32_t band_tiles = lesser(token_tiles - band_start, params_.band_tiles);
-      const uint32_t in_band = index - band_start * params_.row_tiles;
+      const uint32_t in_band = index - band_start * row_tiles();
       token_tile = band_start + in_band % band_tiles;
       row_tile = in_band / band_tiles;
     }

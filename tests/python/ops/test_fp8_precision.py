@@ -7,7 +7,7 @@ import pytest
 import torch
 from falchion._ops.kernel_set import KernelSet, quantized_sketch
 from falchion._ops.plans import kernel_name, plans
-from layers import capture, grouped_reference, layer_reference, moe_reference, offsets_of, operand
+from layers import capture, grouped_reference, layer_reference, moe_reference, offsets_of, operand, spread_one_row
 from reference import ALL_FORMATS, relative_error, same_bits
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -117,6 +117,23 @@ def test_groups(format):
         plan.run()
         assert relative_error(out[:471], grouped_reference(tokens, values, sizes, None, "swiglu")[0]) < 0.06, plan.name
         assert (out[471:] == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp4", "fp8_row"])
+def test_every_plan_of_groups_with_long_sums(format):
+    """No operand needs rounding. Groups end on both sides of every tile's width, and CTAs take several tiles."""
+    sizes = [0, 1, 47, 49, 79, 81, 97, 127, 129, 159, 161, 193, 225, 257, 0, 520] * 2
+    x, tokens = operand("fp8_row", sum(sizes), 544, device="cuda")
+    w, values = spread_one_row(operand(format, len(sizes), 720, 544, device="cuda")[0])
+    bias, out = torch.randn(len(sizes), 720, device="cuda"), torch.empty(sum(sizes), 720, device="cuda", dtype=BF16)
+    expected = grouped_reference(tokens, values, sizes, bias)[0]
+    every = [plan for plan in plans(x, w, bias, out, offsets_of(sizes, "cuda"), **FP8) if "_long" in plan.name]
+    assert len(every) >= 10
+    for plan in every:
+        out.fill_(torch.nan)
+        plan.run()
+        assert ((out - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.005, plan.name
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-// The times are fitted on Hopper. What differs on other GPUs is taken from their data sheets.
+// The times are fitted on Hopper. Other GPUs' tensor cores are taken from their data sheets.
 #include "cuda/ops/gemm/sm80/cost.hpp"
 
 #include <cmath>
@@ -14,16 +14,17 @@ constexpr double kFixup = 1.3;
 constexpr double kSendKiB = 0.034;
 constexpr double kReceiveKiB = 0.012;
 
-struct Rates {
-  double mma;              ///< microseconds for each, on one of an SM's four schedulers
-  double bytes_for_an_sm;  ///< in a microsecond, when all SMs read device memory
-};
+/// Microseconds for each, on one of an SM's four schedulers.
+double mma_time(const Machine& machine) {
+  const int sm = machine.queue() ? machine.queue()->gpu().real_sm : machine.sm();
+  return sm == 80 ? 0.0057 : sm >= 90 && sm < 110 ? 0.00365 : 0.009;
+}
 
-Rates rates_of(int sm) {
-  if (sm == 80) return {0.0057, 16e3};
-  if (sm == 90) return {0.00365, 23e3};
-  if (sm >= 100 && sm < 110) return {0.00365, 45e3};
-  return {0.009, 7e3};
+/// In a microsecond, when all SMs read device memory. With no GPU to ask, it is an H100's.
+double bytes_for_an_sm(const Machine& machine) {
+  constexpr double kShareOfPeak = 0.906;
+  const Gpu* const gpu = machine.queue() ? &machine.queue()->gpu() : nullptr;
+  return gpu && gpu->bytes_per_second > 0 ? kShareOfPeak * gpu->bytes_per_second / 1e6 / gpu->multiprocessors : 23e3;
 }
 
 /// What else a warp does in a step: copying, reading and decoding.
@@ -36,7 +37,6 @@ double beside_the_products(const AmpereConfig& config) {
 float predict_microseconds(const AmpereShape& shape, const AmpereSchedule& schedule, const Machine& machine) {
   const AmpereConfig& config = schedule.config;
   const AmpereTile& tile = config.tile;
-  const Rates rates = rates_of(machine.queue() ? machine.queue()->gpu().real_sm : machine.sm());
   const auto sms = double(machine.multiprocessors());
   const auto m = double(shape.m);
   const auto depth = double(schedule.depth);
@@ -67,12 +67,13 @@ float predict_microseconds(const AmpereShape& shape, const AmpereSchedule& sched
   }
 
   const int mmas = kStepSlices * tile.strips() * tile.octets();
-  const double computing = stages_of_sm * tile.threads() / 128 * (mmas * rates.mma + beside_the_products(config));
+  const double computing =
+      stages_of_sm * tile.threads() / 128 * (mmas * mma_time(machine) + beside_the_products(config));
   const double waiting = stages * kTripToMemory / (config.stages - 1);
   const double bytes = matrices * double(shape.n) * depth * config.weight_bytes() / tile.rows;
   // The three overlap, though not perfectly.
-  const double main_loop =
-      std::pow(std::pow(computing, 4) + std::pow(waiting, 4) + std::pow(bytes / sms / rates.bytes_for_an_sm, 4), 0.25);
+  const double main_loop = std::pow(
+      std::pow(computing, 4) + std::pow(waiting, 4) + std::pow(bytes / sms / bytes_for_an_sm(machine), 4), 0.25);
   const double sums_kib = lesser(m / matrices, tile.tokens) * tile.rows * sizeof(float) / 1024;
   const double fixup = senders > 0 ? kFixup + sums_kib * (kSendKiB + senders * kReceiveKiB) : 0;
   return float(kLaunch + parts * kStartAndFinish + main_loop + fixup);

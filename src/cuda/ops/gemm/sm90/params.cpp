@@ -40,7 +40,7 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
           .k_blocks = int(ceil_div(shape.k, kKBlockColumns)),
           .stages = plan.stages,
           .stage_bytes = config.left_bytes() + config.right_bytes() / tile.width * right_rows,
-          .split = plan.split,
+          .split = Divisor::of(plan.split),
           .multicast = plan.multicast,
           .prefetch_k_blocks = plan.prefetch_k_blocks,
           .weights_read_once = !tile.tokens_left && shape.batches <= operands.w.data.matrices &&
@@ -48,7 +48,7 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
           .weight_for_each_batch = operands.w.data.matrices > 1,
           .may_round = p.precision != Precision::kExact,
           .token_tiles = uint32_t(tiles.tokens),
-          .row_tiles = uint32_t(tiles.rows),
+          .row_tiles = Divisor::of(uint32_t(tiles.rows)),
           .band_tiles = uint32_t(band_tokens(shape) / (tile.tokens() * (tile.tokens_left ? plan.multicast : 1))),
           .batches = uint32_t(shape.batches),
           .groups = p.groups.value_or(GroupOffsets{}),

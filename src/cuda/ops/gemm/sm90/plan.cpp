@@ -12,8 +12,9 @@ namespace {
 // {width, warpgroups, resident, tokens on the left}. Wide ones come in small steps, so that one fills its last wave.
 // clang-format off
 constexpr GemmTile kTiles[] = {
-    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},  {32, 1, 3},  {32, 2, 2},  {64, 1, 2},  {64, 2, 2},  {64, 3, 1},  {64, 4, 1},
-    {96, 2, 1},  {128, 1, 1}, {128, 2, 1}, {128, 3, 1},
+    {8, 1, 4},   {16, 1, 4},  {16, 2, 2},  {32, 1, 3},  {32, 2, 2},  {48, 1, 3},  {48, 2, 2},
+    {64, 1, 2},  {64, 2, 2},  {64, 3, 1},  {64, 4, 1},  {80, 2, 1},  {80, 3, 1},  {96, 2, 1},  {96, 3, 1},
+    {128, 1, 1}, {128, 2, 1}, {128, 3, 1},
     {144, 2, 1}, {160, 2, 1}, {176, 2, 1}, {192, 2, 1}, {208, 2, 1}, {224, 2, 1}, {256, 2, 1},
     {128, 1, 2, true}, {128, 2, 1, true}, {192, 2, 1, true}, {256, 2, 1, true},
 };
@@ -59,6 +60,9 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
     if (!inbox_fits || clusters > capacity || split > ceil_div(shape.k, kKBlockColumns)) return std::nullopt;
   }
   GemmPlan plan{config, split, multicast, resident, stages, int(lesser(clusters, capacity)) * split * multicast};
+  // Like groups have as many tiles each, of which the last is narrower. With an even number of CTAs, the same ones
+  // would get those in every round.
+  if (config.width_step() < config.tile.width && clusters > capacity && capacity % 2 == 0) --plan.ctas;
   if (config.stream_k && !share_out(plan, clusters, capacity, ceil_div(shape.k, kKBlockColumns))) return std::nullopt;
   plan.prefetch_k_blocks = prefetch_k_blocks(config, plan.ctas);
   plan.microseconds = predict_nanoseconds(shape, machine, plan) / 1e3F;
@@ -67,11 +71,10 @@ std::optional<GemmPlan> plan_for(const GemmShape& shape, const GemmMachine& mach
 
 bool fits(const GemmConfig& config) {
   const int width = config.tile.width;
-  const bool halves =
-      width >= 128 && (config.long_sums ? config.grouped && !config.packed() : config.promotes() || config.grouped);
+  const bool halves = width >= 128 && (config.long_sums ? config.grouped && !config.packed() : config.promotes());
   const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
-  // The loop for a wide exponent range takes 32 rows at a time.
-  const bool by_32 = width > 64 && config.packed() && config.in_fp8();
+  // Finer steps would gain these too little for the kernels that they add.
+  const bool by_32 = width > 128 && (config.grouped || (config.packed() && config.in_fp8()));
   return width % (config.right.scales == StageScales::kShared ? 128
                   : by_64                                     ? 64
                   : by_32                                     ? 32
