@@ -188,6 +188,11 @@ struct GemmConfig {
     if (!grouped || tile.width < (long_sums && packed() ? 192 : 128)) return tile.width;
     return (tile.width == 128 || tile.width == 192) && !carries() ? 64 : 128;
   }
+  /// Such a tile is also loaded in boxes of so many rows, and only as far as its group goes. Otherwise the L2 would
+  /// make it take as long as a whole one.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_box_rows() const {
+    return width_step() < tile.width ? chunk_width() : tile.width;
+  }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
     const bool large = !long_sums && (width > 128 || width < tile.width);
@@ -222,8 +227,14 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int tile_bytes() const {
     return right_bytes() + (packed() ? 0 : left_bytes());
   }
+  /// Groups have many short tiles, and a consumer that loaded its rows' summaries would begin each with a trip to the
+  /// L2. So they come with a tile's first stage.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int summary_bytes() const {
+    return grouped && packed() ? tile.height() * int{sizeof(RowSummary)} : 0;
+  }
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int stage_bytes() const {
-    return right_bytes() + left_bytes() + 4 * (left.scale_slots(tile.height()) + right.scale_slots(tile.width));
+    return right_bytes() + left_bytes() + summary_bytes() +
+           4 * (left.scale_slots(tile.height()) + right.scale_slots(tile.width));
   }
 
   // The store.

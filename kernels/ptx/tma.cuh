@@ -24,10 +24,6 @@ struct CachePolicy {
   }
 };
 
-FALCHION_DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
-}
-
 /// True in one lane of a converged warp.
 FALCHION_DEVICE bool elect_one() {
   int elected;

@@ -45,10 +45,13 @@ FALCHION_DEVICE Correction multiply_packed(const GemmParams& params, Reader<C>& 
                                            Accumulators<C>& accumulators) {
   constexpr Format kFormat = C.left.format;
   const int rows = params.left.rows;
-  const int row =
-      lesser(work.weights.row + reader.thread.warpgroup * kGroupRows + reader.thread.left_row(0), rows - 1) & ~1;
+  const int in_tile = reader.thread.warpgroup * kGroupRows + reader.thread.left_row(0);
+  const int row = lesser(work.weights.row + in_tile, rows - 1) & ~1;
   const uint8_t* const summaries = params.packed + work.weights.matrix * params.packed_stride + params.summaries_offset;
-  const uint32_t summary_bits = reinterpret_cast<const uint32_t*>(summaries)[row / 2];
+  const uint32_t summary_bits =
+      C.summary_bytes() > 0
+          ? reinterpret_cast<const uint32_t*>(reader.shared.summaries(reader.ring.peek()))[in_tile / 2]
+          : reinterpret_cast<const uint32_t*>(summaries)[row / 2];
   const auto summary = SummaryPair::of_bits(summary_bits);
   const auto any_row_exceeds = [&](int exponent_range) {
     return reader.thread.any(greater(summary.row[0].exponent_range, summary.row[1].exponent_range) > exponent_range);

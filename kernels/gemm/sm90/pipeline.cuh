@@ -22,8 +22,11 @@ struct SharedMemory {
     if constexpr (C.packed()) return others(stage) + warpgroup * (C.left_bytes() / C.tile.warpgroups);
     return right(stage) + C.right_bytes() + warpgroup * kGroupRows * kLineBytes;
   }
+  [[nodiscard]] FALCHION_DEVICE uint8_t* summaries(int stage) const {
+    return others(stage) + (C.packed() ? C.left_bytes() : 0);
+  }
   [[nodiscard]] FALCHION_DEVICE float* right_scales(int stage) const {
-    return reinterpret_cast<float*>(others(stage) + (C.packed() ? C.left_bytes() : 0));
+    return reinterpret_cast<float*>(summaries(stage) + C.summary_bytes());
   }
   [[nodiscard]] FALCHION_DEVICE float* left_scales(int stage) const {
     return right_scales(stage) + C.right.scale_slots(C.tile.width);
@@ -95,8 +98,14 @@ class Ring {
 
   /// For a consumer: the next stage, once its bytes are in.
   FALCHION_DEVICE int next_to_read() {
-    full(stage_).wait(parity_);
+    peek();
     return advance();
+  }
+
+  /// The same stage, which stays the next.
+  FALCHION_DEVICE int peek() const {
+    full(stage_).wait(parity_);
+    return stage_;
   }
 
   /// By a whole consumer warp, when nothing of its own reads the stage any more. One lane arrives for the warp.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/sm90/multiply.cuh"
-#include "ptx/tma.cuh"
 
 namespace falchion::detail::gemm {
 
@@ -21,9 +20,6 @@ class ScaleBias {
       : params_(params), work_(work), thread_(thread) {
     if constexpr (kEarlyScales) load_scales();
     if constexpr (kEarlyBias) load_bias();
-    if constexpr (!kEarlyScales && kMayScaleLeft) prefetch<true>(params_.left.scale);
-    if constexpr (!kEarlyScales) prefetch<false>(params_.right.scale);
-    if constexpr (!kEarlyBias) prefetch<!C.tile.tokens_left>(params_.bias);
   }
 
   FALCHION_DEVICE void apply(Correction correction, Accumulators<C>& accumulators) {
@@ -62,29 +58,17 @@ class ScaleBias {
     load<!C.tile.tokens_left>(params_.bias, biases_);
   }
 
-  /// Of the tile's row, or of the operand's last.
-  template <bool Left>
-  [[nodiscard]] FALCHION_DEVICE const uint8_t* address(const PerRow& values, int row) const {
-    const Origin at = Left ? work_.left() : work_.right();
-    const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
-    return values.data + at.matrix * values.matrix_stride + lesser(at.row + row, last) * values.stride;
-  }
-
-  /// For values that find no registers until the main loop is over. Eight rows usually share a sector.
-  template <bool Left>
-  FALCHION_DEVICE void prefetch(const PerRow& values) const {
-    constexpr int kRows = Left ? C.tile.height() : C.tile.width;
-    if (values.data) ptx::prefetch_to_l1(address<Left>(values, lesser(thread_.lane % 32 * 8, kRows - 1)));
-  }
-
   template <bool Left, int N>
   FALCHION_DEVICE void load(const PerRow& values, uint32_t (&bits)[N]) const {
     // Left unset, they would count as the last tile's, and hold their registers through the main loop.
     if (!values.data) return ptx::clear(bits);
+    const Origin at = Left ? work_.left() : work_.right();
+    const int last = (Left ? params_.left.rows : params_.right.rows) - 1;
+    const uint8_t* const matrix = values.data + at.matrix * values.matrix_stride;
     FALCHION_UNROLL
     for (int i = 0; i < N; ++i) {
       const int row = Left ? thread_.warpgroup * kGroupRows + thread_.left_row(i) : 32 * i + thread_.lane % 32;
-      const uint8_t* const from = address<Left>(values, row);
+      const uint8_t* const from = matrix + lesser(at.row + row, last) * values.stride;
       bits[i] = values.dtype == DType::kFloat32 ? *reinterpret_cast<const uint32_t*>(from)
                                                 : *reinterpret_cast<const uint16_t*>(from);
     }

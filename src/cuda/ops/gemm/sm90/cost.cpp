@@ -91,24 +91,28 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const Amount amount = amount_of(shape, plan);
   const auto left_bytes = float(config.left_bytes(kKBlockColumns));
   const float right_bytes = float(config.right_bytes(kKBlockColumns)) *
-                            lesser(float(tile.tokens_left ? shape.n : shape.m) / float(tile.width), 1.0F);
+                            lesser(float(tile.tokens_left ? shape.n : shape.m), amount.width) / float(tile.width);
+
+  const auto clusters = int64_t(std::ceil(amount.token_tiles * float(tile_counts(shape, tile, plan.multicast).rows)));
+  const int64_t load = load_of(machine, clusters, plan);
+  const int64_t rounds = ceil_div(load, plan.resident);
+  // Where groups end in narrower tiles, the busiest SM is the one that drew the fewest of those.
+  const float width =
+      std::lerp(amount.width, float(tile.width), lesser(model.unlucky / std::sqrt(float(rounds)), 1.0F));
 
   const float per_row = loop.multiply_per_row + (config.right.scales == StageScales::kEach ? model.own_scale : 0);
-  const float work = float(tile.warpgroups) * std::hypot(loop.feed, per_row * amount.width);
+  const float work = float(tile.warpgroups) * std::hypot(loop.feed, per_row * width);
   // Tiles that share weights take them from device memory only once.
   const float uncached = amount.matrices / greater(amount.token_tiles, amount.matrices);
   const float weight_bytes = uncached * (tile.tokens_left ? right_bytes : left_bytes);
   const float starved = (model.copy_latency + uncached * model.memory_latency) * kKBlockColumns /
                         ((float(plan.stages) - 1.5F) * float(config.stage_columns()));
   const auto k_block_time = [&](float ctas) {
-    return bottleneck<3>({loop.alone + loop.alone_per_row * amount.width, starved, ctas * work,
+    return bottleneck<3>({loop.alone + loop.alone_per_row * width, starved, ctas * work,
                           ctas * model.fill * (left_bytes + right_bytes),
                           ctas * model.fill_from_memory * weight_bytes});
   };
 
-  const auto clusters = int64_t(std::ceil(amount.token_tiles * float(tile_counts(shape, tile, plan.multicast).rows)));
-  const int64_t load = load_of(machine, clusters, plan);
-  const int64_t rounds = ceil_div(load, plan.resident);
   const int64_t k_blocks = ceil_div(shape.k, kKBlockColumns);
   const float late = greater(1 - model.head_start * float(plan.split) / float(k_blocks), 0.0F);
   const float uneven = model.crowding[plan.split == 1 ? 0 : 1 + plan.split % 2][plan.resident > 2 ? 1 : 0];
@@ -125,16 +129,22 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const float row_bytes =
       tile.tokens_left ? float(kKBlockColumns * bytes_of(shape.w.element)) : left_bytes / float(tile.height());
   const float memory = model.memory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
-                                       float(shape.batches * shape.m * shape.k * bytes_of(shape.x.element)));
+                                       float(shape.batches * shape.m) *
+                                           float(shape.k * bytes_of(shape.x.element) + shape.n * bytes_of(shape.out)));
   const auto slowness = float(kH100.bytes_per_second / machine.bytes_per_second);
-  const float streaming = bottleneck<2>({on_chip, cache, slowness * memory});
+  const float busy = bottleneck<2>({on_chip, cache, slowness * memory});
+  const float streaming = busy + model.cache_power * cache * busy / (busy + model.heating);
 
   const auto sums = float(tile.width * tile.warpgroups);
-  const float round =
-      model.round + model.store * sums + (config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width));
+  const float trade = config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width);
+  const float next_tile =
+      model.next_tile * float(tile.warpgroups) + trade +
+      (config.in_fp8() ? model.next_store_fp8 : model.next_store) * amount.width * float(tile.warpgroups) +
+      (config.grouped && tile.width == 8 ? model.search : 0);
+  const float tiles = model.tile + model.store * sums + trade + next_tile * float(greater(load - plan.resident, 0));
   const float fixup = config.stream_k ? model.fixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
-  return fixup + (plan.multicast > 1 ? model.multicast_power * streaming + model.multicast : streaming) +
-         round * float(rounds) + (plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0) +
+  return fixup + streaming + (plan.multicast > 1 ? model.multicast : 0) + tiles +
+         (plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0) +
          (load >= plan.resident ? model.no_head_start : 0);
 }
 

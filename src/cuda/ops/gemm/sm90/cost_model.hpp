@@ -13,46 +13,52 @@ struct LoopCost {
 };
 
 struct CostModel {
-  LoopCost tiles16{65.62F, 0.8579F, 192.8F, 2.605F};
-  LoopCost tiles8{180.7F, 0.05954F, 123.0F, 1.168F};
-  LoopCost tiles8_long{44.87F, 0.1874F, 22.71F, 1.252F};
-  LoopCost decoding{259.9F, 0.1581F, 164.6F, 2.132F};
-  LoopCost widening{171.4F, 1.154F, 208.8F, 2.152F};
+  LoopCost tiles16{93.37F, 1.950F, 209.2F, 2.285F};
+  LoopCost tiles8{200.3F, 0.1439F, 63.58F, 1.248F};
+  LoopCost tiles8_long{108.8F, 0.1228F, 11.38F, 1.322F};
+  LoopCost decoding{323.2F, 0.2346F, 151.2F, 2.199F};
+  LoopCost widening{278.4F, 0.3137F, 197.8F, 2.356F};
   LoopCost widening_promoted{373.5F, 1.439F, 199.1F, 3.922F};
-  LoopCost rescaling{330.0F, 1.300F, 240.0F, 2.450F};
-  LoopCost to_fp8{252.6F, 1.613F, 180.0F, 1.580F};
-  LoopCost to_fp8_long{263.8F, 0.6355F, 179.7F, 1.331F};
-  LoopCost carrying{264.0F, 1.000F, 200.0F, 1.420F};
-  LoopCost rounding{300.0F, 1.000F, 240.0F, 1.420F};
+  LoopCost rescaling{322.7F, 0.1392F, 225.5F, 3.211F};
+  LoopCost to_fp8{314.3F, 1.999F, 156.3F, 0.9653F};
+  LoopCost to_fp8_long{236.9F, 1.916F, 166.5F, 0.4181F};
+  LoopCost carrying{216.0F, 0.8863F, 77.55F, 1.723F};
+  LoopCost rounding{526.6F, 0.9853F, 251.0F, 1.348F};
 
-  float own_scale = 0.3779F;          ///< more for each right row that has its own scale
-  float fill = 0.003335F;             ///< per byte from the L2 into an SM
-  float fill_from_memory = 0.01693F;  ///< and per byte that one SM draws from device memory
-  float copy_latency = 971.4F;        ///< which the stages in flight must cover
-  float memory_latency = 14.29F;      ///< more, where the weights come from device memory
-  float cached_weight = 0.0001321F;   ///< per byte out of the L2. Many SMs ask for the same tokens at once,
-  float cached_token = 7.005e-05F;    ///< and are answered together
+  float own_scale = 0.8513F;          ///< more for each right row that has its own scale
+  float fill = 0.003115F;             ///< per byte from the L2 into an SM
+  float fill_from_memory = 0.01843F;  ///< and per byte that one SM draws from device memory
+  float copy_latency = 861.5F;        ///< which the stages in flight must cover
+  float memory_latency = 9.127F;      ///< more, where the weights come from device memory
+  float cached_weight = 0.0001135F;   ///< per byte out of the L2. Many SMs ask for the same tokens at once,
+  float cached_token = 3.596e-05F;    ///< and are answered together
   float memory = 0.0002824F;          ///< per byte from device memory
-  float round = 1082.F;               ///< filling the pipeline and storing a tile,
-  float store = 2.544F;               ///< with this for each right row and warpgroup,
-  float trade = 0.1651F;              ///< and this for each right row where lanes must trade their sums
-  float reduce = 14.21F;              ///< per right row and warpgroup, when K is split,
-  float rank = 89.76F;                ///< and for each part
-  float fixup = 5.223F;               ///< per right row and warpgroup, when stream-K writes or reads them
-  float out_of_step = 1.049F;         ///< its wide or FP8 tiles lose by not loading what their neighbours do
-  float multicast = 2486.F;           ///< for two CTAs that wait for each other,
-  float multicast_power = 1.016F;     ///< which draw less power
-  float no_head_start = 940.3F;       ///< when the next kernel finds no room to start early
-  float token_prepass = 1844.F;       ///< for a kernel before the product,
-  float token_byte = 0.0003451F;      ///< and for each byte that it moves
-  float weight_prepass = 3295.F;
-  float weight_byte = 0.0003092F;
+  float tile = 655.0F;                ///< filling the pipeline and storing a tile,
+  float store = 5.971F;               ///< with this for each right row and warpgroup,
+  float trade = 0.3805F;              ///< and this for each right row where lanes must trade their sums
+  float next_tile = 84.85F;           ///< a warpgroup's step to a later tile, while the producer runs ahead,
+  float next_store = 4.257F;          ///< with this for each right row,
+  float next_store_fp8 = 5.539F;      ///< or this where those have scales too,
+  float search = 57.79F;              ///< and this for the narrowest tile, which looks through many groups at once
+  float unlucky = 3.000F;             ///< how far the busiest SM's tiles are from the mean width towards the whole
+  float reduce = 5.753F;              ///< per right row and warpgroup, when K is split,
+  float rank = 124.5F;                ///< and for each part
+  float fixup = 5.802F;               ///< per right row and warpgroup, when stream-K writes or reads them
+  float out_of_step = 1.057F;         ///< its wide or FP8 tiles lose by not loading what their neighbours do
+  float multicast = 2235.F;           ///< for two CTAs that wait for each other
+  float cache_power = 0.5229F;        ///< the share of the L2's time that a long product loses to the power limit,
+  float heating = 5.175e+05F;         ///< and how long a product is that loses half of that
+  float no_head_start = 576.0F;       ///< when the next kernel finds no room to start early
+  float token_prepass = 1896.F;       ///< for a kernel before the product,
+  float token_byte = 0.0002929F;      ///< and for each byte that it moves
+  float weight_prepass = 3550.F;
+  float weight_byte = 0.0002007F;
   /// CTAs that each spare place adds to the busiest SM, by uneven placement: for clusters of one, of an even and of an
   /// odd size, with room for two and for more.
-  float crowding[3][2] = {{0.2827F, 0.5279F}, {0.004034F, 1.287F}, {0.7274F, 1.124F}};
+  float crowding[3][2] = {{0.4794F, 1.127F}, {0.2526F, 1.796F}, {0.8344F, 0.7100F}};
   /// The CTAs that double up are those that found room early. That makes up for it over so many k-blocks,
-  float head_start = 50.27F;
-  float late_crowding = 0.7679F;  ///< after which they count this much more
+  float head_start = 112.0F;
+  float late_crowding = 0.6496F;  ///< after which they count this much more
 };
 
 }  // namespace falchion::detail::cuda
