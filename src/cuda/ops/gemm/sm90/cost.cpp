@@ -76,6 +76,24 @@ float streamed_k_blocks(const GemmPlan& plan, int64_t k_blocks, const CostModel&
          float(plan.share) * (plan.config.tile.width > 128 || plan.config.in_fp8() ? model.out_of_step : 1);
 }
 
+/// The busiest SM's time for starting and storing its `load` tiles, and for adding up sums where K is cut.
+float outside_the_loop(const GemmPlan& plan, const Amount& amount, int64_t load, int64_t k_blocks,
+                       const CostModel& model) {
+  const GemmConfig& config = plan.config;
+  const GemmTile& tile = config.tile;
+  const auto warpgroups = float(tile.warpgroups);
+  const float sums = float(tile.width) * warpgroups;
+  const float trade = config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width);
+  const float first_tile = model.tile + model.store * sums + trade + (load >= plan.resident ? model.no_head_start : 0);
+  const float next_store = config.in_fp8() ? model.next_store_fp8 : model.next_store;
+  const float next_tile = warpgroups * (model.next_tile + next_store * amount.width) + trade +
+                          (config.grouped && tile.width == 8 ? model.search : 0);
+  const float fixup = config.stream_k ? model.fixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
+  const float reduction = plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0;
+  return first_tile + next_tile * float(greater(load - plan.resident, 0)) + fixup + reduction +
+         (plan.multicast > 1 ? model.multicast : 0);
+}
+
 }  // namespace
 
 float predict_nanoseconds(PrepassBytes bytes, const CostModel& model) {
@@ -128,24 +146,13 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
        right_bytes * (tile.tokens_left ? model.cached_weight : model.cached_token));
   const float row_bytes =
       tile.tokens_left ? float(kKBlockColumns * bytes_of(shape.w.element)) : left_bytes / float(tile.height());
+  const auto token_bytes = float(shape.k * bytes_of(shape.x.element) + shape.n * bytes_of(shape.out));
   const float memory = model.memory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
-                                       float(shape.batches * shape.m) *
-                                           float(shape.k * bytes_of(shape.x.element) + shape.n * bytes_of(shape.out)));
+                                       float(shape.batches * shape.m) * token_bytes);
   const auto slowness = float(kH100.bytes_per_second / machine.bytes_per_second);
   const float busy = bottleneck<2>({on_chip, cache, slowness * memory});
-  const float streaming = busy + model.cache_power * cache * busy / (busy + model.heating);
-
-  const auto sums = float(tile.width * tile.warpgroups);
-  const float trade = config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width);
-  const float next_tile =
-      model.next_tile * float(tile.warpgroups) + trade +
-      (config.in_fp8() ? model.next_store_fp8 : model.next_store) * amount.width * float(tile.warpgroups) +
-      (config.grouped && tile.width == 8 ? model.search : 0);
-  const float tiles = model.tile + model.store * sums + trade + next_tile * float(greater(load - plan.resident, 0));
-  const float fixup = config.stream_k ? model.fixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
-  return fixup + streaming + (plan.multicast > 1 ? model.multicast : 0) + tiles +
-         (plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0) +
-         (load >= plan.resident ? model.no_head_start : 0);
+  const float throttled = model.cache_power * cache * busy / (busy + model.heating);
+  return busy + throttled + outside_the_loop(plan, amount, load, k_blocks, model);
 }
 
 }  // namespace falchion::detail::cuda

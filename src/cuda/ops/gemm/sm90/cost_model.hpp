@@ -1,5 +1,5 @@
-// The cost model's constants, in nanoseconds where they are times. tools/cost_model fits them to an H100's timings,
-// and rewrites the numbers here in their order, so this file has no other floating-point literal.
+// The cost model's constants, in nanoseconds where they are times. tools/cost_model fits them to measured timings, and
+// rewrites the numbers here in their order, so this file has no other floating-point literal.
 #pragma once
 
 namespace falchion::detail::cuda {
@@ -32,15 +32,15 @@ struct CostModel {
   float memory_latency = 9.127F;      ///< more, where the weights come from device memory
   float cached_weight = 0.0001135F;   ///< per byte out of the L2. Many SMs ask for the same tokens at once,
   float cached_token = 3.596e-05F;    ///< and are answered together
-  float memory = 0.0002824F;          ///< per byte from device memory
+  float memory = 0.0002824F;          ///< per byte from or to an H100's memory
   float tile = 655.0F;                ///< filling the pipeline and storing a tile,
   float store = 5.971F;               ///< with this for each right row and warpgroup,
   float trade = 0.3805F;              ///< and this for each right row where lanes must trade their sums
   float next_tile = 84.85F;           ///< a warpgroup's step to a later tile, while the producer runs ahead,
   float next_store = 4.257F;          ///< with this for each right row,
-  float next_store_fp8 = 5.539F;      ///< or this where those have scales too,
+  float next_store_fp8 = 5.539F;      ///< or this in FP8, where tokens have scales too,
   float search = 57.79F;              ///< and this for the narrowest tile, which looks through many groups at once
-  float unlucky = 3.000F;             ///< how far the busiest SM's tiles are from the mean width towards the whole
+  float unlucky = 3.123F;             ///< deviations by which the busiest SM draws fewer of the groups' narrow tiles
   float reduce = 5.753F;              ///< per right row and warpgroup, when K is split,
   float rank = 124.5F;                ///< and for each part
   float fixup = 5.802F;               ///< per right row and warpgroup, when stream-K writes or reads them
