@@ -124,8 +124,8 @@ def test_groups(format):
 def test_every_plan_of_groups_with_long_sums(format):
     """No operand needs rounding. Groups end on both sides of every tile's width, and CTAs take several tiles."""
     sizes = [0, 1, 47, 49, 79, 81, 97, 127, 129, 159, 161, 193, 225, 257, 0, 520] * 2
-    x, tokens = operand("fp8_row", sum(sizes), 544, device="cuda")
-    w, values = spread_one_row(operand(format, len(sizes), 720, 544, device="cuda")[0])
+    x, tokens = operand("fp8_row", sum(sizes), 544, device="cuda", draw=torch.randn)
+    w, values = spread_one_row(operand(format, len(sizes), 720, 544, device="cuda", draw=torch.randn)[0])
     bias, out = torch.randn(len(sizes), 720, device="cuda"), torch.empty(sum(sizes), 720, device="cuda", dtype=BF16)
     expected = grouped_reference(tokens, values, sizes, bias)[0]
     every = [plan for plan in plans(x, w, bias, out, offsets_of(sizes, "cuda"), **FP8) if "_long" in plan.name]
