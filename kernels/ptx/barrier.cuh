@@ -17,7 +17,7 @@ FALCHION_DEVICE T* shared_pointer(uint32_t address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-/// Named barriers: `id` is below 16.
+/// Named barriers: `id` is 1 to 15.
 FALCHION_DEVICE void sync_threads(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

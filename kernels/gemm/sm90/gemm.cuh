@@ -53,18 +53,21 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   const int warp = ptx::uniform(int(threadIdx.x / 32));
   constexpr int kConsumerWarps = C.tile.consumers() / 32;
 
+  if (warp == kConsumerWarps) Producer<C>(params, shared).prefetch();
+  if (warp < kConsumerWarps && ptx::elect_one()) {
+    Ring<C>::init(params, shared, warp);
+    if constexpr (C.store == GemmStore::kReduce) {
+      if (warp == kConsumerWarps - 1) SplitKReduction<C>::init(params, shared);
+    }
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  if (multicast_size<C>(params) > 1) ptx::sync_cluster();
+
   if (warp >= kConsumerWarps) {
     if constexpr (kRegisters.moved()) ptx::give_registers_down_to<kRegisters.producer>();
-    warp == kConsumerWarps ? Producer<C>(params, shared).run() : await_barriers<C>(params);
+    if (warp == kConsumerWarps) Producer<C>(params, shared).run();
   } else {
-    if (ptx::elect_one()) {
-      Ring<C>::init(params, shared, warp);
-      if constexpr (C.store == GemmStore::kReduce) {
-        if (warp == kConsumerWarps - 1) SplitKReduction<C>::init(params, shared);
-      }
-      ptx::publish_barriers();
-    }
-    await_barriers<C>(params);
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
     consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), ConsumerThread<C>::of(warp)});
   }

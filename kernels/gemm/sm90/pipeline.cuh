@@ -49,13 +49,6 @@ FALCHION_DEVICE int multicast_size(const GemmParams& params) {
   return C.can_multicast() ? params.multicast : 1;
 }
 
-/// Every warp calls this once, before it uses a barrier. Those that set barriers up have published them.
-template <GemmConfig C>
-FALCHION_DEVICE void await_barriers(const GemmParams& params) {
-  ptx::sync_threads(0, C.registers().threads);
-  if (multicast_size<C>(params) > 1) ptx::sync_cluster();
-}
-
 /// compute-sanitizer's racecheck does not see that __syncwarp() puts every lane's reads before one lane's arrival, and
 /// reports the other 31. Kernels that are compiled for it have each lane arrive as well.
 #ifdef FALCHION_RACECHECK

@@ -70,25 +70,23 @@ class Producer {
         schedule_(params),
         left_policy_(params.weights_read_once ? ptx::CachePolicy::read_once() : ptx::CachePolicy::normal()) {}
 
-  FALCHION_DEVICE void run() const {
+  /// What needs neither the barriers nor the previous kernel's end. A group's weights are not known until then.
+  FALCHION_DEVICE void prefetch() const {
     ptx::prefetch_map(params_.right_map);
     if constexpr (!C.packed()) ptx::prefetch_map(params_.left_map);
+    if constexpr (!C.grouped && !C.tile.tokens_left) {
+      if (!schedule_.has_gate() && ptx::elect_one()) prefetch_weights(schedule_.first());
+    }
+  }
 
+  FALCHION_DEVICE void run() const {
     Ring<C> ring(params_, shared_);
-    // The first tile's weights are asked for before anything is waited for. A group's are not known until then.
-    bool waited = C.grouped;
-    if (waited) await_barriers<C>(params_);
     schedule_.for_each([&](const Work<C>& work) {
       Units units = units_of(work);
       ScaleFeed<C, true> left_scales(params_.left, work.left(), work.first_k_block);
       ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_k_block);
       if (C.packed() && C.summary_bytes() == 0 && ptx::elect_one()) prefetch_summaries(work.weights);
-      if (!waited) {
-        if (!C.tile.tokens_left && ptx::elect_one()) prefetch(work, units);
-        await_barriers<C>(params_);
-        ptx::wait_for_previous_kernel();
-        waited = true;
-      }
+      ptx::wait_for_previous_kernel();
       const int right_rows = right_rows_of(work);
       const int stage_bytes = params_.stage_bytes - (C.tile.width - right_rows) * kRightRowBytes;
       const int begin = work.first_k_block * kKBlockColumns;
@@ -111,7 +109,6 @@ class Producer {
         }
       }
     });
-    if (!waited) await_barriers<C>(params_);
     // From here on this kernel leaves device memory idle, and the next one's prefetch can use it.
     ptx::let_next_kernel_start();
     if (multicast_size<C>(params_) > 1) ring.drain();
@@ -147,7 +144,8 @@ class Producer {
   }
 
   /// Under PDL the previous kernel may still be writing the weights, so they are fetched into the L2 and no further.
-  FALCHION_DEVICE void prefetch(const Work<C>& work, Units units) const {
+  FALCHION_DEVICE void prefetch_weights(const Work<C>& work) const {
+    Units units = units_of(work);
     const Origin at = work.weights;
     FALCHION_ROLLED
     for (int k_block = 0; k_block < lesser(work.k_blocks, params_.prefetch_k_blocks); ++k_block) {

@@ -35,7 +35,7 @@ class Schedule {
   /// turn. Unless offsets or a gate are needed, the first visit may come before the previous kernel has ended.
   template <class Visit>
   FALCHION_DEVICE void for_each(Visit visit) const {
-    if (C.in_fp8() && !C.grouped && params_.gate.flag) {
+    if (has_gate()) {
       ptx::wait_for_previous_kernel();
       if (ptx::uniform(*params_.gate.flag) != params_.gate.value) return;
     }
@@ -55,13 +55,24 @@ class Schedule {
         visit(work);
       }
     } else if constexpr (kSplit) {
-      visit(part_of(of_batch(blockIdx.x / params_.split)));
+      visit(first());
     } else if constexpr (C.stream_k) {
       stream(visit);
     } else {
       for (uint32_t index = in_clusters(blockIdx.x); index < tiles(); index += in_clusters(gridDim.x))
         visit(of_batch(index));
     }
+  }
+
+  [[nodiscard]] FALCHION_DEVICE bool has_gate() const { return C.in_fp8() && !C.grouped && params_.gate.flag; }
+
+  /// Without groups every CTA has work.
+  [[nodiscard]] FALCHION_DEVICE Work<C> first() const
+    requires(!C.grouped)
+  {
+    if constexpr (kSplit) return part_of(of_batch(blockIdx.x / params_.split));
+    if constexpr (C.stream_k) return streamed(in_clusters(blockIdx.x), end_of_share());
+    return of_batch(in_clusters(blockIdx.x));
   }
 
   /// This CTA's place in its cluster.
@@ -85,21 +96,35 @@ class Schedule {
   template <class Visit>
   FALCHION_DEVICE void stream(Visit visit) const {
     const uint32_t whole_tiles = params_.stream.whole_tiles;
-    const uint32_t k_blocks = params_.k_blocks;
-    const uint32_t begin = in_clusters(blockIdx.x) * params_.stream.share;
-    uint32_t end = lesser(begin + params_.stream.share, (tiles() - whole_tiles) * k_blocks);
-    for (uint32_t index = in_clusters(blockIdx.x); index < whole_tiles || end > begin;
+    uint32_t end = end_of_share();
+    for (uint32_t index = in_clusters(blockIdx.x); index < whole_tiles || end > start_of_share();
          index += in_clusters(gridDim.x)) {
-      const uint32_t streamed = (end - 1) / k_blocks;
-      Work<C> work = of_batch(index < whole_tiles ? index : whole_tiles + streamed);
-      if (index >= whole_tiles) {
-        const uint32_t first = greater(streamed * k_blocks, begin);
-        work.first_k_block = int(first - streamed * k_blocks);
-        work.k_blocks = int(end - first);
-        end = first;
-      }
+      const Work<C> work = streamed(index, end);
+      if (index >= whole_tiles) end -= work.k_blocks;
       visit(work);
     }
+  }
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t start_of_share() const {
+    return in_clusters(blockIdx.x) * params_.stream.share;
+  }
+
+  [[nodiscard]] FALCHION_DEVICE uint32_t end_of_share() const {
+    return lesser(start_of_share() + params_.stream.share, (tiles() - params_.stream.whole_tiles) * params_.k_blocks);
+  }
+
+  /// The whole tile of that index, or past those the last piece of what is left of the share.
+  [[nodiscard]] FALCHION_DEVICE Work<C> streamed(uint32_t index, uint32_t end) const {
+    const uint32_t whole_tiles = params_.stream.whole_tiles;
+    const uint32_t k_blocks = params_.k_blocks;
+    const uint32_t last = (end - 1) / k_blocks;
+    Work<C> work = of_batch(index < whole_tiles ? index : whole_tiles + last);
+    if (index >= whole_tiles) {
+      const uint32_t start = greater(last * k_blocks, start_of_share());
+      work.first_k_block = int(start - last * k_blocks);
+      work.k_blocks = int(end - start);
+    }
+    return work;
   }
 
   [[nodiscard]] FALCHION_DEVICE Work<C> part_of(Work<C> work) const {
