@@ -188,11 +188,6 @@ struct GemmConfig {
     if (!grouped || tile.width < (long_sums && packed() ? 192 : 128)) return tile.width;
     return (tile.width == 128 || tile.width == 192) && !carries() ? 64 : 128;
   }
-  /// Such a tile is also loaded in boxes of so many rows, and only as far as its group goes. Otherwise the L2 would
-  /// make it take as long as a whole one.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int right_box_rows() const {
-    return width_step() < tile.width ? chunk_width() : tile.width;
-  }
   /// Registers have room to promote this much at a time, of the tile's width or of a group's narrower last tile.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int part_width(int width) const {
     const bool large = !long_sums && (width > 128 || width < tile.width);

@@ -51,7 +51,7 @@ template <GemmConfig C>
 class Producer {
   static constexpr int kKBlockBytes = C.left_bytes(kKBlockColumns) / C.tile.warpgroups;
   static constexpr int kSummaryBytes = kGroupRows * sizeof(RowSummary);
-  static constexpr int kRightRowBytes = C.right_bytes() / C.tile.width;  // in a stage
+  static constexpr int kBoxRows = 64;  // of a transposed operand
 
   /// The address of each warpgroup's next packed weights.
   struct Units {
@@ -87,8 +87,6 @@ class Producer {
       ScaleFeed<C, false> right_scales(params_.right, work.right(), work.first_k_block);
       if (C.packed() && C.summary_bytes() == 0 && ptx::elect_one()) prefetch_summaries(work.weights);
       ptx::wait_for_previous_kernel();
-      const int right_rows = right_rows_of(work);
-      const int stage_bytes = params_.stage_bytes - (C.tile.width - right_rows) * kRightRowBytes;
       const int begin = work.first_k_block * kKBlockColumns;
       const int end = begin + work.k_blocks * kKBlockColumns;
       FALCHION_ROLLED
@@ -96,10 +94,10 @@ class Producer {
         const int stage = ring.next_to_fill();
         if (ptx::elect_one()) {
           const int summary_bytes = column == begin ? C.summary_bytes() : 0;
-          shared_.full(stage).arrive_and_expect(stage_bytes + summary_bytes);
+          shared_.full(stage).arrive_and_expect(params_.stage_bytes + summary_bytes);
           if (summary_bytes > 0) load_summaries(work.weights, stage);
           load_left(work.left(), units, column, stage);
-          load_right(work.right(), right_rows, column, stage);
+          load_right(work.right(), column, stage);
         }
         units.advance(stage_stride(column));
         if constexpr (C.has_stage_scales()) {
@@ -119,12 +117,6 @@ class Producer {
   FALCHION_DEVICE static int stage_stride(int column) {
     if constexpr (!C.packed() || C.stage_columns() == kKBlockColumns) return kKBlockBytes;
     return column % kKBlockColumns == 0 ? C.left.second_step_offset() : kKBlockBytes - C.left.second_step_offset();
-  }
-
-  FALCHION_DEVICE static int right_rows_of(const Work<C>& work) {
-    constexpr int kBox = C.right_box_rows();
-    if constexpr (kBox == C.tile.width) return kBox;
-    return ceil_div(lesser(work.end_token - work.tokens.row, C.tile.width), kBox) * kBox;
   }
 
   /// For consumers that load these themselves. Some cannot begin a tile without them.
@@ -185,20 +177,18 @@ class Producer {
   }
 
   /// Calls visit(corner, offset in the stage) for the boxes that hold rows `first` to `end` of a tile.
-  template <GemmSide Side, int Rows, int Columns, int BoxRows = Rows, class Visit>
+  template <GemmSide Side, int Rows, int Columns, class Visit>
   FALCHION_DEVICE static void for_each_box(Origin at, int column, int first, int end, Visit visit) {
     constexpr int kLineColumns = kLineBytes / bytes_of(Side.element);
-    constexpr bool kTransposed = Side.feed == Feed::kTransposed;
-    constexpr int kBoxRows = kTransposed ? 64 : BoxRows;
     FALCHION_UNROLL
-    for (int box = 0; box < Rows / kBoxRows; ++box) {
-      const int row = first + box * kBoxRows;
-      if (box > 0 && row >= end) return;
-      FALCHION_UNROLL
-      for (int line = 0; line < Columns / kLineColumns; ++line) {
-        const int k = column + line * kLineColumns;
-        visit(kTransposed ? ptx::Corner{at.row + row, k, at.matrix} : ptx::Corner{k, at.row + row, at.matrix},
-              (line * Rows + row) * kLineBytes);
+    for (int line = 0; line < Columns / kLineColumns; ++line) {
+      const int k = column + line * kLineColumns;
+      if constexpr (Side.feed == Feed::kTile) {
+        visit({k, at.row + first, at.matrix}, (line * Rows + first) * kLineBytes);
+      } else {
+        for (int row = first; row < end; row += kBoxRows) {
+          visit({at.row + row, k, at.matrix}, (line * Rows + row) * kLineBytes);
+        }
       }
     }
   }
@@ -226,12 +216,12 @@ class Producer {
     }
   }
 
-  FALCHION_DEVICE void load_right(Origin at, int tile_rows, int column, int stage) const {
+  FALCHION_DEVICE void load_right(Origin at, int column, int stage) const {
     const bool multicasts = multicast_size<C>(params_) > 1;
-    const int rows = multicasts ? tile_rows / 2 : tile_rows;
+    const int rows = multicasts ? C.tile.width / 2 : C.tile.width;
     const int first = multicasts ? schedule_.rank() * rows : 0;
     const uint32_t to = ptx::shared_address(shared_.right(stage));
-    for_each_box<C.right, C.tile.width, C.stage_columns(), C.right_box_rows()>(
+    for_each_box<C.right, C.tile.width, C.stage_columns()>(
         at, column, first, first + rows, [&](ptx::Corner corner, int offset) {
           if (multicasts) return ptx::multicast_box(to + offset, params_.right_map, corner, shared_.full(stage));
           ptx::load_box(to + offset, params_.right_map, corner, shared_.full(stage));

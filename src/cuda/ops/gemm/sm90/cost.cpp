@@ -109,14 +109,13 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const Amount amount = amount_of(shape, plan);
   const auto left_bytes = float(config.left_bytes(kKBlockColumns));
   const float right_bytes = float(config.right_bytes(kKBlockColumns)) *
-                            lesser(float(tile.tokens_left ? shape.n : shape.m), amount.width) / float(tile.width);
+                            lesser(float(tile.tokens_left ? shape.n : shape.m) / float(tile.width), 1.0F);
 
   const auto clusters = int64_t(std::ceil(amount.token_tiles * float(tile_counts(shape, tile, plan.multicast).rows)));
   const int64_t load = load_of(machine, clusters, plan);
   const int64_t rounds = ceil_div(load, plan.resident);
-  // Where groups end in narrower tiles, the busiest SM is the one that drew the fewest of those.
-  const float width =
-      std::lerp(amount.width, float(tile.width), lesser(model.unlucky / std::sqrt(float(rounds)), 1.0F));
+  // A group's narrower last tile counts as a whole one: it is decoded all the same, and the busiest SM draws few.
+  const auto width = float(tile.width);
 
   const float per_row = loop.multiply_per_row + (config.right.scales == StageScales::kEach ? model.own_scale : 0);
   const float work = float(tile.warpgroups) * std::hypot(loop.feed, per_row * width);

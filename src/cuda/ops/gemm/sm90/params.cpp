@@ -28,13 +28,12 @@ GemmParams params_for(const GemmProblem& p, const HopperOperands& operands, cons
   const HopperOperand& left = tile.tokens_left ? operands.x : operands.w;
   const HopperOperand& right = tile.tokens_left ? operands.w : operands.x;
   const Stack& out = operands.out;
-  const bool whole_right =
-      plan.multicast > 1 || right.side.feed == Feed::kTransposed || config.right_box_rows() < tile.width;
+  const bool whole_right = plan.multicast > 1 || right.side.feed == Feed::kTransposed;
   const int right_rows = whole_right ? tile.width : lesser(tile.width, right.params.rows);
   const TileCounts tiles = tile_counts(shape, tile, plan.multicast);
   const int64_t pair_bytes = 2 * int64_t{bytes_of(out.dtype)};
   return {.left_map = map_of(left, tile.height()),
-          .right_map = map_of(right, lesser(right_rows / plan.multicast, config.right_box_rows())),
+          .right_map = map_of(right, right_rows / plan.multicast),
           .out_map = config.store == GemmStore::kStaged
                          ? swizzled_tile_map(out, config.chunk_width(), config.chunk_row_bytes())
                          : TensorMap{},
