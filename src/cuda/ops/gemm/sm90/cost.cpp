@@ -76,22 +76,25 @@ float streamed_k_blocks(const GemmPlan& plan, int64_t k_blocks, const CostModel&
          float(plan.share) * (plan.config.tile.width > 128 || plan.config.in_fp8() ? model.out_of_step : 1);
 }
 
-/// The busiest SM's time for starting and storing its `load` tiles, and for adding up sums where K is cut.
-float outside_the_loop(const GemmPlan& plan, const Amount& amount, int64_t load, int64_t k_blocks,
-                       const CostModel& model) {
+float trading(const GemmConfig& config, const CostModel& model) {
+  return config.packed() || config.tile.tokens_left ? 0 : model.trade * float(config.tile.width);
+}
+
+/// Storing one tile and finding the next, while the producer goes on loading.
+float between_tiles(const GemmConfig& config, const Amount& amount, const CostModel& model) {
+  const float store = (config.in_fp8() ? model.next_store_fp8 : model.next_store) * amount.width;
+  return float(config.tile.warpgroups) * (model.next_tile + store) + trading(config, model) +
+         (config.grouped && config.tile.width == 8 ? model.search : 0);
+}
+
+/// What nothing hides: the start, adding up the sums where K is cut, and the last store.
+float start_and_end(const GemmPlan& plan, int64_t load, int64_t k_blocks, const CostModel& model) {
   const GemmConfig& config = plan.config;
-  const GemmTile& tile = config.tile;
-  const auto warpgroups = float(tile.warpgroups);
-  const float sums = float(tile.width) * warpgroups;
-  const float trade = config.packed() || tile.tokens_left ? 0 : model.trade * float(tile.width);
-  const float first_tile = model.tile + model.store * sums + trade + (load >= plan.resident ? model.no_head_start : 0);
-  const float next_store = config.in_fp8() ? model.next_store_fp8 : model.next_store;
-  const float next_tile = warpgroups * (model.next_tile + next_store * amount.width) + trade +
-                          (config.grouped && tile.width == 8 ? model.search : 0);
+  const auto sums = float(config.tile.width * config.tile.warpgroups);
+  const float start = (load >= plan.resident ? model.no_head_start : 0) + (plan.multicast > 1 ? model.multicast : 0);
   const float fixup = config.stream_k ? model.fixup * sums * float(1 + ceil_div(k_blocks - 1, plan.share)) : 0;
   const float reduction = plan.split > 1 ? model.reduce * sums + model.rank * float(plan.split) : 0;
-  return first_tile + next_tile * float(greater(load - plan.resident, 0)) + fixup + reduction +
-         (plan.multicast > 1 ? model.multicast : 0);
+  return start + fixup + reduction + model.tile + model.store * sums + trading(config, model);
 }
 
 }  // namespace
@@ -136,8 +139,9 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const float crowding = (uneven + late * model.late_crowding) * float(greater(plan.resident - load, 0));
   const float last_round = float(load - (rounds - 1) * plan.resident) + crowding;
   const float all_rounds = float(rounds - 1) * k_block_time(float(plan.resident)) + k_block_time(last_round);
-  const float on_chip = config.stream_k ? streamed_k_blocks(plan, k_blocks, model) * k_block_time(1)
-                                        : float(ceil_div(k_blocks, plan.split)) * all_rounds;
+  const float loops = config.stream_k ? streamed_k_blocks(plan, k_blocks, model) * k_block_time(1)
+                                      : float(ceil_div(k_blocks, plan.split)) * all_rounds;
+  const float on_chip = loops + between_tiles(config, amount, model) * float(greater(load - plan.resident, 0));
 
   const float cache =
       float(clusters * k_blocks) *
@@ -151,7 +155,7 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const auto slowness = float(kH100.bytes_per_second / machine.bytes_per_second);
   const float busy = bottleneck<2>({on_chip, cache, slowness * memory});
   const float throttled = model.cache_power * cache * busy / (busy + model.heating);
-  return busy + throttled + outside_the_loop(plan, amount, load, k_blocks, model);
+  return busy + throttled + start_and_end(plan, load, k_blocks, model);
 }
 
 }  // namespace falchion::detail::cuda
