@@ -39,7 +39,7 @@ FALCHION_DEVICE void pin(uint32_t (&registers)[N]) {
 /// every turn of a loop, or behind it.
 template <class T>
 FALCHION_DEVICE T kept(T value) {
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 8) {  // NOLINT(bugprone-branch-clone): the constraints differ
     asm volatile("" : "+l"(value));
   } else {
     asm volatile("" : "+r"(value));

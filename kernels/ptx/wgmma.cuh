@@ -108,14 +108,14 @@ FALCHION_DEVICE void wgmma_wait() {
   struct Wgmma<n, A, B> {                                                                                         \
     FALCHION_DEVICE static void start(float* d, const Fragment& a, TileDescriptor<false> b, bool accumulate) {    \
       FALCHION_WGMMA_FLOATS(n, "%" #i0, "{%" #i1 ",%" #i2 ",%" #i3 ",%" #i4 "}, %" #i5, "0",                      \
-                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                           \
+                            "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits));                             \
     }                                                                                                             \
     template <class Sum, bool TransposedA, bool TransposedB>                                                      \
     FALCHION_DEVICE static void start(Sum* d, TileDescriptor<TransposedA> a, TileDescriptor<TransposedB> b,       \
                                       bool accumulate) {                                                          \
       FALCHION_WGMMA_FLOATS(n, "%" #i0, "%" #i1 ", %" #i2, "%" #i3 ", %" #i4,                                     \
-                            "l"(a.bits), "l"(b.bits), "n"(int{TransposedA}), "n"(int{TransposedB}));          \
-      FALCHION_WGMMA_OTHERS(n, "%" #i0, "%" #i1 ", %" #i2, "l"(a.bits), "l"(b.bits));                         \
+                            "l"(a.bits), "l"(b.bits), "n"(int{TransposedA}), "n"(int{TransposedB}));              \
+      FALCHION_WGMMA_OTHERS(n, "%" #i0, "%" #i1 ", %" #i2, "l"(a.bits), "l"(b.bits));                             \
     }                                                                                                             \
   }
 

@@ -43,6 +43,7 @@ __device__ unsigned __reduce_min_sync(unsigned, unsigned);
 __device__ void __syncwarp();
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ void* __cvta_shared_to_generic(unsigned long);
+[[gnu::const]] __device__ unsigned __isGlobal(const void*);
 __device__ int __syncthreads_or(int);
 __device__ unsigned atomicMax(unsigned*, unsigned);
 __device__ int atomicMax(int*, int);
