@@ -216,6 +216,8 @@ def launch(name, device):
     for call, *arguments in calls:
         args, options = map_tensors(lambda tensor: moved(tensor, device), tuple(arguments))
         call(*args, **options)
+    if device == "cuda":
+        torch.cuda.synchronize()
     return len(calls)
 
 
@@ -233,6 +235,4 @@ if __name__ == "__main__":
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     torch.manual_seed(0)
     for name in names:
-        count = launch(name, "cuda")
-        torch.cuda.synchronize()
-        print(f"{name}: {count} calls", flush=True)
+        print(f"{name}: {launch(name, 'cuda')} calls", flush=True)

@@ -29,5 +29,5 @@ def test_a_stray_write_is_seen(device, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_launches(family):
-    assert launch(family, "cpu") > 0
+def test_each_family_launches(device, family):
+    assert launch(family, device) > 0
