@@ -119,6 +119,9 @@ template <int Width, GemmConfig C, class Source>
 FALCHION_DEVICE void promote_seldom(Reader<C>& reader, const Source& source, int k_blocks,
                                     Accumulators<C>& accumulators) {
   float part[Width / 2];
+#if __CUDACC_VER_MAJOR__ < 13
+  ptx::clear(part);  // the first product overwrites it, but left unset it makes these compilers wait for each wgmma
+#endif
   FALCHION_ROLLED
   for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
     accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), part, true);
