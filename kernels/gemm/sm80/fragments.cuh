@@ -12,11 +12,6 @@ namespace falchion::detail::gemm::sm80 {
 
 using ptx::Fragment;
 
-template <class T>
-FALCHION_DEVICE const T* in_shared(uint32_t address) {
-  return static_cast<const T*>(__cvta_shared_to_generic(address));
-}
-
 /// A warp's tokens, for one slice.
 template <AmpereConfig C>
 struct TokenFragments {
@@ -54,7 +49,8 @@ class PlainWeights {
       const uint32_t mine = weights + From::offset(place_.step, place_.row(0), lane % 4 * 2);
       FALCHION_UNROLL
       for (int r = 0; r < 4; ++r) {
-        held_[strip][r] = *in_shared<uint16_t>(From::moved(mine, 16 * strip + r % 2, 16 * slice) + r / 2 * 8);
+        held_[strip][r] =
+            *ptx::shared_pointer<const uint16_t>(From::moved(mine, 16 * strip + r % 2, 16 * slice) + r / 2 * 8);
       }
     } else {
       const int row = place_.first_row + lane % 8 * 2 + lane / 8 % 2;
@@ -63,7 +59,8 @@ class PlainWeights {
     }
     if (C.block_scales() && slice == kStepSlices - 1) {
       const int index = place_.step * C.tile.rows + place_.row(strip);
-      scales_[strip] = *in_shared<float2>(weights + C.tile.steps * From::kBytes + index * sizeof(float));
+      scales_[strip] =
+          *ptx::shared_pointer<const float2>(weights + C.tile.steps * From::kBytes + index * sizeof(float));
     }
   }
 
@@ -130,7 +127,7 @@ class PackedWeights {
   /// Where this warp's k-block begins, or would if the stage had all of it.
   [[nodiscard]] FALCHION_DEVICE const uint8_t* k_block(uint32_t weights) const {
     weights += place_.first_row / kGroupRows * C.group_bytes() + place_.step / 2 * C.k_block_bytes();
-    return in_shared<uint8_t>(weights) - (kAlternates ? half_ * C.weights.second_step_offset() : 0);
+    return ptx::shared_pointer<const uint8_t>(weights) - (kAlternates ? half_ * C.weights.second_step_offset() : 0);
   }
 
   /// Of the unit's 128.

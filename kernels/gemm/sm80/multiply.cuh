@@ -94,7 +94,8 @@ FALCHION_DEVICE void accumulate_wide(Ring<C>& ring, const PackedWeights<C>& weig
         const float2 second = wide_weights<C.weights.format>(unit, weights.lane(strip), 1, column);
         FALCHION_UNROLL
         for (int j = 0; j < C.tile.octets(); ++j) {
-          const uint32_t pair = *in_shared<uint32_t>(TokenPanels<C>::moved(mine, j * place.kOctetStride, 0));
+          const uint32_t pair =
+              *ptx::shared_pointer<const uint32_t>(TokenPanels<C>::moved(mine, j * place.kOctetStride, 0));
           ptx::mma_tf32(accumulators.at[strip][j], {first.x, second.x, first.y, second.y},
                         ptx::widen<TypeOf<C.tokens>>(pair));
         }
