@@ -22,10 +22,11 @@ FALCHION_DEVICE auto now_or_later(Make make) {
   }
 }
 
+/// Making the warpgroups take turns to store, so that one of them always multiplies, measured no faster.
 template <class Storer, GemmConfig C, class StoreParams>
 FALCHION_DEVICE void consume(const GemmParams& params, const StoreParams& store_params, Reader<C> reader) {
+  if constexpr (C.store == GemmStore::kReduce) SplitKReduction<C>::begin();
   Schedule<C>(params).for_each([&](const Work<C>& work) {
-    if constexpr (C.store == GemmStore::kReduce) SplitKReduction<C>::begin();
     const auto storer = now_or_later<C.prepares_store()>(
         [&] { return Storer(store_params, reader.shared, reader.thread.anew(), work); });
     ptx::wait_for_previous_kernel();
@@ -63,10 +64,12 @@ FALCHION_DEVICE void run_roles(const GemmParams& params, const StoreParams& stor
   }
   __syncthreads();
   if (multicast_size<C>(params) > 1) ptx::sync_cluster();
+  if constexpr (C.store == GemmStore::kReduce) SplitKReduction<C>::announce();
 
   if (warp >= kConsumerWarps) {
     if constexpr (kRegisters.moved()) ptx::give_registers_down_to<kRegisters.producer>();
     if (warp == kConsumerWarps) Producer<C>(params, shared).run();
+    if constexpr (C.store == GemmStore::kReduce) SplitKReduction<C>::stand_by();
   } else {
     if constexpr (kRegisters.moved()) ptx::take_registers_up_to<kRegisters.consumer>();
     consume<Storer>(params, store_params, Reader<C>{shared, Ring<C>(params, shared), ConsumerThread<C>::of(warp)});

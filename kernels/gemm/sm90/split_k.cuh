@@ -20,9 +20,24 @@ class SplitKReduction {
     shared.inbox_full().arrive_and_expect(int(owned * (params.split.value - 1)) * GemmConfig::kPieceBytes);
   }
 
-  /// By every consumer, before a tile. A cluster that has none must not arrive: it would exit with the barrier open.
-  FALCHION_DEVICE static void begin() {
+  // A cluster barrier tells the senders that every inbox is ready: once its own barrier is set up or, if it takes over
+  // the stages, once those have been read. Every thread takes part. The hardware would excuse those that exit, but
+  // consumers whose barrier waits for the producer's exit hang under compute-sanitizer.
+
+  /// By every thread, after init().
+  FALCHION_DEVICE static void announce() {
     if constexpr (!C.inbox_reuses_stages()) ptx::cluster_arrive();
+  }
+
+  /// By every consumer, while the first stage loads.
+  FALCHION_DEVICE static void begin() {
+    if constexpr (!C.inbox_reuses_stages()) ptx::cluster_wait();
+  }
+
+  /// By every other thread, when its work is done.
+  FALCHION_DEVICE static void stand_by() {
+    if constexpr (C.inbox_reuses_stages()) ptx::cluster_arrive();
+    ptx::cluster_wait();
   }
 
   FALCHION_DEVICE SplitKReduction(const GemmParams& params, SharedMemory<C> shared, ConsumerThread<C> thread)
@@ -38,8 +53,10 @@ class SplitKReduction {
   /// Calls visit(j, total) for each of the warp's octets that this CTA owns.
   template <class Visit>
   FALCHION_DEVICE void operator()(const Accumulators<C>& accumulators, Visit visit) const {
-    if constexpr (C.inbox_reuses_stages()) ptx::cluster_arrive();
-    ptx::cluster_wait();
+    if constexpr (C.inbox_reuses_stages()) {
+      ptx::cluster_arrive();
+      ptx::cluster_wait();
+    }
     int owner = first_owner_;
     FALCHION_UNROLL
     for (int j = 0; j < kOctets; ++j) {
