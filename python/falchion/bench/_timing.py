@@ -54,7 +54,10 @@ def _on_gpu(calls: Calls) -> Stopwatch:
     calls = list(calls) * math.ceil(8 / len(calls))
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    # torch.cuda.graph() would also empty the allocator's cache, which takes longer than most races.
+    # Earlier graphs' memory stays reserved until the allocator's cache is emptied, which no capture can do. But that
+    # takes longer than most races, so torch.cuda.graph(), which always does it, is not used.
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory / 2:
+        torch.cuda.empty_cache()
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
         graph.capture_begin()
