@@ -177,10 +177,14 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool promotes() const {
     return in_fp8() || (has_stage_scales() && !rescales());
   }
-  /// Long sums this wide are promoted into BF16 numbers. That takes more instructions, which pays only where a wider
-  /// tile saves decoding.
+  /// The widest tile of packed weights whose long sums have room for a second set of FP32 numbers.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int widest_promoted() const {
+    return is_exact_in_fp8(left.format) && !stream_k ? 176 : 160;
+  }
+  /// Wider ones are promoted into BF16 numbers. That takes more instructions, which pays only where a wider tile saves
+  /// decoding.
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr bool carries() const {
-    return long_sums && packed() && tile.width > 160;
+    return long_sums && packed() && tile.width > widest_promoted();
   }
   /// A group's last tile is multiplied in a multiple of this. Each width is a loop of its own, and most tiles have the
   /// registers for only two. Long sums of packed weights have them for only one, and are bound by decoding anyway.
@@ -272,8 +276,9 @@ struct GemmConfig {
     const int second = carries() ? tile.width / 2 : promotes() ? part_width(tile.width) : 0;
     return (tile.width + second) / 2 + scales;
   }
-  /// What decoding needs in the loop that has fewest to spare. Only INT4 with one block in a unit fits the widest tile.
-  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int carrying_registers() const {
+  /// What decoding needs beside long sums. Only INT4 with one block in a unit fits the widest tile.
+  [[nodiscard]] FALCHION_HOST_DEVICE constexpr int long_decoding_registers() const {
+    if (!carries()) return !is_exact_in_fp8(left.format) ? 40 : tile.width < 96 ? 24 : 12;
     if (info_of(left.format).elements_per_byte() == 1) return 32;
     return is_integer_format(left.format) && left.unit().blocks() <= 1 ? 8 : 16;
   }
@@ -281,8 +286,7 @@ struct GemmConfig {
   [[nodiscard]] FALCHION_HOST_DEVICE constexpr int least_registers() const {
     const int operand = !left_in_registers()           ? 0
                         : widens()                     ? (has_stage_scales() ? 56 : 48)
-                        : carries()                    ? carrying_registers()
-                        : long_sums                    ? (is_exact_in_fp8(left.format) ? 24 : 40)
+                        : long_sums                    ? long_decoding_registers()
                         : !in_fp8()                    ? 32
                         : is_exact_in_fp8(left.format) ? 8
                                                        : 24;

@@ -52,8 +52,7 @@ FALCHION_DEVICE void start_group(float* sums, Fragment (&left)[Slices], auto rig
 /// opening the next stage earlier, and making the warpgroups take turns each measured 1 to 10% slower.
 template <int Width, GemmConfig C, class Source, int Sums>
   requires(C.left_in_registers())
-FALCHION_DEVICE void accumulate(Reader<C>& reader, const Source& source, int k_blocks, float (&sums)[Sums],
-                                bool from_zero = false) {
+FALCHION_DEVICE void accumulate(Reader<C>& reader, const Source& source, int k_blocks, float (&sums)[Sums]) {
   constexpr int kGroups = 2 / Reader<C>::kStagesPerKBlock;  // in a stage
   constexpr int kSlices = Reader<C>::kSlices / kGroups;
   Fragment fragments[2][kSlices];
@@ -72,8 +71,7 @@ FALCHION_DEVICE void accumulate(Reader<C>& reader, const Source& source, int k_b
         auto& left = fragments[(step * kGroups + group) % 2];
         FALCHION_UNROLL
         for (int i = 0; i < kSlices; ++i) source.decode(codes, group * kSlices + i, left[i]);
-        start_group<Width, typename Source::Element, typename Reader<C>::Right>(
-            sums, left, right, group * kSlices, !from_zero || group > 0 || in_flight >= 0);
+        start_group<Width, typename Source::Element, typename Reader<C>::Right>(sums, left, right, group * kSlices);
         ptx::wgmma_wait<1>();  // the group before is done: its fragments, and perhaps its stage, are free
         if (group == 0 && in_flight >= 0) reader.ring.release(in_flight);
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/decode/round_to_fp8.cuh"
+#include "gemm/sm90/long_sums.cuh"
 #include "gemm/sm90/promote.cuh"
 #include "gemm/sm90/schedule.cuh"
 

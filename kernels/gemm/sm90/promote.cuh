@@ -113,54 +113,6 @@ FALCHION_DEVICE void promote(Reader<C>& reader, const Source& source, int k_bloc
   }
 }
 
-/// For FP8 with no scales along K. Several k-blocks are summed between promotions, and within those a warpgroup does
-/// not wait for its products.
-template <int Width, GemmConfig C, class Source>
-FALCHION_DEVICE void promote_seldom(Reader<C>& reader, const Source& source, int k_blocks,
-                                    Accumulators<C>& accumulators) {
-  float part[Width / 2];
-#if __CUDACC_VER_MAJOR__ < 13
-  ptx::clear(part);  // the first product overwrites it, but left unset it makes these compilers wait for each wgmma
-#endif
-  FALCHION_ROLLED
-  for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
-    accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), part, true);
-    FALCHION_UNROLL
-    for (int i = 0; i < Width / 2; ++i) accumulators[i] += part[i];
-  }
-}
-
-/// As promote_seldom(), for a tile that leaves no room for two FP32 numbers a sum. The leading bits of each sum are
-/// carried out into a BF16 number, and the remainder stays with the tensor cores. Nothing is rounded away, and the
-/// remainder is too small to cost the next products their low bits.
-template <int Width, GemmConfig C, class Source>
-FALCHION_DEVICE void carry_seldom(Reader<C>& reader, const Source& source, int k_blocks,
-                                  Accumulators<C>& accumulators) {
-  uint32_t carried[Width / 4];
-  ptx::clear(carried);
-  // The second value is read with the first as more of its mantissa. That saves a mask, and what is read is what
-  // counts.
-  const auto add_carried = [&](int i, float sign) {
-    accumulators[2 * i] += sign * float_of(carried[i] << 16);
-    accumulators[2 * i + 1] += sign * float_of(carried[i]);
-  };
-  FALCHION_ROLLED
-  for (; k_blocks > 0; k_blocks -= kLongSumKBlocks) {
-    accumulate<Width>(reader, source, lesser(k_blocks, kLongSumKBlocks), accumulators);
-    if (k_blocks <= kLongSumKBlocks) continue;
-    FALCHION_UNROLL
-    for (int i = 0; i < Width / 4; ++i) {
-      add_carried(i, 1);
-      carried[i] = ptx::narrow<BFloat16>(accumulators[2 * i], accumulators[2 * i + 1]);
-      add_carried(i, -1);
-    }
-  }
-  ptx::pin(carried);
-  FALCHION_UNROLL
-  for (int i = 0; i < Width / 4; ++i) add_carried(i, 1);
-  ptx::pin(accumulators);
-}
-
 /// For MX rows whose exponent range is too wide for FP8: each block is summed alone, and promoted under its scale.
 template <GemmConfig C>
 FALCHION_DEVICE void promote_blocks(Reader<C>& reader, SummaryPair summary, int k_blocks,

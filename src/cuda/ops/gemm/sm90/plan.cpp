@@ -73,8 +73,9 @@ bool fits(const GemmConfig& config) {
   const int width = config.tile.width;
   const bool halves = width >= 128 && (config.long_sums ? config.grouped && !config.packed() : config.promotes());
   const bool by_64 = halves || config.right.feed == Feed::kTransposed || config.store == GemmStore::kProgram;
+  const bool is_widest = config.long_sums && config.packed() && width == config.widest_promoted();
   // Finer steps would gain these too little for the kernels that they add.
-  const bool by_32 = width > 128 && (config.grouped || (config.packed() && config.in_fp8()));
+  const bool by_32 = width > 128 && !is_widest && (config.grouped || (config.packed() && config.in_fp8()));
   return width % (config.right.scales == StageScales::kShared ? 128
                   : by_64                                     ? 64
                   : by_32                                     ? 32
