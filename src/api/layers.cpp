@@ -97,8 +97,12 @@ int64_t attempt(const Launcher& launcher, const MoeProblem& problem, const cuda:
   if (const auto wanted = layer.wanted_with(greater(first->workspace_bytes(), second->workspace_bytes())))
     return *wanted;
   if (params.slots > 0) {
-    launcher.run(params, cpu::route_tokens, cuda::route_tokens);
-    first->run();
+    if (launcher.queue()) {
+      cuda::route_and_multiply(*launcher.queue(), params, first);
+    } else {
+      cpu::route_tokens(params);
+      first->run();
+    }
     if (rescale) launcher.run(*rescale, cpu::rescale_rows, cuda::rescale_rows);
     second->run();
   }

@@ -25,6 +25,7 @@ struct GemmProblem {
   Precision precision = Precision::kExact;
   bool batch_invariant = false;
   std::optional<GroupOffsets> groups = std::nullopt;
+  int token_copies = 1;  ///< among the rows of `a`, where a mixture of experts rounds each token only once
 
   [[nodiscard]] int64_t batches() const { return a.matrices; }
   [[nodiscard]] int64_t m() const { return a.rows; }

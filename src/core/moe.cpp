@@ -79,6 +79,7 @@ MoeProblem moe_problem(const MoeTensors& tensors, const MoeOptions& options) {
     product->batch_invariant = options.batch_invariant;
   }
   gate_up.swiglu_limit = options.swiglu_limit;
+  gate_up.token_copies = int(greater(tensors.expert_ids.shape.back(), 1));
   if (options.weights_on_input) scale_tokens(gate_up);
   std::optional<RescaleParams> rescale;
   if (gate_up.out.dtype != dtype && gate_up.b.matrices > 0) {

@@ -92,7 +92,7 @@ bool is_fitted(const Contest& contest) { return contest.label.starts_with("fitte
 
 double log_prediction(const CostModel& model, const Contest& contest, const Sample& sample) {
   return std::log(predict_nanoseconds(sample.shape, contest.machine, sample.plan, model) +
-                  predict_nanoseconds(sample.prepass, model));
+                  predict_nanoseconds(sample.prepass, contest.machine, model));
 }
 
 double least_log_time(const Contest& contest) {

@@ -26,11 +26,11 @@ std::vector<const Family<GemmProblem>*> with_column_order(std::vector<const Fami
 int64_t rms_norm_backward_workspace_bytes(const Rows& total, const Gpu& gpu);
 void rms_norm_backward(const Queue& queue, NormBackwardParams params, void* workspace);
 
-/// There is at least one slot.
-void route_tokens(const Queue& queue, const MoeParams& params);
+/// Sorts the tokens by expert, and runs the first product on them. There is at least one slot.
+void route_and_multiply(const Queue& queue, const MoeParams& params, const AnyPlan& product);
 void rescale_rows(const Queue& queue, const RescaleParams& params);
 void combine_experts(const Queue& queue, const MoeParams& params);
-/// Of those three, for any number of slots.
+/// Of those three, for any number of slots, but for the first product's own.
 std::vector<KernelSource> moe_kernels(const MoeProblem& problem);
 
 void clear_ungrouped_rows(const Queue& queue, const UngroupedRows& params);

@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "falchion/common/base.hpp"
+#include "common/formats/rows.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -63,6 +63,11 @@ class Plan {
   /// It has no name where there was nothing to choose.
   [[nodiscard]] virtual PlanSummary summary() const { return {}; }
   virtual void run() const = 0;
+
+  /// Where run() begins by rounding a product's tokens to FP8, if it does. A caller can fill those rows itself, and go
+  /// on with run_on_rounded_tokens().
+  [[nodiscard]] virtual const QuantizedRows* rounded_tokens() const { return nullptr; }
+  virtual void run_on_rounded_tokens() const { run(); }
 };
 
 /// For a call with no workspace and nothing to choose.

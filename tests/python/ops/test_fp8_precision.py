@@ -8,7 +8,7 @@ import torch
 from falchion._ops.kernel_set import KernelSet, quantized_sketch
 from falchion._ops.plans import kernel_name, plans
 from layers import capture, grouped_reference, layer_reference, moe_reference, offsets_of, operand, spread_one_row
-from reference import ALL_FORMATS, relative_error, same_bits
+from reference import ALL_FORMATS, offset_copy, relative_error, same_bits
 
 BF16, FP16 = torch.bfloat16, torch.float16
 FP8 = {"precision": "fp8"}
@@ -146,6 +146,23 @@ def test_moe_in_a_graph(format):
     graph.replay()
     error = relative_error(y[:64], moe_reference(x[:64], first, second, ids[:64], logits[:64], "swiglu"))
     assert (0.01 if format == "fp8_128x128" else 0) < error < 0.08
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "top_k", "k"), [(1, 1, 16), (7, 3, 272), (700, 3, 272), (700, 1, 4112)])
+def test_moe_rounds_tokens_before_it_routes_them_and_gives_the_same_bits(tokens, top_k, k):
+    """Batch invariance makes it round any number of tokens. Rows that are off their alignment are routed first."""
+    sizes = 2.0 ** torch.randint(-9, 9, (2, tokens, 1), device="cuda")
+    x = (torch.randn(2, tokens, k + 8, device="cuda") * sizes).to(BF16)[..., :k]
+    (gate_up, first), (down, second) = normal("fp8_row", 5, 128, k), normal("fp8_row", 5, 48, 128)
+    ids = torch.randint(-1, 5, (2, tokens, top_k), device="cuda")
+    ids[0, 0, 0] = 2
+    arguments = gate_up, down, ids, torch.rand(ids.shape, device="cuda")
+    y, routed_first = (
+        fc.moe(each, *arguments, activation=None, batch_invariant=True, **FP8) for each in (x, offset_copy(x))
+    )
+    assert same_bits(y, routed_first)
+    assert 0.01 < relative_error(y / sizes, moe_reference(x, first, second, *arguments[2:], None) / sizes) < 0.08
 
 
 @pytest.mark.gpu

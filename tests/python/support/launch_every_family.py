@@ -52,6 +52,14 @@ def each_kind_of_plan(x, w, bias, out, offsets=None, **options):
             fc.grouped_linear(x, w, offsets, bias, out=out, **options)
 
 
+def each_plan_with(word, x, w, bias, out, **options):
+    """Runs the best plan of each kernel, of those whose names have the word."""
+    found = [plan for plan in plans(x, w, bias, out, **options) if word in plan.name]
+    assert found or not out.is_cuda
+    for plan in {plan.name.split()[0]: plan for plan in reversed(found)}.values():
+        plan.run()
+
+
 def gemm(a, b, out, accumulator, source=None, **tensors):
     epilogue = source and ops.EpilogueArguments(source, D=out, **tensors)
     arguments = ops.GemmArguments(a, b, out, accumulator, epilogue)
@@ -132,6 +140,20 @@ def stream_k():
 
 
 @family
+def long_sums():
+    """Whole runs of k-blocks and a short one."""
+    x, w = make("fp8_row", 150, 1280), make("mxfp4", 200, 1280, packed=True, draw=normal)
+    yield each_plan_with, ("_long", x, w, None, torch.zeros(150, 200, dtype=BF16)), {"precision": "fp8"}
+
+
+@family
+def split_k():
+    """Each CTA's part of K is longer than the ring, so its producer waits for its consumers."""
+    x, w = make(BF16, 64, 8192), make("nvfp4", 128, 8192, packed=True)
+    yield each_plan_with, ("split=2", x, w, None, torch.zeros(64, 128, dtype=BF16)), {}
+
+
+@family
 def gemm_other():
     """TF32, operands that run down their columns, and integers."""
     yield fc.linear, (make(FP32, 21, 300), make(FP32, 70, 300)), {"precision": "fast"}
@@ -156,6 +178,9 @@ def moe():
     for tokens, dtype in ((3, BF16), (260, BF16), (5, FP16)):
         ids, weights = torch.randint(-1, 5, (tokens, 4)), torch.rand(tokens, 4)
         yield fc.moe, (make(dtype, tokens, 72), gate_up, down, ids, weights), {}
+    ids, weights = torch.randint(5, (260, 4)), torch.rand(260, 4)
+    rounding = {"precision": "fp8", "batch_invariant": True}
+    yield fc.moe, (make(BF16, 260, 80), make("fp8_row", 5, 80, 80), down, ids, weights), rounding
 
 
 @family

@@ -73,8 +73,6 @@ RouteConfig route_config(const MoeParams& params, bool counted) {
 
 CombineConfig combine_config(const MoeParams& params) { return {params.out.dtype, is_whole_vectors(params.out)}; }
 
-}  // namespace
-
 void route_tokens(const Queue& queue, const MoeParams& params) {
   const RouteConfig config = route_config(params, params.segments() > 0);
   if (config.counted) {
@@ -83,6 +81,38 @@ void route_tokens(const Queue& queue, const MoeParams& params) {
   }
   const int64_t ctas = config.counted ? params.x.count : greater(params.slots, params.experts);
   kernel_for(queue, config, route_source).launch(queue, {ctas}, params);
+}
+
+/// Rounds each token once, where its copies would have gone, and routes the codes to `rounded`. A token's scale follows
+/// them as a weight on the input would.
+void route_in_fp8(const Queue& queue, MoeParams params, const QuantizedRows& rounded) {
+  const int64_t tokens = params.x.count;
+  QuantizedRows once = rounded;
+  once.matrix_rows = once.data.count = once.scale.count = tokens;
+  once.data.data = params.gathered.data;
+  once.scale.data = once.data.row(tokens);
+  const QuantizeProblem rounding{{params.x, once, Rounding::kUp}, false};
+  quantize_family().plan(rounding, Machine(queue), {}, 0).plan->run();
+
+  params.x = once.data;
+  params.gathered = rounded.data;
+  params.weights = once.scale;
+  params.weights.column_stride = 0;
+  params.weights_on_input = true;
+  params.input_weights = reinterpret_cast<float*>(rounded.scale.data);
+  route_tokens(queue, params);
+}
+
+}  // namespace
+
+void route_and_multiply(const Queue& queue, const MoeParams& params, const AnyPlan& product) {
+  const QuantizedRows* const rounded = product->rounded_tokens();
+  if (rounded && is_whole_vectors(params.x) && is_whole_vectors(rounded->data)) {
+    route_in_fp8(queue, params, *rounded);
+    return product->run_on_rounded_tokens();
+  }
+  route_tokens(queue, params);
+  product->run();
 }
 
 void rescale_rows(const Queue& queue, const RescaleParams& params) {

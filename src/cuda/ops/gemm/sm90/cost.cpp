@@ -97,11 +97,14 @@ float start_and_end(const GemmPlan& plan, int64_t load, int64_t k_blocks, const 
   return start + fixup + reduction + model.tile + model.store * sums + trading(config, model);
 }
 
+/// Of device memory, beside an H100's.
+float slowness(const GemmMachine& machine) { return float(kH100.bytes_per_second / machine.bytes_per_second); }
+
 }  // namespace
 
-float predict_nanoseconds(PrepassBytes bytes, const CostModel& model) {
+float predict_nanoseconds(PrepassBytes bytes, const GemmMachine& machine, const CostModel& model) {
   return (bytes.tokens > 0 ? model.token_prepass + model.token_byte * bytes.tokens : 0) +
-         (bytes.weights > 0 ? model.weight_prepass + model.weight_byte * bytes.weights : 0);
+         (bytes.weights > 0 ? model.weight_prepass + slowness(machine) * model.weight_byte * bytes.weights : 0);
 }
 
 float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, const GemmPlan& plan,
@@ -152,8 +155,7 @@ float predict_nanoseconds(const GemmShape& shape, const GemmMachine& machine, co
   const auto token_bytes = float(shape.k * bytes_of(shape.x.element) + shape.n * bytes_of(shape.out));
   const float memory = model.memory * (amount.matrices * float(shape.n * k_blocks) * row_bytes +
                                        float(shape.batches * shape.m) * token_bytes);
-  const auto slowness = float(kH100.bytes_per_second / machine.bytes_per_second);
-  const float busy = bottleneck<2>({on_chip, cache, slowness * memory});
+  const float busy = bottleneck<2>({on_chip, cache, slowness(machine) * memory});
   const float throttled = model.cache_power * cache * busy / (busy + model.heating);
   return busy + throttled + start_and_end(plan, load, k_blocks, model);
 }

@@ -1,4 +1,4 @@
-// How long a plan takes, by a model fitted to timings of every plausible plan on an H100.
+// How long a plan takes, by a model fitted to timings of every plausible plan.
 #pragma once
 
 #include "cuda/ops/gemm/sm90/cost_model.hpp"
@@ -15,6 +15,6 @@ struct PrepassBytes {
   float weights = 0;
 };
 
-float predict_nanoseconds(PrepassBytes bytes, const CostModel& model = {});
+float predict_nanoseconds(PrepassBytes bytes, const GemmMachine& machine, const CostModel& model = {});
 
 }  // namespace falchion::detail::cuda

@@ -21,9 +21,9 @@ struct CostModel {
   LoopCost widening_promoted{373.5F, 1.439F, 199.1F, 3.922F};
   LoopCost rescaling{313.2F, 0.09297F, 215.9F, 3.328F};
   LoopCost to_fp8{306.0F, 1.972F, 149.3F, 1.039F};
-  LoopCost to_fp8_long{227.9F, 1.936F, 162.8F, 0.4773F};
-  LoopCost carrying{203.0F, 0.8559F, 61.67F, 1.726F};
-  LoopCost rounding{515.9F, 0.9616F, 250.2F, 1.343F};
+  LoopCost to_fp8_long{205.2F, 1.711F, 158.0F, 0.7087F};
+  LoopCost carrying{198.7F, 0.8436F, 57.71F, 1.605F};
+  LoopCost rounding{372.7F, 0.8535F, 179.7F, 1.488F};
 
   float own_scale = 0.7709F;          ///< more for each right row that has its own scale
   float fill = 0.003084F;             ///< per byte from the L2 into an SM
@@ -38,10 +38,10 @@ struct CostModel {
   float trade = 0.2636F;              ///< and this for each right row where lanes must trade their sums
   float next_tile = 137.9F;           ///< a warpgroup's step to a later tile, while the producer runs ahead,
   float next_store = 4.266F;          ///< with this for each right row,
-  float next_store_fp8 = 6.084F;      ///< or this in FP8, where tokens have scales too,
+  float next_store_fp8 = 7.698F;      ///< or this in FP8, where tokens have scales too,
   float search = 60.26F;              ///< and this for the narrowest tile, which looks through many groups at once
-  float reduce = 6.063F;              ///< per right row and warpgroup, when K is split,
-  float rank = 111.8F;                ///< and for each part
+  float reduce = 5.927F;              ///< per right row and warpgroup, when K is split,
+  float rank = 133.0F;                ///< and for each part
   float fixup = 5.816F;               ///< per right row and warpgroup, when stream-K writes or reads them
   float out_of_step = 1.061F;         ///< its wide or FP8 tiles lose by not loading what their neighbours do
   float multicast = 2211.F;           ///< for two CTAs that wait for each other
@@ -50,11 +50,11 @@ struct CostModel {
   float no_head_start = 622.4F;       ///< when the next kernel finds no room to start early
   float token_prepass = 1784.F;       ///< for a kernel before the product,
   float token_byte = 0.0002932F;      ///< and for each byte that it moves
-  float weight_prepass = 3782.F;
-  float weight_byte = 0.0001989F;
+  float weight_prepass = 3782.F;      ///< Weights are too large for the L2,
+  float weight_byte = 0.0003092F;     ///< so this is on an H100's memory
   /// CTAs that each spare place adds to the busiest SM, by uneven placement: for clusters of one, of an even and of an
   /// odd size, with room for two and for more.
-  float crowding[3][2] = {{0.5140F, 1.184F}, {0.2687F, 1.906F}, {0.8727F, 0.7757F}};
+  float crowding[3][2] = {{0.4873F, 1.537F}, {0.03761F, 2.187F}, {0.9339F, 1.165F}};
   /// The CTAs that double up are those that found room early. That makes up for it over so many k-blocks,
   float head_start = 96.91F;
   float late_crowding = 0.6617F;  ///< after which they count this much more

@@ -40,7 +40,7 @@ class HopperPlan final : public Plan {
         after_shared_(start_),
         after_operands_(start_) {
     const GemmProblem& problem = problem_;
-    if (operand_plan_.uses_fp8_prepass) Fp8Prepass(problem.b, after_shared_);  // takes its place: see run()
+    if (operand_plan_.uses_fp8_prepass) Fp8Prepass(problem.b, after_shared_);  // takes its place: see run_rounded()
     if (!is_plain_store(problem))
       epilogue_ = std::make_shared<PlacedEpilogue>(problem, GemmConfig::kPatchRows, after_shared_);
     for_each_pass([&](const GemmProblem& pass, bool first) {
@@ -73,7 +73,7 @@ class HopperPlan final : public Plan {
 
   [[nodiscard]] TileShape tile() const { return tile_shape(schedule_.config.tile); }
   [[nodiscard]] float microseconds() const {
-    return schedule_.microseconds + (rounded_ ? rounded_->predicted_microseconds() : 0);
+    return schedule_.microseconds + (rounded_ ? rounded_->predicted_microseconds(Planner::of(machine_).machine()) : 0);
   }
 
   /// Takes the fastest schedule with this tile, or for zeros with any, that the offer has room for if any has.
@@ -87,13 +87,19 @@ class HopperPlan final : public Plan {
   }
 
   void run() const override {
-    if (rounded_) rounded_->prepare(machine_);
-    if (!operand_plan_.uses_fp8_prepass) return run_passes(nullptr);
-    // It is large and rare, and would make every plan slow to move. So the plan keeps only its place.
-    WorkspaceParts parts = start_;
-    const Fp8Prepass fp8(problem_.b, parts);
-    fp8.prepare(*machine_.queue());
-    run_passes(&fp8);
+    // The tokens come last, so that the product finds them in the L2.
+    if (rounded_) {
+      rounded_->round_weights(machine_);
+      rounded_->round_tokens(machine_);
+    }
+    run_rounded();
+  }
+
+  [[nodiscard]] const QuantizedRows* rounded_tokens() const override { return rounded_ ? rounded_->tokens() : nullptr; }
+
+  void run_on_rounded_tokens() const override {
+    rounded_->round_weights(machine_);
+    run_rounded();
   }
 
   /// What it may launch with this tile, for any number of tokens.
@@ -138,6 +144,15 @@ class HopperPlan final : public Plan {
   [[nodiscard]] GemmPlan best(const HopperOperands& operands, TileShape tile) const {
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): whether a tile has a plan does not depend on the tokens
     return Planner::of(machine_).best(operands.shape(), tile).value();
+  }
+
+  void run_rounded() const {
+    if (!operand_plan_.uses_fp8_prepass) return run_passes(nullptr);
+    // It is large and rare, and would make every plan slow to move. So the plan keeps only its place.
+    WorkspaceParts parts = start_;
+    const Fp8Prepass fp8(problem_.b, parts);
+    fp8.prepare(*machine_.queue());
+    run_passes(&fp8);
   }
 
   void run_passes(const Fp8Prepass* fp8) const {

@@ -41,14 +41,16 @@ RoundedOperands::RoundedOperands(const GemmProblem& given, Fp8Rounding rounding,
   tokens_ = {{given.a.data, rows, Rounding::kUp}, false};
 }
 
-float RoundedOperands::predicted_microseconds() const {
-  const auto elements = float(problem_.a.data.count * problem_.k());
-  return predict_nanoseconds({tokens_ ? 3 * elements : 0, weights_ ? weights_->bytes_moved() : 0}) / 1e3F;
+float RoundedOperands::predicted_microseconds(const GemmMachine& machine) const {
+  const auto elements = float(problem_.a.data.count * problem_.k()) / float(problem_.token_copies);
+  return predict_nanoseconds({tokens_ ? 3 * elements : 0, weights_ ? weights_->bytes_moved() : 0}, machine) / 1e3F;
 }
 
-void RoundedOperands::prepare(const Machine& machine) const {
-  // The tokens come last, so that the product finds them in the L2.
+void RoundedOperands::round_weights(const Machine& machine) const {
   if (weights_) weights_->prepare(*machine.queue());
+}
+
+void RoundedOperands::round_tokens(const Machine& machine) const {
   if (tokens_) quantize_family().plan(*tokens_, machine, {}, 0).plan->run();
 }
 

@@ -7,6 +7,7 @@
 #include "core/gemm.hpp"
 #include "core/problems.hpp"
 #include "cuda/ops/gemm/sm90/fp8_prepass.hpp"
+#include "cuda/ops/gemm/sm90/plan.hpp"
 
 namespace falchion::detail::cuda {
 
@@ -30,9 +31,12 @@ class RoundedOperands {
 
   /// The same product, of the rounded operands.
   [[nodiscard]] const GemmProblem& problem() const { return problem_; }
-  [[nodiscard]] float predicted_microseconds() const;
+  /// Null if they are not rounded.
+  [[nodiscard]] const QuantizedRows* tokens() const { return tokens_ ? &tokens_->params.quantized : nullptr; }
+  [[nodiscard]] float predicted_microseconds(const GemmMachine& machine) const;
 
-  void prepare(const Machine& machine) const;
+  void round_weights(const Machine& machine) const;
+  void round_tokens(const Machine& machine) const;
   void add_kernels(int sm, std::vector<KernelSource>& sources) const;
 
  private:
