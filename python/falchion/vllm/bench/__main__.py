@@ -107,8 +107,16 @@ def _print_ratios(results: list[dict[str, Any]]) -> None:
         if backend == "falchion" and (theirs := by_trial.get((model, format, "default"))):
             speeds = theirs["tokens_per_second"]
             ratios = ", ".join(f"{case} {ours['tokens_per_second'][case] / speeds[case]:.3f}" for case in speeds)
-            tokens = "agree" if ours["tokens"] == theirs["tokens"] else "differ"
-            print(f"{model} {format}, Falchion over the default: {ratios}. The tokens {tokens}.")
+            print(f"{model} {format}, Falchion over the default: {ratios}. {_agreement(ours, theirs)}")
+
+
+def _agreement(ours: dict[str, Any], theirs: dict[str, Any]) -> str:
+    """A random model's best tokens are often tied, and then the last bits choose. Nothing after that compares."""
+    for step, (our, their) in enumerate(zip(ours["tokens"], theirs["tokens"], strict=True)):
+        if our != their:
+            logprobs = f"{ours['logprobs'][step]:.2f} and {theirs['logprobs'][step]:.2f}"
+            return f"The tokens part after {step}, at two whose logprobs are {logprobs}."
+    return "The tokens agree."
 
 
 if __name__ == "__main__":
